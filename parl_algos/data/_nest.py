@@ -1,0 +1,43 @@
+"""Nests: tuples and dicts of leaves. A list is a leaf, and dicts go in sorted key order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+
+def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
+    """Apply ``function`` to each leaf of ``nest`` and to what ``others`` hold in its place."""
+    if isinstance(nest, tuple):
+        items = [map_nest(function, *group) for group in zip(nest, *others, strict=True)]
+        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+    if isinstance(nest, Mapping):
+        return {
+            key: map_nest(function, nest[key], *(other[key] for other in others))
+            for key in sorted(nest)
+        }
+    return function(nest, *others)
+
+
+def named_leaves(nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf with its path, such as ``obs.goal`` or ``obs.0``."""
+    if isinstance(nest, tuple):
+        children = list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+    elif isinstance(nest, Mapping):
+        children = [(key, nest[key]) for key in sorted(nest)]
+    else:
+        yield path, nest
+        return
+    for key, child in children:
+        yield from named_leaves(child, f"{path}.{key}" if path else str(key))
+
+
+def leaves(nest: Any) -> list[Any]:
+    """Return the leaves in the order that ``map_nest`` visits them."""
+    found: list[Any] = []
+    map_nest(found.append, nest)
+    return found
+
+
+def pack(structure: Any, flat: Iterable[Any]) -> Any:
+    """Undo ``leaves``: put ``flat`` into the shape of ``structure``."""
+    remaining = iter(flat)
+    return map_nest(lambda _: next(remaining), structure)
