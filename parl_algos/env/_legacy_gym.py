@@ -1,0 +1,154 @@
+"""The one adapter from the environments of gym 0.23 to 0.26 to Gymnasium's interface."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from parl_algos.errors import InputTypeError
+
+
+def legacy_gym() -> Any:
+    """Return the real ``gym`` if the program has imported it, else ``None``."""
+    gym = sys.modules.get("gym")
+    return None if getattr(gym, "Env", gymnasium.Env) is gymnasium.Env else gym
+
+
+def restore_numpy_aliases() -> None:
+    """Put back two names that NumPy 2 dropped, and that gym's checker and Acrobot use."""
+    for name, value in (("bool8", np.bool_), ("float_", np.float64)):
+        vars(np).setdefault(name, value)
+
+
+def as_gymnasium(env: Any) -> gymnasium.Env:
+    """Return ``env``, adapted if it follows an older interface."""
+    if isinstance(env, gymnasium.Env) and accepts(env.reset, "seed"):
+        return env
+    needed = ("reset", "step", "observation_space", "action_space")
+    if (
+        isinstance(env, type)
+        or hasattr(env, "num_envs")
+        or not all(hasattr(env, n) for n in needed)
+    ):
+        raise InputTypeError(
+            f"env must give one Gymnasium or gym environment, with {', '.join(needed)}; "
+            f"got {env!r:.80}"
+        )
+    return LegacyGymAdapter(env)
+
+
+def accepts(function: Any, keyword: str) -> bool:
+    """Say whether ``function`` can be called with ``keyword``."""
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def convert_space(space: Any) -> gymnasium.Space:
+    """Return the Gymnasium space that equals a gym space."""
+    if isinstance(space, gymnasium.Space):
+        return space
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec, space.dtype)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple([convert_space(part) for part in space.spaces])
+    if "Dict" in kinds:
+        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
+    raise InputTypeError(
+        f"the space {space!r} is not supported; wrap the environment so that it uses Box, "
+        "Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
+    )
+
+
+class LegacyGymAdapter(gymnasium.Env):
+    """Goes by what an environment takes and returns, not by gym's version.
+
+    One release can hold both styles: a ``seed`` method or ``reset(seed=...)``, and four or five
+    values from ``step``.
+    """
+
+    def __init__(self, env: Any) -> None:
+        restore_numpy_aliases()
+        self.legacy = env
+        self._layers = list(_layers(env))
+        self._core = self._layers[-1]
+        self.observation_space = convert_space(env.observation_space)
+        self.action_space = convert_space(env.action_space)
+        old = getattr(env, "metadata", None) or {}
+        self.metadata = {
+            "render_modes": list(old.get("render_modes") or old.get("render.modes") or ()),
+            "render_fps": old.get("render_fps") or old.get("video.frames_per_second"),
+        }
+        self.render_mode = getattr(env, "render_mode", None)
+        if hasattr(self._core, "ale"):
+            self.ale = self._core.ale
+        self._reset_takes_seed = all(accepts(layer.reset, "seed") for layer in self._layers)
+
+    @property
+    def np_random(self) -> Any:
+        """The generator that the old environment draws from, if it has one."""
+        return getattr(self._core, "np_random", None)
+
+    @np_random.setter
+    def np_random(self, value: Any) -> None:
+        self._core.np_random = value
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        arguments: dict[str, Any] = {"options": options} if options else {}
+        if seed is not None:
+            self._seed(seed)
+            if self._reset_takes_seed:
+                arguments["seed"] = seed
+        result = self.legacy.reset(**arguments)
+        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        if paired and isinstance(self.observation_space, spaces.Tuple):
+            paired = result not in self.observation_space
+        return result if paired else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.legacy.step(action)
+        if len(result) == 5:
+            return result
+        obs, reward, done, info = result
+        truncated = bool(done and info.get("TimeLimit.truncated", False))
+        return obs, reward, bool(done) and not truncated, truncated, info
+
+    def render(self) -> Any:
+        if getattr(self._core, "render_mode", None) is None and accepts(self._core.render, "mode"):
+            return self.legacy.render(mode=self.render_mode or "human")
+        if self.render_mode is not None:
+            self._core.render_mode = self.render_mode
+        frame = self.legacy.render()
+        return frame[-1] if isinstance(frame, list) else frame  # 0.25 gives all since the last.
+
+    def close(self) -> None:
+        if hasattr(self.legacy, "close"):
+            self.legacy.close()
+
+    def _seed(self, seed: int) -> None:
+        """Seed by the older means, as far as ``reset`` will not."""
+        own = getattr(type(self._core), "seed", None)
+        if callable(own) and own.__module__ != "gym.core":
+            (self.legacy if hasattr(self.legacy, "seed") else self._core).seed(seed)
+        elif not self._reset_takes_seed:
+            gym = legacy_gym() or gymnasium
+            self.np_random = gym.utils.seeding.np_random(seed)[0]
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """Yield the wrappers from the outside in, and last the environment itself."""
+    yield env
+    if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
+        yield from _layers(env.env)

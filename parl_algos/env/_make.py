@@ -1,0 +1,107 @@
+"""``make_env``: from a name or a factory to a vector environment."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from parl_algos._checks import check_count
+from parl_algos.env._atari import AtariGames
+from parl_algos.env._journal import Journal
+from parl_algos.env._render import check_frame
+from parl_algos.env._source import EnvLike, Source, resolve
+from parl_algos.env._subprocesses import SubprocessVectorEnv
+from parl_algos.env._vector import InProcessVectorEnv, ResumableVectorEnv, check_seed
+from parl_algos.errors import InputTypeError, UserError
+
+_DEFAULT_FPS = 30
+
+
+def make_env(
+    env: EnvLike,
+    num_envs: int = 1,
+    *,
+    seed: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    subprocesses: bool = False,
+    threads: int | None = None,
+    render: bool = False,
+) -> ResumableVectorEnv:
+    """Make ``num_envs`` copies of an environment, as a ``gymnasium.vector.VectorEnv``.
+
+    It takes actions in the environment's own units, and gives true rewards and whole games. A
+    copy whose episode ends is reset in the same step: ``obs[i]`` then begins the next episode,
+    and ``info["final_obs"][i]`` is the observation that ended the last. No array that it returns
+    is written to again.
+
+    Beyond Gymnasium's methods it has ``state_dict()``, which gives arrays and JSON values, and
+    ``load_state_dict(state)``, which replays the stored episodes and returns the current
+    observations. That returns ``None`` where the place cannot be restored, as on Atari; call
+    ``reset`` then.
+
+    Args:
+        env: A Gymnasium id; ``"module:id"``, which imports the module first, and where ``id`` may
+            also name a factory in it; an Atari game in any letter case (``"pong"``,
+            ``"PongNoFrameskip-v4"``, or ``"ALE/Pong-v5"`` for sticky actions); or a function that
+            returns a new Gymnasium or gym environment. Atari games give uint8 observations
+            ``[num_envs, 4, 84, 84]`` and ``info["lives"]``, and end after 108,000 frames.
+        num_envs: The number of copies.
+        seed: Seeds the action spaces and the first ``reset()``. Later resets go on with new starts.
+        env_kwargs: Passed to the environment's constructor, the factory, or ALE's
+            ``AtariVectorEnv``.
+        subprocesses: Step each copy in a process of its own. Atari games use threads instead.
+        threads: The threads that step Atari games; by default one for each usable core.
+        render: Make ``render()`` return a uint8 frame ``[height, width, 3]`` for each copy, to be
+            shown at ``metadata["render_fps"]``. No display is needed.
+
+    Raises:
+        InputError: The name is unknown, or an argument is out of range or refused.
+        InputTypeError: ``env`` is neither a name nor a factory of environments.
+        MissingPackageError: The environment or its rendering needs a package that is absent.
+    """
+    num_envs = check_count("num_envs", num_envs)
+    seed = None if seed is None else check_seed(seed)
+    threads = None if threads is None else check_count("threads", threads)
+    env_kwargs = check_env_kwargs(env_kwargs)
+    source = resolve(env)
+    if not isinstance(source, Source):
+        return AtariGames(source, num_envs, seed, env_kwargs, threads, render)
+    if render:
+        with contextlib.closing(source.build(env_kwargs, render)) as trial:
+            check_frame(trial)
+    factories = [functools.partial(_copy, source, env_kwargs, render, i) for i in range(num_envs)]
+    vector = (SubprocessVectorEnv if subprocesses else InProcessVectorEnv)(factories, seed)
+    if render and not vector.metadata.get("render_fps"):
+        vector.metadata["render_fps"] = _DEFAULT_FPS
+    return vector
+
+
+def is_atari(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> bool:
+    """Say whether ``env``, as ``make_env`` takes it, is an Atari game.
+
+    A name is only looked up. A factory is called once, with ``env_kwargs``. What cannot be made
+    is not a game: ``make_env`` tells why.
+    """
+    try:
+        source = resolve(env)
+        if not isinstance(source, Source):
+            return True
+        if source.spec is not None:
+            return str(source.spec.entry_point).startswith("ale_py.")
+        with contextlib.closing(source.build(check_env_kwargs(env_kwargs))) as made:
+            return hasattr(made.unwrapped, "ale")
+    except UserError:
+        return False
+
+
+def check_env_kwargs(env_kwargs: Any) -> dict[str, Any]:
+    """Return ``env_kwargs`` as a dict of keyword arguments."""
+    if env_kwargs is None:
+        return {}
+    if not isinstance(env_kwargs, Mapping) or not all(isinstance(k, str) for k in env_kwargs):
+        raise InputTypeError(f"env_kwargs must be a dict with string keys, got {env_kwargs!r:.80}")
+    return dict(env_kwargs)
+
+
+def _copy(source: Source, env_kwargs: dict[str, Any], render: bool, index: int) -> Journal:
+    return Journal(source.build(env_kwargs, render), index)

@@ -1,0 +1,83 @@
+"""Frames on a machine that has no display."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+
+from parl_algos.errors import InputError, MissingPackageError
+
+_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
+
+
+def prepare_rendering(env: gymnasium.Env) -> None:
+    """Make ``env.render()`` give RGB frames."""
+    # pygame greets on standard output, and complains where there is no sound card.
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if _headless():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if env.render_mode != "rgb_array":
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise InputError(
+                f"{env.unwrapped} cannot be rendered: it needs a render() method, and "
+                "'rgb_array' in metadata['render_modes']"
+            )
+        env.unwrapped.render_mode = "rgb_array"
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        _choose_opengl()
+
+
+def check_frame(env: gymnasium.Env) -> None:
+    """Draw one frame, so that what is missing shows before any work is done. Resets ``env``."""
+    env.reset(seed=0)
+    try:
+        frame = env.render()
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise MissingPackageError(
+            f"rendering {env.unwrapped} needs a package that is missing "
+            f'({error.__cause__ or error}). In the parl-algos folder, run: pip install ".[video]"'
+        ) from error
+    if np.shape(frame)[2:] != (3,):
+        raise InputError(
+            f"render() of {env.unwrapped} must give an array [height, width, 3], got "
+            f"{type(frame).__name__} {np.shape(frame)}; make it with render_mode='rgb_array'"
+        )
+
+
+def _headless() -> bool:
+    return sys.platform == "linux" and not any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def _choose_opengl() -> None:
+    if sys.platform != "linux":
+        return
+    chosen = os.environ.get("MUJOCO_GL")
+    candidates = [chosen] if chosen else ["egl", "osmesa"] + ([] if _headless() else ["glfw"])
+    for backend in candidates:
+        if _works(backend):
+            os.environ["MUJOCO_GL"] = backend
+            return
+    raise MissingPackageError(
+        f"MuJoCo cannot render with MUJOCO_GL={' or '.join(candidates)}. "
+        f"{'Unset it, or install' if chosen else 'Install'} an OpenGL library; on Debian or "
+        "Ubuntu, run: sudo apt-get install libosmesa6"
+    )
+
+
+@functools.cache
+def _works(backend: str) -> bool:
+    # In another process: a broken driver aborts, and PyOpenGL keeps the first backend it tries.
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", _PROBE],
+            env={**os.environ, "MUJOCO_GL": backend},
+            capture_output=True,
+            timeout=60,
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return probe.returncode == 0
