@@ -1,5 +1,29 @@
 """Types and specs of the data that flows between the layers. NumPy only."""
 
+from parl_algos.data.convert import DataContext, as_experience
 from parl_algos.data.experience import Experience
+from parl_algos.data.specs import ArraySpec, BoundedArraySpec, sample_spec, spec_from_space
+from parl_algos.data.timestep import (
+    PolicyStep,
+    StepType,
+    TimeStep,
+    Trajectory,
+    Transition,
+    time_step_spec,
+)
 
-__all__ = ["Experience"]
+__all__ = [
+    "ArraySpec",
+    "BoundedArraySpec",
+    "DataContext",
+    "Experience",
+    "PolicyStep",
+    "StepType",
+    "TimeStep",
+    "Trajectory",
+    "Transition",
+    "as_experience",
+    "sample_spec",
+    "spec_from_space",
+    "time_step_spec",
+]

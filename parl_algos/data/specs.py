@@ -1,0 +1,193 @@
+"""Specs: the shape, dtype and bounds of an array, without its batch or time axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_algos._checks import check_count
+from parl_algos.data._nest import map_nest, named_leaves
+from parl_algos.errors import InputError, InputTypeError
+
+__all__ = ["ArraySpec", "BoundedArraySpec", "sample_spec", "spec_from_space"]
+
+
+class ArraySpec:
+    """Describes an array. Specs are equal when their shapes, dtypes and bounds are.
+
+    Args:
+        shape: The sizes of the axes; ``()`` for a scalar. One number means one axis.
+        dtype: A NumPy boolean, integer or floating type.
+        name: A label for the reader.
+
+    Raises:
+        InputError: A size is negative or not whole.
+        InputTypeError: The dtype is not one of those.
+    """
+
+    def __init__(self, shape: Any, dtype: Any = np.float32, name: str | None = None) -> None:
+        self.shape = _as_shape("shape", shape)
+        try:
+            self.dtype: np.dtype = np.dtype(dtype).newbyteorder("=")
+        except TypeError as error:
+            raise InputTypeError(f"dtype must be a NumPy dtype, got {dtype!r}") from error
+        if self.dtype.kind not in "biuf":
+            raise InputTypeError(f"dtype must be boolean, integer or floating, got {self.dtype}")
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"ArraySpec(shape={self.shape}, dtype={self.dtype.name!r})"
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+
+class BoundedArraySpec(ArraySpec):
+    """Describes an array whose values lie in a closed range.
+
+    Args:
+        shape: As for :class:`ArraySpec`.
+        dtype: As for :class:`ArraySpec`.
+        minimum: The lowest value: a number, or an array that broadcasts to ``shape``.
+            By default there is no limit but the dtype's.
+        maximum: The highest value, likewise.
+        name: A label for the reader.
+
+    Raises:
+        InputError: A bound does not fit the shape or the dtype, or the minimum is above
+            the maximum.
+    """
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: Any = np.float32,
+        minimum: Any = None,
+        maximum: Any = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, name)
+        lowest, highest = _range_of(self.dtype)
+        self.minimum = self._bound("minimum", lowest if minimum is None else minimum)
+        self.maximum = self._bound("maximum", highest if maximum is None else maximum)
+        if not np.all(self.minimum <= self.maximum):
+            raise InputError(f"minimum must be at most maximum, got {minimum!r} and {maximum!r}")
+
+    def _bound(self, name: str, value: Any) -> np.ndarray:
+        try:
+            with np.errstate(invalid="ignore", over="ignore"):
+                bound = np.asarray(value).astype(self.dtype)
+            np.broadcast_to(bound, self.shape)
+            if self.dtype.kind != "f" and np.any(bound != value):
+                raise ValueError("the dtype cannot hold it")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"{name} must fit shape {self.shape} and dtype {self.dtype}, got {value!r}"
+            ) from error
+        bound.flags.writeable = False
+        return bound
+
+    def __repr__(self) -> str:
+        return f"Bounded{super().__repr__()[:-1]}, minimum={self.minimum}, maximum={self.maximum})"
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and bool(
+            np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum)
+        )
+
+    __hash__ = ArraySpec.__hash__
+
+
+def spec_from_space(space: Any) -> Any:
+    """Describe a Gymnasium or legacy gym space, keeping its shapes, dtypes and bounds.
+
+    Args:
+        space: A ``Box``, ``Discrete``, ``MultiDiscrete`` or ``MultiBinary``, or a ``Dict`` or
+            ``Tuple`` of those.
+
+    Returns:
+        A :class:`BoundedArraySpec`, or a dict or tuple of them.
+
+    Raises:
+        InputTypeError: The space is of another kind.
+    """
+    # By name, since legacy gym's spaces are other classes with the same attributes.
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Space" in kinds:
+        start = getattr(space, "start", 0)
+        if "Dict" in kinds:
+            return {key: spec_from_space(part) for key, part in space.spaces.items()}
+        if "Tuple" in kinds:
+            return tuple(spec_from_space(part) for part in space.spaces)
+        if "Box" in kinds:
+            return BoundedArraySpec(space.shape, space.dtype, space.low, space.high)
+        if "Discrete" in kinds:
+            return BoundedArraySpec((), space.dtype, start, start + (space.n - 1))
+        if "MultiDiscrete" in kinds:
+            return BoundedArraySpec(space.shape, space.dtype, start, start + (space.nvec - 1))
+        if "MultiBinary" in kinds:
+            return BoundedArraySpec(space.shape, space.dtype, 0, 1)
+    raise InputTypeError(
+        "space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
+        f"those, got {space!r}; wrap the environment so that it uses arrays of fixed shape"
+    )
+
+
+def sample_spec(spec: Any, outer_dims: Any = (), seed: Any = None) -> Any:
+    """Make random data that fits a spec or a nest of specs.
+
+    Values are uniform between finite bounds. Floats are normal where they have no bounds, and
+    exponential where they have one.
+
+    Args:
+        spec: A spec, or a tuple, named tuple or dict of specs.
+        outer_dims: Axes to put in front, such as ``(B, T)``.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Returns:
+        The same nest, of arrays of shape ``outer_dims + spec.shape``.
+
+    Raises:
+        InputTypeError: A leaf is not a spec.
+    """
+    _check_specs("spec", spec)
+    outer, rng = _as_shape("outer_dims", outer_dims), np.random.default_rng(seed)
+    return map_nest(lambda leaf: _sample_leaf(leaf, outer + leaf.shape, rng), spec)
+
+
+def _sample_leaf(spec: ArraySpec, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    bounded = isinstance(spec, BoundedArraySpec)
+    low, high = (spec.minimum, spec.maximum) if bounded else _range_of(spec.dtype)  # type: ignore[attr-defined]
+    if spec.dtype.kind != "f":
+        return np.asarray(rng.integers(low, high, shape, spec.dtype, endpoint=True))
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    start, end = np.where(has_low, low, 0.0), np.where(has_high, high, 0.0)
+    share, tail = rng.random(shape), rng.exponential(size=shape)
+    values = np.select(
+        [has_low & has_high, has_low, has_high],
+        [start * (1 - share) + end * share, start + tail, end - tail],
+        rng.normal(size=shape),
+    )
+    return np.asarray(np.clip(values, low, high), spec.dtype)
+
+
+def _check_specs(name: str, nest: Any) -> None:
+    for path, leaf in named_leaves(nest, name):
+        if not isinstance(leaf, ArraySpec):
+            raise InputTypeError(
+                f"{path} must be an ArraySpec, or a tuple or dict of them, got {leaf!r}"
+            )
+
+
+def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
+    several = np.iterable(sizes) and not isinstance(sizes, str | Mapping)
+    return tuple(check_count(name, size, 0) for size in (sizes if several else [sizes]))
+
+
+def _range_of(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,0 +1,5 @@
+"""The replay memory: one storage, with windows, priorities and sharing composed over it."""
+
+from parl_algos.memory.replay import ReplayMemory
+
+__all__ = ["ReplayMemory"]

@@ -1,0 +1,300 @@
+"""The replay memory."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_algos._checks import check_count, check_number
+from parl_algos.data import Experience
+from parl_algos.data._fit import SCALAR, fit_array, fit_leaves
+from parl_algos.data._ram import check_room
+from parl_algos.errors import InputError
+from parl_algos.files._atomic import StrPath
+from parl_algos.files._state import save_state
+from parl_algos.memory import _persistence, _priorities, _saved, _windows
+from parl_algos.memory._arena import Arena, SharedArena
+from parl_algos.memory._rows import as_spec, check_flag, check_indices, check_rows
+from parl_algos.memory._storage import Storage, cut_rows, storage_bytes
+
+__all__ = ["ReplayMemory"]
+
+
+class ReplayMemory:
+    """Holds the newest steps of one or more writers, and samples them with replacement.
+
+    Each observation is stored once, frame stacks included. A row that is refused, with an
+    ``InputError`` or ``InputTypeError`` that names the field, leaves the memory as it was.
+    Sampling an empty memory is an ``InputError``.
+
+    Args:
+        max_size: The rows to hold, split evenly among the writers.
+        obs_dim: A size or a shape, for float32; or a spec, or a tuple or dict of specs.
+        act_dim: Likewise; 0 means one discrete action, stored as int32.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+        shared: Whether child processes that are handed the memory use the same rows.
+        num_writers: How many streams of steps there are, such as copies of an environment.
+        priority_exponent: Above 0, :meth:`sample` draws rows in proportion to their absolute
+            TD error to this power.
+        min_size: The rows that sampling needs. A shared memory waits for them.
+        timeout: The seconds after which that wait ends in a ``TimeoutError``.
+
+    Raises:
+        InputError: An argument is out of range, or the full memory would not fit in RAM.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        obs_dim: Any,
+        act_dim: Any,
+        *,
+        seed: Any = None,
+        shared: bool = False,
+        num_writers: int = 1,
+        priority_exponent: float = 0.0,
+        min_size: int = 0,
+        timeout: float = 60.0,
+    ) -> None:
+        self.max_size = check_count("max_size", max_size)
+        self.num_writers = check_count("num_writers", num_writers, 1, self.max_size)
+        self.obs_dim, self.act_dim, self.shared = obs_dim, act_dim, bool(shared)
+        self.priority_exponent = check_number("priority_exponent", priority_exponent, 0)
+        self.min_size = check_count("min_size", min_size, 0, self.max_size)
+        self.timeout = check_number("timeout", timeout, 0)
+        self._obs_spec = as_spec("obs_dim", obs_dim)
+        self._action_spec = as_spec("act_dim", act_dim, zero_is_discrete=True)
+        self._rng, self._process = np.random.default_rng(seed), os.getpid()
+        needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
+        needed += self.max_size * _priorities.BYTES_PER_ROW * bool(self.priority_exponent)
+        check_room(f"a memory of {self.max_size:,} rows", needed, "lower its size (max_size)")
+        self._attach(SharedArena() if shared else Arena())
+
+    def _attach(self, arena: Arena) -> None:
+        self._lock, exponent = arena.lock, self.priority_exponent
+        self._storage = Storage(
+            arena, self.max_size, self.num_writers, self._obs_spec, self._action_spec
+        )
+        self._ring = self._storage.ring
+        self._priorities = _priorities.Priorities(arena, self._ring, exponent) if exponent else None
+
+    def append(
+        self,
+        obs: Any,
+        act: Any,
+        reward: Any,
+        next_obs: Any,
+        terminal: Any,
+        truncated: Any = False,
+        writer: int = 0,
+    ) -> None:
+        """Add one step. ``terminal`` ends the episode for good; ``truncated`` still bootstraps.
+
+        If ``obs`` is not the writer's previous ``next_obs``, that earlier row becomes ``last``.
+        """
+        terminal = check_flag("terminal", terminal)
+        row = Experience(
+            fit_leaves("obs", obs, self._obs_spec),
+            fit_leaves("action", act, self._action_spec),
+            fit_array("reward", reward, SCALAR),
+            0.0 if terminal else 1.0,
+            fit_leaves("next_obs", next_obs, self._obs_spec),
+            check_flag("truncated", truncated),
+        )
+        lane = self._lane("writer", writer)
+        with self._lock:
+            self._storage.write_row(lane, row)
+
+    def append_step(self, batch: Experience, first_writer: int = 0) -> None:
+        """Add a step ``[N, ...]`` of N environments: row i goes to writer ``first_writer + i``."""
+        rows = check_rows("batch", batch, self._obs_spec, self._action_spec)
+        lane, count = self._lane("first_writer", first_writer), len(rows.reward)
+        if lane + count > self.num_writers:
+            raise InputError(
+                f"a batch of {count} rows from writer {lane} needs num_writers={lane + count}, "
+                f"but the memory has {self.num_writers}; for one writer's steps, use extend"
+            )
+        with self._lock:
+            for index in range(count):
+                self._storage.write_row(lane + index, cut_rows(rows, index))
+
+    def extend(self, rows: Experience, writer: int = 0) -> None:
+        """Add consecutive steps ``[N, ...]`` of one writer. ``extras`` are not stored."""
+        checked = check_rows("rows", rows, self._obs_spec, self._action_spec)
+        lane = self._lane("writer", writer)
+        with self._lock:
+            self._storage.write_rows(lane, checked)
+
+    def sample(
+        self,
+        batch_size: int,
+        n_step: int = 1,
+        gamma: float = 1.0,
+        *,
+        importance_exponent: float = 1.0,
+    ) -> Experience:
+        """Draw transitions, whose target is ``reward + gamma * discount * value(next_obs)``.
+
+        Args:
+            batch_size: B.
+            n_step: How many rewards to sum, unless the episode or the writer's rows end first.
+            gamma: The discount factor between those rewards.
+            importance_exponent: How far the weights undo the priorities, from 0 to 1.
+
+        Returns:
+            New arrays of ``[B, ...]``. With priorities, ``extras`` holds each row's ``index``
+            (int64) and ``weight`` (float32, the largest of the batch being 1).
+        """
+        n_step, gamma = check_count("n_step", n_step), check_number("gamma", gamma, 0, 1)
+        beta = check_number("importance_exponent", importance_exponent, 0, 1)
+        count = self._prepare(batch_size)
+        with self._lock:
+            if self._priorities is None:
+                lanes, numbers = self._ring.locate(self._draw(count))
+                return _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
+            slots, weight = self._priorities.draw(self._rng, count, beta)
+            lanes, numbers = self._ring.rows(slots)
+            rows = _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
+        return rows._replace(extras={"index": numbers * self.num_writers + lanes, "weight": weight})
+
+    def update_priorities(self, index: Any, td_errors: Any) -> None:
+        """Set priorities from ``[B]`` TD errors. Rows that were dropped meanwhile are skipped.
+
+        Raises:
+            InputError: Priorities are off, an error is not finite, or ``index`` is not a
+                sample's ``extras["index"]``.
+        """
+        if self._priorities is None:
+            raise InputError("priorities are off; make the memory with priority_exponent above 0")
+        numbers, lanes = np.divmod(check_indices("index", index).ravel(), self.num_writers)
+        errors = fit_array("td_errors", td_errors, _saved.DOUBLE, numbers.shape)
+        with self._lock:
+            if ((numbers < 0) | (numbers >= self._ring.heads[lanes])).any():
+                raise InputError("index names rows that were never appended; pass extras['index']")
+            held = numbers >= self._ring.tails()[lanes]
+            self._priorities.update(self._ring.slots(lanes, numbers)[held], errors[held])
+
+    def sample_sequences(self, batch_size: int, length: int) -> Experience:
+        """Draw ``[B, T, ...]`` consecutive steps of one episode; all windows are equally likely.
+
+        Raises:
+            InputError: No episode has ``length`` rows in the memory.
+        """
+        length, count = check_count("length", length), self._prepare(batch_size)
+        with self._lock:
+            return _windows.sample_sequences(self._storage, self._rng, count, length)
+
+    def sample_episodes(self, batch_size: int) -> list[Experience]:
+        """Draw finished episodes that still have their beginning, each of ``[T, ...]``.
+
+        Raises:
+            InputError: There is none.
+        """
+        count = self._prepare(batch_size)
+        with self._lock:
+            return _windows.sample_episodes(self._storage, self._rng, count)
+
+    def sample_batch(self, batch_size: int) -> tuple[Any, Any, np.ndarray, Any, np.ndarray]:
+        """Draw ``(obs, action, reward, next_obs, terminal)`` uniformly; ``terminal`` is bool."""
+        return self.sample_batch_by_index(self.make_index(batch_size))
+
+    def make_index(self, batch_size: int) -> np.ndarray:
+        """Draw ``[B]`` indices uniformly from 0 up to ``len(memory)``."""
+        count = self._prepare(batch_size)
+        with self._lock:
+            return self._draw(count)
+
+    def sample_batch_by_index(self, batch_idx: Any) -> tuple[Any, Any, np.ndarray, Any, np.ndarray]:
+        """Return those rows as :meth:`sample_batch` does.
+
+        Raises:
+            InputError: An index is negative, or not below ``len(memory)``.
+        """
+        indices = check_indices("batch_idx", batch_idx)
+        with self._lock:
+            size = self._ring.size()
+            if indices.size and not 0 <= indices.min() <= indices.max() < size:
+                raise InputError(
+                    f"batch_idx must lie in [0, {size}), got {indices.min()} to {indices.max()}"
+                )
+            rows = self._storage.read(self._ring.slots(*self._ring.locate(indices)))
+        return rows.obs, rows.action, rows.reward, rows.next_obs, rows.discount == 0
+
+    def size(self) -> int:
+        """Return how many rows the memory holds."""
+        with self._lock:
+            return self._ring.size()
+
+    def __len__(self) -> int:
+        return self.size()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the rows, priorities and generator, as arrays and JSON values.
+
+        Unless the memory is shared, the arrays are read-only views of it: save or copy them
+        before it changes.
+        """
+        with self._lock:
+            state = _saved.describe(self._storage, self._priorities, copy=self.shared)
+        generator = self._rng.bit_generator.state
+        return {"version": _persistence.VERSION, "generator": generator, **state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the contents. A memory with the same arguments then gives the same samples.
+
+        A smaller one keeps the newest rows.
+
+        Raises:
+            InputError: The state is damaged or has other shapes. The memory is unchanged.
+        """
+        self._rng = _persistence.restore(self._storage, self._priorities, self._rng, state)
+
+    def save(self, path: StrPath) -> None:
+        """Write :meth:`state_dict` to ``path``, atomically."""
+        save_state(path, self.state_dict(), kind=_persistence.KIND, version=_persistence.VERSION)
+
+    def load(self, path: StrPath) -> None:
+        """Do :meth:`load_state_dict` with a file from :meth:`save`, or from PARL's memory."""
+        self._rng = _persistence.restore_file(self._storage, self._priorities, self._rng, path)
+
+    def __getstate__(self) -> tuple[dict[str, Any], Any]:
+        attached = ("_lock", "_storage", "_ring", "_priorities")
+        settings = {key: value for key, value in vars(self).items() if key not in attached}
+        return settings, self._storage.arena if self.shared else self.state_dict()
+
+    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
+        settings, contents = state
+        vars(self).update(settings)
+        self._attach(contents if self.shared else Arena())
+        if not self.shared:
+            self.load_state_dict(contents)
+
+    def _lane(self, name: str, writer: Any) -> int:
+        if type(writer) is int and 0 <= writer < self.num_writers:
+            return writer
+        label = f"{name}, with num_writers={self.num_writers},"
+        return check_count(label, writer, 0, self.num_writers - 1)
+
+    def _draw(self, count: int) -> np.ndarray:
+        return self._rng.integers(self._ring.size(), size=count)
+
+    def _prepare(self, batch_size: Any) -> int:
+        """Return the batch size once there are enough rows to sample."""
+        count = check_count("batch_size", batch_size)
+        if self.shared and self._process != os.getpid():
+            # Otherwise every child would draw the same rows as its parent.
+            self._process = os.getpid()
+            self._rng = np.random.default_rng([self._rng.integers(2**63), self._process])
+        deadline = time.monotonic() + self.timeout
+        while (size := self.size()) < self.min_size:
+            problem = f"the memory holds {size} rows, and min_size is {self.min_size}"
+            if not self.shared:
+                raise InputError(f"{problem}; append more before sampling")
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"after {self.timeout:g} s {problem}; are its writers running?")
+            time.sleep(0.005)
+        if not size:
+            raise InputError("the memory is empty; append before sampling")
+        return count
