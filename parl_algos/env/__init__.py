@@ -1,5 +1,24 @@
-"""Environments: one way to make them, check them and resume them. Nothing here imports Paddle."""
+"""Environments: one way to make, check and resume them, and PARL's wrappers. No Paddle here."""
 
+from typing import Any
+
+from parl_algos.env import atari_wrappers  # noqa: F401
+from parl_algos.env._check import check_env
+from parl_algos.env._lacking import lacking as _lacking
 from parl_algos.env._make import is_atari, make_env
+from parl_algos.env.compat_wrappers import CompatWrapper
+from parl_algos.env.continuous_wrappers import ActionMappingWrapper
+from parl_algos.env.vector_env import VectorEnv
 
-__all__ = ["is_atari", "make_env"]
+__all__ = [
+    "ActionMappingWrapper",
+    "CompatWrapper",
+    "VectorEnv",
+    "check_env",
+    "is_atari",
+    "make_env",
+]
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(_lacking(f"parl.env.{name}"))

@@ -33,7 +33,7 @@ _ID_OPTIONS = {
     "max_num_frames_per_episode",
     "repeat_action_probability",
 }
-_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+_SCREEN: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 _open: "weakref.WeakSet[AtariGames]" = weakref.WeakSet()
 
 
@@ -74,7 +74,7 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
         render: bool,
     ) -> None:
         rom, sticky = game
-        options = {
+        options: dict[str, Any] = {
             "num_threads": min(num_envs, threads or _usable_cores()),
             "repeat_action_probability": sticky,
             **_checked_options(env_kwargs),
@@ -171,7 +171,7 @@ def _checked_options(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(ale_py.AtariVectorEnv).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     defaults["max_episode_steps"] = 1
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in env_kwargs.items():
         name = f"env_kwargs[{key!r}]"
         if key in _FIXED:

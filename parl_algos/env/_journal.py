@@ -99,7 +99,8 @@ class Journal(gymnasium.Wrapper):
 
     def _batched(self, obs: Any) -> Any:
         space = self.observation_space
-        return concatenate(space, [obs], create_empty_array(space, 1))
+        out: Any = create_empty_array(space, 1)
+        return concatenate(space, [obs], out)
 
     def _obs_arrays(self) -> list[Any]:
         return leaves(self._batched(self._obs))

@@ -11,6 +11,9 @@ from gymnasium import spaces
 
 from parl_algos.errors import InputTypeError
 
+# The modules whose `seed` methods do nothing that `reset(seed=...)` would not.
+_STOCK_SEED = ("gym.core", "parl_algos.compat._old_gym")
+
 
 def legacy_gym() -> Any:
     """Return the real ``gym`` if the program has imported it, else ``None``."""
@@ -26,7 +29,7 @@ def restore_numpy_aliases() -> None:
 
 def as_gymnasium(env: Any) -> gymnasium.Env:
     """Return ``env``, adapted if it follows an older interface."""
-    if isinstance(env, gymnasium.Env) and accepts(env.reset, "seed"):
+    if isinstance(env, gymnasium.Env) and all(map(_is_current, layers(env))):
         return env
     needed = ("reset", "step", "observation_space", "action_space")
     if (
@@ -39,6 +42,12 @@ def as_gymnasium(env: Any) -> gymnasium.Env:
             f"got {env!r:.80}"
         )
     return LegacyGymAdapter(env)
+
+
+def _is_current(layer: Any) -> bool:
+    """Our wrappers for PARL programs are Gymnasium classes, whatever they wrap or return."""
+    old = getattr(layer, "_four_values", False)
+    return isinstance(layer, gymnasium.Env) and accepts(layer.reset, "seed") and not old
 
 
 def accepts(function: Any, keyword: str) -> bool:
@@ -80,7 +89,7 @@ class LegacyGymAdapter(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         restore_numpy_aliases()
         self.legacy = env
-        self._layers = list(_layers(env))
+        self._layers = list(layers(env))
         self._core = self._layers[-1]
         self.observation_space = convert_space(env.observation_space)
         self.action_space = convert_space(env.action_space)
@@ -90,8 +99,9 @@ class LegacyGymAdapter(gymnasium.Env):
             "render_fps": old.get("render_fps") or old.get("video.frames_per_second"),
         }
         self.render_mode = getattr(env, "render_mode", None)
-        if hasattr(self._core, "ale"):
-            self.ale = self._core.ale
+        for mark in ("ale", "mujoco_renderer"):  # By these we tell Atari and MuJoCo.
+            if hasattr(self._core, mark):
+                setattr(self, mark, getattr(self._core, mark))
         self._reset_takes_seed = all(accepts(layer.reset, "seed") for layer in self._layers)
 
     @property
@@ -128,7 +138,7 @@ class LegacyGymAdapter(gymnasium.Env):
     def render(self) -> Any:
         if getattr(self._core, "render_mode", None) is None and accepts(self._core.render, "mode"):
             return self.legacy.render(mode=self.render_mode or "human")
-        if self.render_mode is not None:
+        if self.render_mode != getattr(self._core, "render_mode", None):
             self._core.render_mode = self.render_mode
         frame = self.legacy.render()
         return frame[-1] if isinstance(frame, list) else frame  # 0.25 gives all since the last.
@@ -140,15 +150,15 @@ class LegacyGymAdapter(gymnasium.Env):
     def _seed(self, seed: int) -> None:
         """Seed by the older means, as far as ``reset`` will not."""
         own = getattr(type(self._core), "seed", None)
-        if callable(own) and own.__module__ != "gym.core":
+        if callable(own) and own.__module__ not in _STOCK_SEED:
             (self.legacy if hasattr(self.legacy, "seed") else self._core).seed(seed)
         elif not self._reset_takes_seed:
             gym = legacy_gym() or gymnasium
             self.np_random = gym.utils.seeding.np_random(seed)[0]
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and last the environment itself."""
     yield env
     if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
-        yield from _layers(env.env)
+        yield from layers(env.env)

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -35,7 +36,7 @@ def check_frame(env: gymnasium.Env) -> None:
     """Draw one frame, so that what is missing shows before any work is done. Resets ``env``."""
     env.reset(seed=0)
     try:
-        frame = env.render()
+        frame: Any = env.render()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise MissingPackageError(
             f"rendering {env.unwrapped} needs a package that is missing "

@@ -1,0 +1,70 @@
+"""Let a program treat Gymnasium as it treated gym, wherever the two do not contradict."""
+
+import functools
+import sys
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import get_env_id, parse_env_id
+from gymnasium.utils import seeding
+
+from parl_algos.env._atari import silence_ale
+from parl_algos.env._mujoco import mujoco_warnings_logged
+from parl_algos.env._wrapper import ForwardingWrapper
+from parl_algos.env.compat_wrappers import CompatWrapper
+
+
+def accept_old_habits() -> None:
+    """Register the Atari ids, and bring back retired ids, ``seed`` and attribute forwarding."""
+    silence_ale()
+    make = gymnasium.make
+
+    @functools.wraps(make)
+    def make_as_gym_did(id: Any, *args: Any, **kwargs: Any) -> gymnasium.Env:
+        with mujoco_warnings_logged():
+            return _EitherStyle(make(_successor(id), *args, **kwargs))
+
+    gymnasium.make = make_as_gym_did  # type: ignore[assignment]
+    gymnasium.Env.seed = _seed  # type: ignore[attr-defined]
+    for method in ("seed", "__getattr__", "set_wrapper_attr"):
+        setattr(gymnasium.Wrapper, method, getattr(ForwardingWrapper, method))
+
+
+class _EitherStyle(ForwardingWrapper):
+    """Gymnasium's interface, until the program calls ``seed``.
+
+    gym dropped that method when ``step`` got its fifth value, so whoever calls it expects four.
+    """
+
+    def seed(self, seed: int | None = None) -> list[int | None]:
+        if not isinstance(self.env, CompatWrapper):
+            self.env = CompatWrapper(self.env)
+        return self.env.seed(seed)
+
+
+def _seed(env: Any, seed: int | None = None) -> list[int | None]:
+    env.np_random, _ = seeding.np_random(seed)
+    return [seed]
+
+
+def _successor(env_id: Any) -> Any:
+    """Return ``env_id``, or for a version that Gymnasium has retired, the next that it has."""
+    if not isinstance(env_id, str) or ":" in env_id:
+        return env_id
+    namespace, name, version = parse_env_id(env_id)
+    usable = [
+        spec.version
+        for spec in gymnasium.registry.values()
+        if (spec.namespace, spec.name) == (namespace, name) and not _is_placeholder(spec)
+    ]
+    later = [v for v in usable if v is not None and version is not None and v > version]
+    if version in usable or not later:
+        return env_id
+    successor = get_env_id(namespace, name, min(later))
+    print(f"parl-algos: Gymnasium has no {env_id}; using {successor}", file=sys.stderr)
+    return successor
+
+
+def _is_placeholder(spec: Any) -> bool:
+    """Gymnasium keeps some old ids only to raise an error, from a function of its own."""
+    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"

@@ -1,0 +1,73 @@
+"""Run a program that was written for PARL."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from parl_algos._tuning import tune_process
+from parl_algos.compat._aliases import GYM_FOLDER, PARL_FOLDER, is_parl_alias
+from parl_algos.env._legacy_gym import restore_numpy_aliases
+from parl_algos.errors import InputError, InputTypeError, MissingPackageError
+
+
+def run_script(
+    path: str | os.PathLike[str], args: Sequence[str] = (), *, legacy_gym: bool = False
+) -> None:
+    """Run a PARL program, unedited, as ``python path args...`` would, in this process.
+
+    In it ``import parl`` gives this package, whether or not PARL is installed, and ``import gym``
+    gives Gymnasium. Those imports, and the allowances for old code that "Coming from PARL" lists,
+    stay in force afterwards, so give the program a process of its own. Whatever it raises,
+    ``SystemExit`` included, passes through.
+
+    Args:
+        path: The program's main file.
+        args: Its command line.
+        legacy_gym: Leave ``import gym`` to the real gym.
+
+    Raises:
+        InputError: There is no such file, or this process has already imported the real ``parl``
+            or, without ``legacy_gym``, the real ``gym``.
+        MissingPackageError: ``legacy_gym`` is set and gym is not installed, or the program imports
+            a PARL name that this package lacks.
+    """
+    script = Path(path)
+    if not script.is_file():
+        raise InputError(f"there is no script at {path}; give the path of a Python file")
+    if isinstance(args, str):
+        raise InputTypeError(f"args must be a list of strings, got {args!r}")
+    _check_imports(legacy_gym)
+    tune_process()  # The program may import Paddle before it imports parl.
+    restore_numpy_aliases()
+    for builtin in (float, int, object):  # np.float and the like, which NumPy 1.24 dropped.
+        vars(np).setdefault(builtin.__name__, builtin)
+    folders = [PARL_FOLDER] if legacy_gym else [PARL_FOLDER, GYM_FOLDER]
+    sys.path[:0] = [*folders, str(script.resolve().parent)]
+    argv, sys.argv = sys.argv, [os.fspath(path), *map(str, args)]
+    try:
+        runpy.run_path(os.path.abspath(path), run_name="__main__")
+    finally:
+        sys.argv = argv
+
+
+def _check_imports(legacy_gym: bool) -> None:
+    gym_is_alias = GYM_FOLDER in sys.path
+    taken = {
+        "parl": "parl" in sys.modules and not is_parl_alias(),
+        "gym": gym_is_alias if legacy_gym else "gym" in sys.modules and not gym_is_alias,
+    }
+    for name in filter(taken.__getitem__, taken):
+        raise InputError(
+            f"this process already has another {name!r} than the script needs; run it in a new "
+            "one: parl-algos run SCRIPT"
+        )
+    if legacy_gym and importlib.util.find_spec("gym") is None:
+        raise MissingPackageError(
+            "--legacy-gym needs the package 'gym'. In the parl-algos folder, run: "
+            'pip install ".[gym]"'
+        )
