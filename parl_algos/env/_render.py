@@ -11,7 +11,13 @@ import numpy as np
 
 from parl_algos.errors import InputError, MissingPackageError
 
-_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
+_PROBE = """
+import mujoco
+context = mujoco.GLContext(8, 8)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
+context.free()
+"""
 
 
 def prepare_rendering(env: gymnasium.Env) -> None:

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import inspect
+import os
 import re
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +72,11 @@ class Source:
     def _explain(self, error: Exception, env_kwargs: Mapping[str, Any]) -> UserError | None:
         """Return a short error for the caller's mistakes. A bug keeps its traceback."""
         reason = str(error).split(" was raised from the environment creator")[0]
+        backend = os.environ.get("MUJOCO_GL")
+        if backend and _raised_by_opengl(error):
+            return MissingPackageError(
+                f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
+            )
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             missing = getattr(error.__cause__ or error, "name", None) or ""
             mujoco = "envs.mujoco" in str(getattr(self.spec, "entry_point", ""))
@@ -126,6 +133,13 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         "'module:id' for an environment that a module registers."
     )
     raise InputError(f"there is no environment or Atari game {env!r}.{hint}")
+
+
+def _raised_by_opengl(error: Exception) -> bool:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return any(name.startswith("mujoco.") and name.endswith("gl_context") for name in modules)
 
 
 def _import(module_name: str, env: str) -> Any:

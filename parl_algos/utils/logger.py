@@ -17,18 +17,18 @@ __all__ = [
     "ERROR",
     "INFO",
     "WARNING",
+    "auto_set_dir",
     "critical",
     "debug",
     "error",
     "exception",
-    "info",
-    "warn",
-    "warning",
-    "auto_set_dir",
     "get_dir",
+    "info",
     "setLevel",
     "set_dir",
     "set_level",
+    "warn",
+    "warning",
 ]
 
 _FORMAT = logging.Formatter(
