@@ -1,6 +1,7 @@
 """Types and specs of the data that flows between the layers. NumPy only."""
 
 from parl_algos.data.convert import DataContext, as_experience
+from parl_algos.data.dataset import load_dataset, save_dataset, spec_from_dataset
 from parl_algos.data.experience import Experience
 from parl_algos.data.specs import ArraySpec, BoundedArraySpec, sample_spec, spec_from_space
 from parl_algos.data.timestep import (
@@ -23,7 +24,10 @@ __all__ = [
     "Trajectory",
     "Transition",
     "as_experience",
+    "load_dataset",
     "sample_spec",
+    "save_dataset",
+    "spec_from_dataset",
     "spec_from_space",
     "time_step_spec",
 ]

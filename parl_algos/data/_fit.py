@@ -1,17 +1,27 @@
 """Make values fit their specs, or say which field does not and why."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from parl_algos.data._nest import named_leaves
 from parl_algos.data.specs import ArraySpec
-from parl_algos.errors import InputError, InputTypeError
+from parl_algos.errors import InputError, InputTypeError, UserError
 
 SCALAR = ArraySpec((), np.float32)
 FLAG = ArraySpec((), np.bool_)
+
+
+@contextlib.contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Put the name of a file, or of a part of one, in front of the errors about it."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{source}: {error}") from error.__cause__
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
@@ -58,8 +68,9 @@ def fit_array(name: str, value: Any, spec: ArraySpec, outer: tuple[int, ...] = (
 def fit_discount(name: str, value: Any, outer: tuple[int, ...]) -> np.ndarray:
     """Return float32 discounts of shape ``outer``, each in [0, 1]."""
     discount = fit_array(name, value, SCALAR, outer)
-    if not (0 <= discount.item() <= 1 if discount.size == 1 else _all(abs(discount - 0.5) <= 0.5)):
-        wrong = (discount < 0) | (discount > 1)
+    if discount.size == 1 and 0 <= discount.item() <= 1:
+        return discount
+    if (wrong := (discount < 0) | (discount > 1)).any():
         raise InputError(f"{name} must lie in [0, 1], got {_first(discount, wrong)}")
     return discount
 

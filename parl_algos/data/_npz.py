@@ -47,9 +47,9 @@ def read_npz(
             total = 0
             for name, info in chosen.items():
                 place = f" at {name!r}"
-                size = _declared_size(path, name, archive, info)
+                size = _declared_size(name, archive, info)
                 total += copies * size
-                check_room(f"{path}, with {name!r},", total, "use a part of it")
+                check_room(f"the data, with the column {name!r},", total, "use a part of it")
                 if size > info.file_size:
                     raise EOFError(f"{size} bytes declared, {info.file_size} present")
             arrays: dict[str, np.ndarray | None] = dict.fromkeys(members)
@@ -62,11 +62,11 @@ def read_npz(
         raise
     except _DAMAGE as error:
         raise DamagedFileError(
-            f"{path} is cut off or damaged{place} ({error}); use another copy"
+            f"the file is cut off or damaged{place} ({error}); use another copy"
         ) from error
 
 
-def _declared_size(path: Path, name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> int:
+def _declared_size(name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> int:
     with archive.open(info) as file:
         if np.lib.format.read_magic(file) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
@@ -74,7 +74,7 @@ def _declared_size(path: Path, name: str, archive: zipfile.ZipFile, info: zipfil
             shape, _, dtype = np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
         raise InputError(
-            f"{path}: {name} holds pickled Python objects, which could run code when read; "
+            f"{name} holds pickled Python objects, which could run code when read; "
             "save it as an array of numbers"
         )
     return math.prod(shape) * dtype.itemsize

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos.data._fit import naming
 from parl_algos.data._npz import is_npz, read_npz
 from parl_algos.errors import DamagedFileError, InputError, UserError
 from parl_algos.files._atomic import StrPath
@@ -28,7 +29,7 @@ def restore(
     source: str = "the memory's state",
 ) -> np.random.Generator:
     """Check all of ``state``, then load it. Return the generator to go on with."""
-    with _naming(source):
+    with naming(source), _as_damage():
         if state["version"] > VERSION:
             raise InputError(f"its version, {state['version']}, is too new; upgrade parl-algos")
         lanes, scale = _saved.check_lanes(state, storage), _saved.check_scale(state)
@@ -55,8 +56,8 @@ def restore_file(
     if not (file.is_file() and is_npz(file)):
         state = load_state(file, kind=KIND, version=VERSION)
         return restore(storage, priorities, rng, state, str(file))
-    arrays = read_npz(file, _parl_file.COLUMNS.__contains__, copies=2)
-    with _naming(str(file)):
+    with naming(str(file)):
+        arrays = read_npz(file, _parl_file.COLUMNS.__contains__, copies=2)
         lane = _parl_file.check_parl_lane(arrays, storage)
     with storage.arena.lock:
         _saved.refill(storage, priorities, [lane])
@@ -64,12 +65,12 @@ def restore_file(
 
 
 @contextlib.contextmanager
-def _naming(source: str) -> Iterator[None]:
+def _as_damage() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        raise type(error)(f"{source}: {error}") from error
+    except UserError:
+        raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise DamagedFileError(
-            f"{source} is not what a ReplayMemory saves ({error!r}); use another copy"
+            f"it is not what a ReplayMemory saves ({error!r}); use another copy"
         ) from error

@@ -56,19 +56,24 @@ class Priorities:
         self.catch_up()
         values = bounded_power(np.abs(errors) + _FLOOR, self.exponent)
         self._highest[0] = values.max(initial=self.highest)
+        self._interrupted[0] = True
         self._set(slots, values)
+        self._interrupted[0] = False
 
     def restore(self, slots: np.ndarray, values: np.ndarray, highest: float) -> None:
         """Replace everything, after the ring was filled anew with the rows in ``slots``."""
-        self._set(np.flatnonzero(self.values), 0.0)
+        self._interrupted[0] = True
+        for level in self._levels:
+            level[level != 0] = 0  # Writing everywhere would take RAM for unused rows.
         self._set(slots, values)
         self._highest[0] = highest
         self._heads[:], self._tails[:] = self._ring.heads, self._ring.tails()
+        self._interrupted[0] = False
 
     def catch_up(self) -> None:
         """Enter the rows that were added or dropped since the last call."""
         if self._interrupted[0]:
-            self._set(np.arange(len(self.values)), self.values)
+            self._repair()
         heads, tails = self._ring.heads, self._ring.tails()
         if heads.tobytes() == self._heads.tobytes() and tails.tobytes() == self._tails.tobytes():
             return
@@ -78,19 +83,28 @@ class Priorities:
         ranges = np.arange(len(counts)).repeat(counts)
         numbers = np.arange(len(ranges)) + (starts + counts - counts.cumsum())[ranges]
         is_new, lanes = np.divmod(ranges, len(heads))
-        self._set(self._ring.slots(lanes, numbers), is_new * self.highest)
-        self._heads[:] = heads
-        self._tails[:] = tails
-
-    def _set(self, nodes: np.ndarray, values: np.ndarray | float) -> None:
         self._interrupted[0] = True
+        self._set(self._ring.slots(lanes, numbers), is_new * self.highest)
+        self._heads[:], self._tails[:] = heads, tails
+        self._interrupted[0] = False
+
+    def _repair(self) -> None:
+        """Rebuild the tree that a process was changing when it was killed."""
+        ring = self._ring
+        slots = np.arange(ring.lanes * ring.lane_slots)
+        lanes, numbers = ring.rows(slots)
+        held = numbers < ring.heads[lanes]
+        slots, values = slots[held], self.values[slots[held]]
+        is_new = (numbers >= self._heads[lanes])[held] | (values == 0)
+        self.restore(slots, np.where(is_new, self.highest, values), self.highest)
+
+    def _set(self, nodes: np.ndarray, values: np.ndarray) -> None:
         self.values[nodes] = values
         for below, level in zip(self._levels, self._levels[1:], strict=False):
             nodes = nodes // _FAN_OUT
             if len(nodes) > len(level):
                 nodes = np.flatnonzero(np.bincount(nodes))
             level[nodes] = below.reshape(-1, _FAN_OUT).take(nodes, axis=0).sum(axis=1)
-        self._interrupted[0] = False
 
 
 def bounded_power(values: np.ndarray, exponent: float) -> np.ndarray:

@@ -286,7 +286,7 @@ class ReplayMemory:
         if self.shared and self._process != os.getpid():
             # Otherwise every child would draw the same rows as its parent.
             self._process = os.getpid()
-            self._rng = np.random.default_rng([self._rng.integers(2**63), self._process])
+            self._rng = np.random.default_rng([int(self._rng.integers(2**63)), self._process])
         deadline = time.monotonic() + self.timeout
         while (size := self.size()) < self.min_size:
             problem = f"the memory holds {size} rows, and min_size is {self.min_size}"
