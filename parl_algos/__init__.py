@@ -1,3 +1,42 @@
 """Reinforcement learning for PaddlePaddle, in PARL's Model / Algorithm / Agent layers."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parl_algos._tuning import tune_process
+    from parl_algos.core import Agent, Algorithm, Model
+    from parl_algos.run import evaluate, load, train
+
 __version__ = "0.1.0"
+__all__ = ["Agent", "Algorithm", "Model", "evaluate", "load", "train", "tune_process"]
+
+# Names load on first use, so that environment processes and --help never wait for Paddle.
+_HOMES = {
+    "Agent": "core",
+    "Algorithm": "core",
+    "Model": "core",
+    "evaluate": "run",
+    "load": "run",
+    "train": "run",
+    "tune_process": "_tuning",
+}
+_PACKAGES = (
+    *("agents", "algorithms", "collect", "compat", "core", "data", "env"),
+    *("errors", "memory", "models", "ops", "run", "utils"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(
+        f"parl_algos has no {name!r}. If that is a PARL name, parl-algos does not provide it; "
+        'the manual\'s page "Coming from PARL" lists those that it does.'
+    )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_PACKAGES})

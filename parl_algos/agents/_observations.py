@@ -1,0 +1,109 @@
+"""From an environment's observations to a model's inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from gymnasium import spaces
+
+from parl_algos.agents._normalize import RunningMoments
+from parl_algos.data._nest import leaves, map_nest, named_leaves, pack
+from parl_algos.env._spaces import space_to_json
+from parl_algos.errors import InputError, InputTypeError
+
+
+def _nest_of(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _nest_of(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nest_of(part) for part in space)
+    return space
+
+
+class Part:
+    """One leaf of the observation space."""
+
+    def __init__(self, name: str, space: Any, normalize: bool, keep_uint8: bool) -> None:
+        self.name, self.shape = name, tuple(space.shape)
+        discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        self.dtype = "int64" if discrete else "uint8" if space.dtype == np.uint8 else "float32"
+        self.model_dtype = "float32" if self.dtype == "uint8" and not keep_uint8 else self.dtype
+        measured = normalize and self.dtype == "float32" and isinstance(space, spaces.Box)
+        self.moments = RunningMoments(self.shape) if measured else None
+
+    def prepare(self, value: np.ndarray) -> np.ndarray:
+        """Return a batch as the model takes it."""
+        # Pixels that the caller has made floats stay floats: a cast could wrap them around.
+        floats = self.dtype == "uint8" and value.dtype != np.uint8
+        value = value.astype("float32" if floats else self.model_dtype, copy=False)
+        return self.moments.standardize(value) if self.moments else value
+
+
+class Observations:
+    """Checks, casts and optionally normalises the observations of one space."""
+
+    def __init__(self, space: spaces.Space, *, normalize: bool, keep_uint8: bool) -> None:
+        space_to_json(space)  # Refuses the spaces that a run could not save.
+        self.structure = _nest_of(space)
+        self.parts = [
+            Part(name, leaf, normalize, keep_uint8)
+            for name, leaf in named_leaves(self.structure, "obs")
+        ]
+        self._nested = isinstance(self.structure, tuple | dict)
+        self._measured = {part.name: part.moments for part in self.parts if part.moments}
+        self.normalizes = bool(self._measured)
+
+    def as_batch(self, obs: Any) -> tuple[Any, bool]:
+        """Check one observation or a batch; return a batch, and whether it was only one."""
+        try:
+            nest = map_nest(lambda _, leaf: np.asarray(leaf), self.structure, obs)
+        except (LookupError, TypeError, ValueError) as error:
+            names = ", ".join(part.name for part in self.parts)
+            raise InputTypeError(f"obs must hold arrays for {names}, got {obs!r:.200}") from error
+        values = self._leaves(nest)
+        outer = values[0].shape[:1] if values[0].ndim > len(self.parts[0].shape) else ()
+        for part, value in zip(self.parts, values, strict=True):
+            if value.dtype.kind not in "biuf":
+                raise InputTypeError(f"{part.name} must hold numbers, got {value!r:.200}")
+            if value.shape != outer + part.shape or outer == (0,):
+                raise InputError(
+                    f"{part.name} must have shape {part.shape}, or be a batch of such, "
+                    f"got {value.shape}"
+                )
+            if value.dtype.kind == "f" and not np.isfinite(value).all():
+                raise InputError(f"{part.name} must be finite, got NaN or infinity")
+        return (nest, False) if outer else (map_nest(lambda value: value[None], nest), True)
+
+    def count(self, obs: Any) -> int:
+        """Return the number of observations in a batch."""
+        return len(self._leaves(obs)[0])
+
+    def tensors(self, obs: Any, place: Any) -> Any:
+        """Turn a batch into the model's input."""
+        tensors = [
+            paddle.to_tensor(part.prepare(value), place=place)
+            for part, value in zip(self.parts, self._leaves(obs), strict=True)
+        ]
+        return pack(self.structure, tensors) if self._nested else tensors[0]
+
+    def measure(self, obs: Any) -> None:
+        """Add a batch to the running statistics, if there are any."""
+        for part, value in zip(self.parts, self._leaves(obs), strict=True):
+            if part.moments:
+                part.moments.update(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: moments.state_dict() for name, moments in self._measured.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if set(state) != set(self._measured):
+            raise InputError(
+                f"the saved policy normalises {sorted(state) or 'nothing'}, and this one "
+                f"{sorted(self._measured) or 'nothing'}; use the same normalize_obs"
+            )
+        for name, moments in self._measured.items():
+            moments.load_state_dict(state[name])
+
+    def _leaves(self, obs: Any) -> list[np.ndarray]:
+        return leaves(obs) if self._nested else [obs]

@@ -1,0 +1,9 @@
+"""Losses and updates: one short class for each algorithm."""
+
+import parl_algos._backend  # noqa: F401
+from parl_algos.algorithms.a2c import A2C
+from parl_algos.algorithms.ddpg import DDPG
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.algorithms.td3 import TD3
+
+__all__ = ["A2C", "DDPG", "TD3", "OffPolicyAlgorithm", "Update"]

@@ -1,0 +1,86 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018), with the cloning term of Fujimoto and Gu (2021)."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from parl_algos._checks import check_count, check_number
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.data import Experience
+from parl_algos.ops import mean_squared_error
+
+
+class TD3(OffPolicyAlgorithm):
+    """TD3. The model's ``policy`` acts in [-1, 1], its ``value`` gives two tensors, ``Q1`` the first.
+
+    The first five arguments, ``seed`` and the errors are those of :class:`OffPolicyAlgorithm`.
+
+    Args:
+        policy_noise: The standard deviation of the noise on the target's action.
+        noise_clip: That noise is clipped to this size.
+        policy_freq: The actor and the targets are updated on every so-manieth call.
+        bc_alpha: For offline data: if given, the actor also clones the data's actions, and this
+            weighs the critic against that. The paper uses 2.5.
+    """
+
+    model_methods = (*OffPolicyAlgorithm.model_methods, "Q1(obs, action)")
+    counters = ("updates",)
+
+    def __init__(
+        self,
+        model: Any,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        actor_lr: float = 1e-3,
+        critic_lr: float = 1e-3,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        policy_freq: int = 2,
+        *,
+        bc_alpha: float | None = None,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=seed)
+        self.policy_noise = check_number("policy_noise", policy_noise, 0)
+        self.noise_clip = check_number("noise_clip", noise_clip, 0)
+        self.policy_freq = check_count("policy_freq", policy_freq)
+        self.bc_alpha = None if bc_alpha is None else check_number("bc_alpha", bc_alpha, 0)
+        self.updates = 0
+
+    def learn(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminal: Any) -> Tensor:
+        """As :meth:`OffPolicyAlgorithm.learn`, but return only the scalar critic loss."""
+        return super().learn(obs, action, reward, next_obs, terminal)[0]
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Step both critics and, on every ``policy_freq``-th call, the actor and the targets."""
+        critic_loss, td_error = self._critic_loss(batch, weights)
+        self.critic_optimizer.minimize(critic_loss)
+        losses = {"critic_loss": critic_loss}
+        self.updates += 1
+        if self.updates % self.policy_freq == 0:
+            with self.critic_optimizer.frozen(but=self.actor_optimizer):
+                losses["actor_loss"] = self._actor_loss(batch)
+                self.actor_optimizer.minimize(losses["actor_loss"])
+            self.sync_target()
+        return Update(losses, td_error)
+
+    def _critic_loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Regress both critics on the smaller of the two smoothed targets."""
+        with paddle.no_grad():
+            action = self.target_model.policy(batch.next_obs)
+            noise = self.policy_noise * self.normal_noise(action)
+            action = (action + noise.clip(-self.noise_clip, self.noise_clip)).clip(-1.0, 1.0)
+            next_q = paddle.minimum(*self.twin_values(self.target_model, batch.next_obs, action))
+            target = self.td_target(batch, next_q)
+        q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
+        loss = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
+        return loss, target - q1.detach()
+
+    def _actor_loss(self, batch: Experience) -> Tensor:
+        action = self.model.policy(batch.obs)
+        q = self.model.Q1(batch.obs, action)
+        if self.bc_alpha is None:
+            return -q.mean()
+        scale = self.bc_alpha / q.detach().abs().mean().clip(min=1e-8)
+        return -scale * q.mean() + (action - batch.action).square().mean()

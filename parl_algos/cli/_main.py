@@ -1,0 +1,87 @@
+"""Parse the command line, and turn mistakes into one short message."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import parl_algos
+from parl_algos._checks import suggestion
+from parl_algos.cli import _policies, _tools, _train
+from parl_algos.errors import InputError, NonFiniteError, UserError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and takes no abbreviations, which later flags would break."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        # Or argparse takes "--entropy-coeff -1e-2" for two flags.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+        self.set_defaults(parser=self)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(
+            f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See: {self.prog} --help"
+        )
+
+
+def build_parser() -> Parser:
+    """Return the parser of every command."""
+    parser = Parser(prog="parl-algos", description="Reinforcement learning for PaddlePaddle.")
+    parser.add_argument("--version", action="version", version=parl_algos.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for group in (_train, _policies, _tools):
+        group.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code.
+
+    That is 0, or 2 after a user's mistake, 1 after a NaN or a full disk, and 130 after Ctrl-C.
+    """
+    try:
+        with exit_on_error():
+            arguments, unknown = build_parser().parse_known_args(argv)
+            options = vars(arguments)
+            parser, command = options.pop("parser"), options.pop("command")
+            if unknown:
+                flags = [flag for action in parser._actions for flag in action.option_strings]
+                parser.error(f"unknown argument {unknown[0]!r}.{suggestion(unknown[0], flags)}")
+            if os.getcwd() not in sys.path:  # For module:name, as under `python -m`.
+                sys.path.append(os.getcwd())
+            script = command(**options)
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    if script:  # A user's program keeps its own tracebacks.
+        script()
+    return 0
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    """End a script as the command line does: one short message, an exit code, no traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except (UserError, NonFiniteError, OSError) as error:
+        if isinstance(error, OSError) and not _is_about_files(error):
+            raise
+        hint = " Checkpoints are whole; make room, then --resume." if _is_full(error) else ""
+        print(f"error: {error}{hint and '.'}{hint}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, UserError) else 1) from None
+
+
+def _is_full(error: Exception) -> bool:
+    return any(text in str(error) for text in ("No space left", "File too large", "quota exceeded"))
+
+
+def _is_about_files(error: OSError) -> bool:
+    return _is_full(error) or error.filename is not None

@@ -1,0 +1,6 @@
+"""Step environments with an agent, and feed it what happens."""
+
+from parl_algos.collect.collector import Collector
+from parl_algos.collect.feed import Episode, Feed, OfflineFeed
+
+__all__ = ["Collector", "Episode", "Feed", "OfflineFeed"]

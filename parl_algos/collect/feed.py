@@ -1,0 +1,62 @@
+"""What the training loop needs from a source of experience."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+
+class Episode(NamedTuple):
+    """A finished episode: a whole game, at its true score."""
+
+    step: int
+    """The step, counted over all copies, on which it ended. No two episodes share one."""
+    episode_return: float
+    """The sum of the environment's own rewards."""
+    episode_length: int
+    """Its number of steps."""
+    copy: int
+    """The environment copy that played it."""
+
+
+class Feed(Protocol):
+    """Gives an agent experience, and has it learn."""
+
+    steps: int
+    """The steps taken so far, over all copies."""
+
+    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+        """Collect and learn once, and return the episodes that ended and the losses.
+
+        ``progress`` is the share of the run that is done. A checkpoint may follow any call.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the feed's place, as arrays and JSON values."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to that place. The agent has been restored already."""
+
+    def close(self) -> None:
+        """Release environments and processes."""
+
+
+class OfflineFeed:
+    """A :class:`Feed` that only replays the memory of an off-policy agent. A step is one update."""
+
+    def __init__(self, agent: Any) -> None:
+        self._agent, self.steps = agent, 0
+
+    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+        """Make one update, and return no episodes and its losses."""
+        self.steps += 1
+        return [], self._agent.replay(progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the number of updates."""
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the number of updates."""
+        self.steps = state["steps"]
+
+    def close(self) -> None:
+        """Do nothing: there is no environment."""

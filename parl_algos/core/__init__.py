@@ -1,0 +1,10 @@
+"""The three base classes, and the optimiser and target-network state that algorithms keep."""
+
+import parl_algos._backend  # noqa: F401
+from parl_algos.core.agent import Agent
+from parl_algos.core.algorithm import Algorithm
+from parl_algos.core.model import Model
+from parl_algos.core.optimizer import Adam
+from parl_algos.core.target import TargetNetwork
+
+__all__ = ["Adam", "Agent", "Algorithm", "Model", "TargetNetwork"]

@@ -1,0 +1,70 @@
+"""Read and write the weights of any Paddle layer, with the checks that Paddle leaves out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_algos.errors import InputError, InputTypeError
+
+
+def get_weights(layer: paddle.nn.Layer) -> dict[str, np.ndarray]:
+    """Return copies of the parameters and persistent buffers, by name."""
+    return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
+
+
+def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, Any]) -> None:
+    """Overwrite every weight, or none if a name or a shape does not fit."""
+    assign(layer.state_dict(), weights)
+
+
+def assign(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
+    """Overwrite every tensor with the value of its name, or none if one does not fit."""
+    if not isinstance(values, Mapping):
+        raise InputTypeError(f"weights must be a dict of arrays, got {type(values).__name__}")
+    arrays = {name: np.asarray(value) for name, value in values.items()}
+    check_same_shapes(tensors, arrays)
+    arrays = {name: array.astype(_numpy_dtype(tensors[name])) for name, array in arrays.items()}
+    for name, array in arrays.items():
+        tensors[name].set_value(array)
+
+
+def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Raise an error that names the first tensor that is missing, extra or of another shape."""
+    remedy = "they belong to another architecture"
+    for name, tensor in expected.items():
+        if name not in given:
+            raise InputError(f"the weights lack the tensor {name!r}: {remedy}")
+        if list(given[name].shape) != list(tensor.shape):
+            raise InputError(
+                f"the tensor {name!r} must have shape {list(tensor.shape)}, "
+                f"got {list(given[name].shape)}: the weights belong to another architecture"
+            )
+    for name in given:
+        if name not in expected:
+            raise InputError(f"the weights hold a tensor {name!r} that the model lacks: {remedy}")
+
+
+def paired_weights(source: paddle.nn.Layer, target: paddle.nn.Layer) -> list[tuple[Tensor, Tensor]]:
+    """Return ``(source tensor, target tensor)`` pairs. A weight that is shared appears once."""
+    ours, theirs = source.state_dict(), target.state_dict()
+    check_same_shapes(theirs, ours)
+    return list({id(theirs[name]): (ours[name], theirs[name]) for name in ours}.values())
+
+
+def blend(pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
+    """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
+    with paddle.no_grad():
+        for source, target in pairs:
+            if source is target:
+                continue
+            if decay == 0 or not paddle.is_floating_point(target):
+                target.set_value(source.numpy())
+            else:
+                target.scale_(decay).add_(source * (1 - decay))
+
+
+def _numpy_dtype(tensor: Tensor) -> np.dtype:
+    return np.dtype(str(tensor.dtype).rpartition(".")[2])

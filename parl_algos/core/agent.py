@@ -1,0 +1,167 @@
+"""The third layer: NumPy in, NumPy out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from parl_algos.core import _weights
+from parl_algos.core._export import save_paddle_model
+from parl_algos.core._state import attribute_state, load_attribute_state
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.files._atomic import StrPath
+from parl_algos.files._parl_pickle import is_pickle, load_parl_weights
+from parl_algos.files._state import load_state, save_state
+
+_KIND, _VERSION = "agent", 1
+
+
+class Agent:
+    """Stands between an environment's arrays and an algorithm's tensors.
+
+    A subclass defines ``learn``, ``predict`` and ``sample``.
+
+    Attributes:
+        alg: The algorithm.
+        training: False after :meth:`eval`, until :meth:`train`.
+
+    Raises:
+        InputTypeError: ``algorithm`` has no ``learn`` method.
+    """
+
+    def __init__(self, algorithm: Any) -> None:
+        if not callable(getattr(algorithm, "learn", None)):
+            raise InputTypeError(f"algorithm must be an Algorithm, got {type(algorithm).__name__}")
+        self.alg = algorithm
+        self.training = True
+
+    def learn(self, *args: Any, **kwargs: Any) -> Any:
+        """Update from one batch of arrays. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define learn")
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the best action. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define predict")
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        """Return an exploring action. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define sample")
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """Return copies of the model's weights, by name."""
+        return self.alg.get_weights()
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite the model's weights.
+
+        Raises:
+            InputError: A tensor is missing, extra or of another shape. Nothing has changed.
+        """
+        self.alg.set_weights(weights)
+
+    def train(self) -> None:
+        """Put the model in training mode. Target networks stay in eval mode."""
+        self.alg.model.train()
+        self.training = True
+
+    def eval(self) -> None:
+        """Put the model in eval mode, for layers such as Dropout and BatchNorm."""
+        self.alg.model.eval()
+        self.training = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the algorithm's state, and the agent's own, as arrays and JSON values."""
+        own = hasattr(self.alg, "state_dict")
+        return {"algorithm": self.alg.state_dict() if own else attribute_state(self.alg)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned.
+
+        Raises:
+            InputError: The state is of another algorithm or architecture.
+        """
+        if hasattr(self.alg, "load_state_dict"):
+            self.alg.load_state_dict(state["algorithm"])
+        else:
+            load_attribute_state(self.alg, state["algorithm"])
+
+    def save(self, save_path: StrPath, model: paddle.nn.Layer | None = None) -> None:
+        """Write :meth:`state_dict`, or only the weights of ``model``, to one file, atomically.
+
+        Raises:
+            OSError: The file could not be written; an earlier one is still there.
+        """
+        state = self.state_dict() if model is None else {"weights": _weights.get_weights(model)}
+        save_state(save_path, state, kind=_KIND, version=_VERSION)
+
+    def restore(self, save_path: StrPath, model: paddle.nn.Layer | None = None) -> None:
+        """Read a file of :meth:`save`, or weights that PARL saved. Nothing in the file is run.
+
+        With ``model``, only that layer's weights are set. A file that holds only weights also
+        resets the algorithm's target network to them.
+
+        Raises:
+            InputError: The file is absent, damaged, or of another architecture, in which case
+                the message names the tensor. Nothing has changed.
+        """
+        if is_pickle(save_path):
+            state: dict[str, Any] = {"weights": load_parl_weights(save_path)}
+        else:
+            state = load_state(save_path, kind=_KIND, version=_VERSION)
+        if model is not None:
+            saved = state["weights"] if "weights" in state else state["algorithm"].get("model")
+            _weights.set_weights(model, saved)
+        elif "weights" in state:
+            _weights.set_weights(self.alg.model, state["weights"])
+            if hasattr(self.alg, "target_model"):
+                _weights.set_weights(self.alg.target_model, state["weights"])
+        else:
+            self._load_all_or_nothing(state, save_path)
+
+    def save_inference_model(
+        self,
+        save_path: StrPath,
+        input_shape_list: Sequence[Sequence[int | None]],
+        input_dtype_list: Sequence[str],
+        model: paddle.nn.Layer | None = None,
+    ) -> None:
+        """Write ``model.forward``, by default the algorithm's, as a Paddle inference model.
+
+        Args:
+            save_path: The prefix of the files.
+            input_shape_list: One shape for each input, with None for the batch axis.
+            input_dtype_list: One dtype for each input, such as ``"float32"``.
+            model: Another layer to write.
+
+        Raises:
+            InputError: The two lists differ in length.
+            InputTypeError: The model does not define ``forward``.
+        """
+        model = self.alg.model if model is None else model
+        if len(input_shape_list) != len(input_dtype_list):
+            raise InputError(
+                f"input_dtype_list must have one entry for each of the {len(input_shape_list)} "
+                f"shapes, got {len(input_dtype_list)}"
+            )
+        if type(model).forward is paddle.nn.Layer.forward and "forward" not in vars(model):
+            raise InputTypeError(
+                f"save_inference_model needs model.forward, which {type(model).__name__} does not "
+                "define; define it, or pass the layer to write as model="
+            )
+        pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
+        inputs = {f"input_{i}": pair for i, pair in pairs}
+        save_paddle_model(model, model, inputs, save_path)
+
+    def _load_all_or_nothing(self, state: Mapping[str, Any], path: StrPath) -> None:
+        before = self.state_dict()
+        if set(before) != set(state):
+            raise InputError(
+                f"{path} holds {sorted(state)}, but {type(self).__name__} keeps {sorted(before)}; "
+                "pass model= to take only the weights"
+            )
+        try:
+            self.load_state_dict(state)
+        except BaseException:
+            self.load_state_dict(before)
+            raise

@@ -1,0 +1,44 @@
+"""The first layer: a network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from parl_algos._checks import check_number
+from parl_algos.core import _weights
+from parl_algos.errors import InputError, InputTypeError
+
+
+class Model(paddle.nn.Layer):
+    """A Paddle layer that can hand out, take in and blend its weights.
+
+    A subclass defines the methods that its algorithm names, such as ``policy`` and ``value``.
+    """
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """Return copies of all parameters and persistent buffers, by name."""
+        return _weights.get_weights(self)
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite all weights from a dict like that of :meth:`get_weights`.
+
+        Raises:
+            InputError: A tensor is missing, extra or of another shape. Nothing has changed.
+        """
+        _weights.set_weights(self, weights)
+
+    def sync_weights_to(self, target: paddle.nn.Layer, decay: float = 0.0) -> None:
+        """Set ``target`` to ``decay * target + (1 - decay) * self``, buffers included.
+
+        Raises:
+            InputError: ``target`` is this model or has another architecture, or ``decay`` is not
+                from 0 to 1. Nothing has changed.
+            InputTypeError: ``target`` is not a Paddle layer.
+        """
+        if not isinstance(target, paddle.nn.Layer):
+            raise InputTypeError(f"target must be a Paddle layer, got {type(target).__name__}")
+        if target is self:
+            raise InputError("target must be another model, got this model itself")
+        _weights.blend(_weights.paired_weights(self, target), check_number("decay", decay, 0, 1))

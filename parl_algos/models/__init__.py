@@ -1,0 +1,10 @@
+"""Ready networks, and the tuned layers that they are made of."""
+
+import parl_algos._backend  # noqa: F401
+from parl_algos.models.actor_critic import ActorCritic
+from parl_algos.models.actor_q import ActorQCritic
+from parl_algos.models.atari import NatureCNN
+from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.mlp import MLP
+
+__all__ = ["MLP", "ActorCritic", "ActorQCritic", "NatureCNN", "ObservationEncoder"]

@@ -1,0 +1,40 @@
+"""Initial weights, and the dense layer's two passes, which the tuned networks share."""
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
+    """Draw a matrix whose rows or columns, whichever are fewer, are orthogonal, of length ``gain``."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= gain * np.sign(np.diag(r))
+    return np.ascontiguousarray(q if rows >= columns else q.T, dtype=np.float32)
+
+
+def linear(
+    rng: np.random.Generator, inputs: int, outputs: int, gain: float | None
+) -> paddle.nn.Linear:
+    """Build a layer that is orthogonal with zero bias or, without a gain, uniform in ±1/√inputs."""
+    layer = paddle.nn.Linear(inputs, outputs)
+    if gain is None:
+        for parameter in (layer.weight, layer.bias):
+            draw = rng.uniform(-1, 1, parameter.shape) / math.sqrt(inputs)
+            parameter.set_value(draw.astype(np.float32))
+    else:
+        layer.weight.set_value(orthogonal(rng, inputs, outputs, gain))
+    return layer
+
+
+def weight_gradients(inputs: Tensor, gradient: Tensor) -> list[Tensor]:
+    """Return the gradients of a dense layer's weight and bias, from that of its output."""
+    # Paddle sums over rows a hundred times more slowly than it multiplies by a row of ones.
+    ones = paddle.ones([gradient.shape[0]], gradient.dtype)
+    return [paddle.matmul(inputs, gradient, transpose_x=True), paddle.matmul(ones, gradient)]
+
+
+def runs_tuned(x: Tensor) -> bool:
+    """Say whether to take the tuned path: Paddle's own layers serve GPUs and exports."""
+    return paddle.in_dynamic_mode() and x.place.is_cpu_place()

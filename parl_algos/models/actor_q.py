@@ -1,0 +1,97 @@
+"""The ready network of the off-policy algorithms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from gymnasium import spaces
+from paddle import Tensor
+
+from parl_algos._checks import check_count
+from parl_algos.core import Model
+from parl_algos.errors import InputError
+from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.mlp import MLP
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class ActorQCritic(Model):
+    """An actor in [-1, 1], and one or two critics of an observation and an action.
+
+    Each is an :class:`MLP` with ReLUs. The actor has one encoder, and the critics share another.
+    Observations are ``[B, ...]``, or a tuple or dict of such tensors; actions are float32 ``[B, D]``.
+
+    Args:
+        observation_space: What :class:`ObservationEncoder` takes.
+        action_space: A ``Box`` of D numbers.
+        hidden_sizes: The hidden layers of each network.
+        critics: 1 for DDPG; 2 for TD3 and SAC.
+        stochastic: Whether the actor gives a normal distribution, as SAC needs.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Raises:
+        InputError: A space is of another kind, or ``critics`` is not 1 or 2.
+    """
+
+    accepts_uint8 = True
+    """Tells agents to pass uint8 observations as they are. Other models get float32."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        hidden_sizes: Sequence[int] = (256, 256),
+        *,
+        critics: int = 2,
+        stochastic: bool = False,
+        seed: Any = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(action_space, spaces.Box):
+            raise InputError(f"action_space must be a Box, got {action_space}")
+        rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
+        self._stochastic = stochastic
+        self.actor_encoder = ObservationEncoder(observation_space, seed=rng)
+        self.critic_encoder = ObservationEncoder(observation_space, seed=rng)
+        width = self.actor_encoder.size
+        self.actor = MLP([width, *hidden_sizes, actions * (2 if stochastic else 1)], seed=rng)
+        count = check_count("critics", critics, 1, 2)
+        self.critics = paddle.nn.LayerList(
+            [MLP([width + actions, *hidden_sizes, 1], seed=rng) for _ in range(count)]
+        )
+
+    def policy(self, obs: Any) -> Any:
+        """Return actions ``[B, D]``; if stochastic, a mean and a log deviation, before the tanh."""
+        output = self.actor(self.actor_encoder(obs))
+        if not self._stochastic:
+            return paddle.tanh(output)
+        mean, log_std = paddle.split(output, 2, axis=1)
+        return mean, log_std.clip(*_LOG_STD_RANGE)
+
+    def value(self, obs: Any, action: Tensor) -> Any:
+        """Return the critic's value ``[B, 1]``, or a pair of them from two critics."""
+        inputs = self._critic_inputs(obs, action)
+        values = tuple(critic(inputs) for critic in self.critics)
+        return values if len(values) > 1 else values[0]
+
+    def Q1(self, obs: Any, action: Tensor) -> Tensor:
+        """Return the first critic's value, ``[B, 1]``."""
+        return self.critics[0](self._critic_inputs(obs, action))
+
+    def forward(self, obs: Any) -> Any:
+        """Return :meth:`policy`."""
+        return self.policy(obs)
+
+    def get_actor_params(self) -> list[Tensor]:
+        """Return the parameters that the actor's loss trains."""
+        return self.actor_encoder.parameters() + self.actor.parameters()
+
+    def get_critic_params(self) -> list[Tensor]:
+        """Return the parameters that the critics' loss trains."""
+        return self.critic_encoder.parameters() + self.critics.parameters()
+
+    def _critic_inputs(self, obs: Any, action: Tensor) -> Tensor:
+        return paddle.concat([self.critic_encoder(obs), action], axis=1)

@@ -1,0 +1,24 @@
+"""Losses that never broadcast one row against another."""
+
+from typing import Any
+
+from paddle import Tensor
+
+from parl_algos.ops._tensors import as_rows, as_tensor
+
+
+def mean_squared_error(prediction: Any, target: Any, weights: Any = None) -> Tensor:
+    """Return the scalar ``mean(weights * (prediction - target) ** 2)``.
+
+    Each argument is ``[B]`` or ``[B, 1]``, and is read as float32.
+
+    Raises:
+        InputError: An argument has another shape.
+    """
+    prediction = as_tensor("prediction", prediction)
+    rows, place = len(prediction), prediction.place
+    error = as_rows("prediction", prediction, rows) - as_rows("target", target, rows, place=place)
+    squared = error * error
+    if weights is not None:
+        squared = squared * as_rows("weights", weights, rows, place=place)
+    return squared.mean()

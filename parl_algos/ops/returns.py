@@ -1,0 +1,180 @@
+"""Returns and advantages. Each function prepares the inputs of one reverse scan.
+
+Inputs are tensors, arrays or lists. Results are tensors without gradient, on the device of the
+first tensor given: float64 if ``rewards`` or ``values`` is a float64 tensor, else float32.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from parl_algos._checks import check_number
+from parl_algos.errors import InputError
+from parl_algos.ops._tensors import as_tensor
+
+_LAST = 2  # StepType.LAST
+
+
+def gae(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    """Compute generalised advantage estimates (Schulman et al., 2016) and their returns.
+
+    A step bootstraps from ``next_values`` unless it terminated. The trace stops at either kind of
+    ending. The five arrays have one shape, ``[T]`` or ``[T, ...]``, time first.
+
+    Args:
+        rewards: The reward of each step.
+        values: The value of each step's observation.
+        next_values: The value of each step's true successor: at a time limit, of the episode's
+            final observation.
+        terminated: True where the episode reached a terminal state.
+        truncated: True where it was cut short, as by a time limit.
+        gamma: The discount, from 0 to 1.
+        lam: The trace's decay, from 0 to 1.
+
+    Returns:
+        ``(advantages, returns)``, shaped like ``rewards``; returns are advantages plus values.
+
+    Raises:
+        InputError: The shapes differ, T is 0, or ``gamma`` or ``lam`` is out of range.
+    """
+    gamma, lam = check_number("gamma", gamma, 0, 1), check_number("lam", lam, 0, 1)
+    inputs = _tensors(
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
+    )
+    _check_shapes(inputs, min_steps=1)
+    rewards, values, next_values, terminated, truncated = inputs.values()
+    zeros, terminated = paddle.zeros_like(values), terminated.astype("bool")
+    errors = rewards + gamma * paddle.where(terminated, zeros, next_values) - values
+    ended = paddle.logical_or(terminated, truncated.astype("bool"))
+    advantages = _reverse_scan(errors, paddle.where(ended, zeros, zeros + gamma * lam), zeros[0])
+    return advantages, advantages + values
+
+
+def discounted_return(
+    rewards: Any, values: Any, step_types: Any, discounts: Any, time_major: bool = True
+) -> Tensor:
+    """Compute ``G[t] = r[t+1] + d[t+1] * G[t+1]`` from ``G[T-1] = V[T-1]``; ``V[t]`` on LAST rows.
+
+    Args:
+        rewards: ``[T]``, ``[T, B]`` or ``[T, B, ...]``, with T at least 2. Row t+1 holds the
+            reward of the step from t to t+1.
+        values: Shaped like ``rewards``.
+        step_types: FIRST 0, MID 1 or LAST 2. Broadcasts over the trailing axes of ``rewards``.
+        discounts: Aligned with ``rewards``, gamma included. Broadcasts likewise.
+        time_major: If false, the first two axes are ``[B, T]``, in and out.
+
+    Returns:
+        T-1 rows.
+
+    Raises:
+        InputError: The shapes do not fit, T is under 2, or a step type is not 0, 1 or 2.
+    """
+    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, time_major)
+    x = paddle.where(last, values[:-1], rewards[1:])
+    c = paddle.where(last, paddle.zeros_like(x), discounts[1:])
+    return _swap(_reverse_scan(x, c, values[-1]), time_major)
+
+
+def one_step_discounted_return(
+    rewards: Any, values: Any, step_types: Any, discounts: Any
+) -> Tensor:
+    """Compute ``r[t+1] + d[t+1] * V[t+1]``, and ``d[t] * V[t]`` on LAST rows.
+
+    Shapes and errors are those of :func:`discounted_return`, time first.
+    """
+    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, True)
+    discounted = discounts * values
+    return paddle.where(last, discounted[:-1], rewards[1:] + discounted[1:])
+
+
+def generalized_advantage_estimation(
+    rewards: Any,
+    values: Any,
+    step_types: Any,
+    discounts: Any,
+    td_lambda: float = 1.0,
+    time_major: bool = True,
+) -> Tensor:
+    """Compute ``A[t] = r[t+1] + d[t+1] * (V[t+1] + td_lambda * A[t+1]) - V[t]``; 0 on LAST rows.
+
+    The trace starts from ``A[T-1] = 0``, and ``td_lambda`` is from 0 to 1. Shapes and errors are
+    those of :func:`discounted_return`.
+    """
+    td_lambda = check_number("td_lambda", td_lambda, 0, 1)
+    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, time_major)
+    zeros = paddle.zeros_like(values[1:])
+    x = paddle.where(last, zeros, rewards[1:] + discounts[1:] * values[1:] - values[:-1])
+    c = paddle.where(last, zeros, td_lambda * discounts[1:])
+    return _swap(_reverse_scan(x, c, zeros[0]), time_major)
+
+
+def _reverse_scan(x: Tensor, c: Tensor, y: Tensor) -> Tensor:
+    """Solve ``y[t] = x[t] + c[t] * y[t+1]`` backwards; ``y`` is the row after the last."""
+    rows = []
+    for t in reversed(range(len(x))):
+        y = x[t] + c[t] * y
+        rows.append(y)
+    return paddle.stack(rows[::-1])
+
+
+def _tensors(**inputs: Any) -> dict[str, Tensor]:
+    given = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    place = next((tensor.place for tensor in given.values()), None)
+    double = any(given[name].dtype == paddle.float64 for name in {"rewards", "values"} & set(given))
+    dtype = "float64" if double else "float32"
+    return {name: as_tensor(name, value, dtype, place).detach() for name, value in inputs.items()}
+
+
+def _check_shapes(
+    inputs: dict[str, Tensor], min_steps: int, time_axis: int = 0, broadcast: tuple[str, ...] = ()
+) -> None:
+    shape = list(inputs["rewards"].shape)
+    if len(shape) <= time_axis or shape[time_axis] < min_steps:
+        layout = "[B, T, ...]" if time_axis else "[T, ...]"
+        raise InputError(f"rewards must have shape {layout} with T >= {min_steps}, got {shape}")
+    for name, tensor in inputs.items():
+        found = list(tensor.shape)
+        if name in broadcast and time_axis < len(found) <= len(shape):
+            pairs = enumerate(zip(found, shape, strict=False))
+            if all(a == b or (a == 1 and axis > time_axis) for axis, (a, b) in pairs):
+                continue
+        if found != shape:
+            part = "the leading axes" if name in broadcast else "the shape"
+            raise InputError(f"{name} must have {part} of rewards, {shape}, got {found}")
+
+
+def _steps(
+    rewards: Any, values: Any, step_types: Any, discounts: Any, time_major: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return rewards, values, whether each row but the final is LAST, and discounts; time first."""
+    inputs = _tensors(rewards=rewards, values=values, step_types=step_types, discounts=discounts)
+    _check_shapes(inputs, 2, 0 if time_major else 1, broadcast=("step_types", "discounts"))
+    unknown = set(inputs["step_types"].numpy().ravel().tolist()) - {0, 1, _LAST}
+    if unknown:
+        raise InputError(f"step_types must be 0 (FIRST), 1 (MID) or 2 (LAST), got {min(unknown):g}")
+    shape = list(inputs["rewards"].shape)
+    rewards, values, step_types, discounts = (
+        _swap(
+            tensor.reshape([*tensor.shape] + [1] * (len(shape) - tensor.ndim)).expand(shape),
+            time_major,
+        )
+        for tensor in inputs.values()
+    )
+    return rewards, values, step_types[:-1] == _LAST, discounts
+
+
+def _swap(tensor: Tensor, time_major: bool) -> Tensor:
+    return tensor if time_major else tensor.transpose([1, 0, *range(2, tensor.ndim)])

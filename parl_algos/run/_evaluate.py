@@ -1,0 +1,164 @@
+"""Play whole episodes with a policy, and score them."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from parl_algos._checks import check_count
+from parl_algos._tuning import default_threads
+from parl_algos.agents import PolicyAgent
+from parl_algos.collect import Collector, Episode
+from parl_algos.core._threads import use_threads
+from parl_algos.data._nest import map_nest
+from parl_algos.env import is_atari, make_env
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.files._atomic import StrPath
+from parl_algos.run._watchers import Recorder, Video
+
+_log = logging.getLogger(__name__)
+_MOST_COPIES, _MOST_STEPS = 16, 100_000
+
+
+def evaluate(
+    agent: Any,
+    env: Any,
+    episodes: int = 10,
+    seed: int = 0,
+    deterministic: bool | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    video: StrPath | None = None,
+    record: StrPath | None = None,
+) -> dict[str, Any]:
+    """Play whole episodes, and return their true scores. The agent's training is not disturbed.
+
+    Episodes are shared out evenly over up to 16 copies beforehand, so that short ones do not bias
+    the mean. Atari games end after 108,000 frames, and any episode is cut after 100,000 steps.
+
+    Args:
+        agent: From ``train`` or ``load``, or any object whose ``predict`` (and, unless
+            deterministic, ``sample``) maps one observation to one action.
+        env: An id or a factory, or a vector environment from ``make_env``, which is left open.
+        episodes: How many to play.
+        seed: Seeds the environment and a ready agent's sampling.
+        deterministic: Whether to ``predict`` or to ``sample``. By default Atari policies sample,
+            and others do not.
+        env_kwargs: For the environment's constructor.
+        video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
+        record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
+
+    Returns:
+        ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``.
+
+    Raises:
+        UserError: An argument cannot be used, or the environment does not fit the agent.
+    """
+    episodes, seed = check_count("episodes", episodes), check_count("seed", seed, 0)
+    if not callable(getattr(agent, "predict", None)):
+        raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
+    if deterministic is None:
+        made = isinstance(env, gymnasium.vector.VectorEnv)
+        deterministic = not (hasattr(env.unwrapped, "ale") if made else is_atari(env, env_kwargs))
+    threads = default_threads()
+    with contextlib.ExitStack() as stack:
+        if isinstance(agent, PolicyAgent):
+            stack.enter_context(use_threads(threads, agent.alg.model))
+        watchers: list[Any] = [stack.enter_context(Video(video))] if video else []
+        watchers += [stack.enter_context(Recorder(record))] if record else []
+        scores = play(
+            agent, env, env_kwargs, episodes, seed, deterministic, threads, watchers=watchers
+        )
+    return scores or {}
+
+
+def play(
+    agent: Any,
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    threads: int,
+    cancelled: Callable[[], bool] = bool,
+    watchers: Any = (),
+) -> dict[str, Any] | None:
+    """Do the work of ``evaluate``. Return None as soon as ``cancelled()`` is true."""
+    with contextlib.ExitStack() as stack:
+        if not isinstance(env, gymnasium.vector.VectorEnv):
+            render = any(isinstance(watcher, Video) for watcher in watchers)
+            copies = min(episodes, _MOST_COPIES)
+            env = make_env(env, copies, env_kwargs=env_kwargs, threads=threads, render=render)
+            stack.callback(env.close)
+        player = _Player(agent, env, deterministic, seed)
+        collector, copies = Collector(env, player, seed=seed), env.num_envs
+        shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
+        returns, lengths = np.zeros(copies), np.zeros(copies, np.int64)
+        played: list[Episode] = []
+        while shares.any():
+            if cancelled():
+                return None
+            step, ended = collector.step()
+            player.end_episodes(step.last)
+            for watcher in watchers:
+                watcher.watch(env, step, shares > 0)
+            for episode in ended:
+                if shares[episode.copy]:
+                    shares[episode.copy] -= 1
+                    played.append(episode)
+            returns, lengths = (returns + step.reward) * ~step.last, (lengths + 1) * ~step.last
+            for i in np.flatnonzero((lengths >= _MOST_STEPS) & (shares > 0)).tolist():
+                _log.warning(
+                    "An episode was cut after %d steps; give it a time limit.", _MOST_STEPS
+                )
+                played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
+                shares[i] = 0
+    played.sort(key=lambda episode: episode.copy)
+    scores = [episode.episode_return for episode in played]
+    return {
+        "mean_return": float(np.mean(scores)),
+        "std_return": float(np.std(scores)),
+        "returns": scores,
+        "lengths": [episode.episode_length for episode in played],
+    }
+
+
+class _Player:
+    """Gives a collector an agent's ``predict`` or ``sample``, in the environment's units."""
+
+    def __init__(self, agent: Any, env: Any, deterministic: bool, seed: int) -> None:
+        self._agent, self._deterministic = agent, deterministic
+        self._rng, self._copies = np.random.default_rng(seed), env.num_envs
+        self._action_shape = env.single_action_space.shape
+        if isinstance(agent, PolicyAgent):
+            _check_fit("observations", agent.observation_space, env.single_observation_space)
+            _check_fit("actions", agent.action_space, env.single_action_space)
+
+    def act(self, obs: Any) -> np.ndarray:
+        agent = self._agent
+        if isinstance(agent, PolicyAgent):
+            return agent.predict(obs) if self._deterministic else agent.sample(obs, rng=self._rng)
+        choose = agent.predict if self._deterministic else agent.sample
+        actions = [choose(_row(obs, i)) for i in range(self._copies)]
+        return np.reshape(actions, (self._copies, *self._action_shape))
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        return action
+
+    def end_episodes(self, last: np.ndarray) -> None:
+        """Forget what was remembered of the copies whose episodes ended."""
+
+
+def _row(batch: Any, index: int) -> Any:
+    return map_nest(lambda part: part[index], batch)
+
+
+def _check_fit(what: str, trained: Any, given: Any) -> None:
+    if (trained.shape, getattr(trained, "n", None)) != (given.shape, getattr(given, "n", None)):
+        raise InputError(
+            f"the agent was built for the {what} {trained}, but this environment has {given}; "
+            "use the environment that it was trained on"
+        )

@@ -1,0 +1,47 @@
+"""From a run's folder back to its agent."""
+
+from typing import Any
+
+from parl_algos.core._device import resolve_device, use_device
+from parl_algos.env._spaces import space_from_json
+from parl_algos.errors import InputError
+from parl_algos.files._atomic import StrPath
+from parl_algos.files._state import State
+from parl_algos.run._build import build_agent, check_model_named
+from parl_algos.run._config import Config
+from parl_algos.run._folder import RunFolder
+
+
+def load(
+    run_dir: StrPath, model: Any = None, checkpoint: str = "latest", *, device: str = "auto"
+) -> Any:
+    """Return a run's :class:`~parl_algos.agents.PolicyAgent`, without its replay memory.
+
+    No environment is made, and nothing is imported or run because the folder says so.
+
+    Args:
+        run_dir: The run's folder.
+        model: If the run had a network of the user's own, that again, as ``train`` takes it.
+        checkpoint: ``"latest"``, or ``"best"`` for the policy with the highest evaluation.
+        device: ``auto``, ``cpu``, ``gpu`` or ``gpu:N``, whatever the run was trained on.
+
+    Raises:
+        InputError: The folder holds no such checkpoint, or the model is missing or does not fit.
+    """
+    folder = RunFolder(run_dir)
+    state = read_policy(folder, checkpoint)
+    config = Config.read(folder.config)
+    check_model_named(config.model, model, f"the run in {folder.path}")
+    with use_device(resolve_device(device)):
+        agent = build_agent(config.recipe, model, *map(space_from_json, state["spaces"]))
+        agent._load_all_or_nothing(state["agent"], folder.path)
+    agent.run_dir = folder.path
+    return agent
+
+
+def read_policy(folder: RunFolder, checkpoint: str) -> State:
+    """Return the agent's state and its spaces, leaving any replay memory on disk."""
+    if checkpoint not in ("latest", "best"):
+        raise InputError(f"checkpoint must be 'latest' or 'best', got {checkpoint!r}")
+    folder.check_holds_run()
+    return (folder.load_best if checkpoint == "best" else folder.load_latest)(("agent", "spaces"))
