@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parl_algos._checks import check_count, check_number
-from parl_algos.data import Experience
+from parl_algos.data import Experience, load_dataset
 from parl_algos.data._fit import SCALAR, fit_array, fit_leaves
 from parl_algos.data._ram import check_room
 from parl_algos.errors import InputError
@@ -33,7 +33,8 @@ class ReplayMemory:
         max_size: The rows to hold, split evenly among the writers.
         obs_dim: A size or a shape, for float32; or a spec, or a tuple or dict of specs.
         act_dim: Likewise; 0 means one discrete action, stored as int32.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Anything that ``numpy.random.default_rng`` takes. It governs this process: others
+            that sample a shared memory draw unseeded.
         shared: Whether child processes that are handed the memory use the same rows.
         num_writers: How many streams of steps there are, such as copies of an environment.
         priority_exponent: Above 0, :meth:`sample` draws rows in proportion to their absolute
@@ -250,6 +251,7 @@ class ReplayMemory:
             InputError: The state is damaged or has other shapes. The memory is unchanged.
         """
         self._rng = _persistence.restore(self._storage, self._priorities, self._rng, state)
+        self._process = os.getpid()
 
     def save(self, path: StrPath) -> None:
         """Write :meth:`state_dict` to ``path``, atomically."""
@@ -258,6 +260,20 @@ class ReplayMemory:
     def load(self, path: StrPath) -> None:
         """Do :meth:`load_state_dict` with a file from :meth:`save`, or from PARL's memory."""
         self._rng = _persistence.restore_file(self._storage, self._priorities, self._rng, path)
+        self._process = os.getpid()
+
+    def load_from_d4rl(self, dataset: Mapping[str, Any]) -> None:
+        """Append a dict of D4RL's columns to writer 0, as :func:`load_dataset` reads it.
+
+        Raises:
+            InputError: The rows do not fit the specs, or are more than that writer holds.
+        """
+        rows, room = load_dataset(dataset), self._ring.capacities[0]
+        if len(rows.reward) > room:
+            raise InputError(
+                f"the data has {len(rows.reward)} rows and a writer holds {room}; raise max_size"
+            )
+        self.extend(rows)
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
         attached = ("_lock", "_storage", "_ring", "_priorities")
@@ -285,8 +301,7 @@ class ReplayMemory:
         count = check_count("batch_size", batch_size)
         if self.shared and self._process != os.getpid():
             # Otherwise every child would draw the same rows as its parent.
-            self._process = os.getpid()
-            self._rng = np.random.default_rng([int(self._rng.integers(2**63)), self._process])
+            self._rng, self._process = np.random.default_rng(), os.getpid()
         deadline = time.monotonic() + self.timeout
         while (size := self.size()) < self.min_size:
             problem = f"the memory holds {size} rows, and min_size is {self.min_size}"
