@@ -4,6 +4,7 @@ import importlib.util
 import os
 import runpy
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,14 +44,15 @@ def run_script(
         raise InputTypeError(f"args must be a list of strings, got {args!r}")
     _check_imports(legacy_gym)
     tune_process()  # The program may import Paddle before it imports parl.
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle's advice to its own builders.
     restore_numpy_aliases()
     for builtin in (float, int, object):  # np.float and the like, which NumPy 1.24 dropped.
         vars(np).setdefault(builtin.__name__, builtin)
     folders = [PARL_FOLDER] if legacy_gym else [PARL_FOLDER, GYM_FOLDER]
     sys.path[:0] = [*folders, str(script.resolve().parent)]
-    argv, sys.argv = sys.argv, [os.fspath(path), *map(str, args)]
+    argv, sys.argv = sys.argv, [os.path.abspath(path), *map(str, args)]
     try:
-        runpy.run_path(os.path.abspath(path), run_name="__main__")
+        runpy.run_path(sys.argv[0], run_name="__main__")
     finally:
         sys.argv = argv
 

@@ -1,10 +1,8 @@
 """Atari games on ALE's threaded stepper."""
 
-import atexit
 import inspect
 import os
 import re
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +32,6 @@ _ID_OPTIONS = {
     "repeat_action_probability",
 }
 _SCREEN: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
-_open: "weakref.WeakSet[AtariGames]" = weakref.WeakSet()
 
 
 def silence_ale() -> None:
@@ -93,7 +90,7 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
         self._camera = ale_py.AtariVectorEnv(rom, num_envs, **options | _SCREEN) if render else None
         self._screens: np.ndarray | None = None
         self.render_mode = "rgb_array" if render else None
-        _open.add(self)
+        self._close_at_exit()
         self._start(seed)
 
     def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
@@ -145,13 +142,6 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
         raise InputError(
             f"actions must be {self.num_envs} values from {space}, one for each copy, got {actions}"
         )
-
-
-@atexit.register
-def _close_all() -> None:
-    """Spare a program that forgot ``close()`` ALE's leak warnings."""
-    for env in list(_open):
-        env.close()
 
 
 def _is_game(spec: Any) -> bool:

@@ -55,10 +55,12 @@ class SubprocessVectorEnv(ResumableVectorEnv, AsyncVectorEnv):  # type: ignore[m
             raise
         # Errors come through the pipes. Kept, the queue's semaphores would leak after a kill.
         del self.error_queue
-        # This runs at exit before multiprocessing sends SIGTERM and waits, which would hang.
-        self._finalizer = multiprocessing.util.Finalize(
+        # At exit, also that of a child process, multiprocessing sends SIGTERM and waits, which
+        # would hang. This runs before it.
+        multiprocessing.util.Finalize(
             self, _stop, (self.parent_pipes, self.processes), exitpriority=10
         )
+        self._close_at_exit()
         self._start(seed)
 
     def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:

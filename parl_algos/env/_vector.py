@@ -1,6 +1,8 @@
 """What all our vector environments share: seeding, and saving and restoring their place."""
 
+import atexit
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +34,10 @@ class ResumableVectorEnv(VectorEnv):
         self.single_action_space = copy.deepcopy(self.single_action_space)
         self._first_seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed
         self._spread(self._first_seed)
+
+    def _close_at_exit(self) -> None:
+        """Spare a program that forgets ``close()`` the noise of a late clean-up."""
+        atexit.register(_close_if_alive, weakref.ref(self))
 
     def _spread(self, seed: int) -> list[int]:
         """Seed the action spaces, and return a seed for each copy."""
@@ -120,7 +126,14 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
         super().__init__(factories, autoreset_mode=AutoresetMode.SAME_STEP)
         if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
             raise InputError("env returned the same object twice; it must make a new environment")
+        if self.render_mode is not None:
+            self._close_at_exit()
         self._start(seed)
+
+
+def _close_if_alive(reference: "weakref.ref[ResumableVectorEnv]") -> None:
+    if (env := reference()) is not None:
+        env.close()
 
 
 def _generators(space: gymnasium.Space) -> Iterator[np.random.Generator]:

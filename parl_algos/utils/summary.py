@@ -1,6 +1,8 @@
 """TensorBoard curves in the folder of ``logger``, which is chosen at first use if none is set."""
 
-import atexit
+import os
+import time
+import uuid
 from typing import Any
 
 import numpy as np
@@ -9,54 +11,54 @@ from parl_algos.utils import logger
 
 __all__ = ["add_histogram", "add_scalar", "close", "flush"]
 
-_writer: Any = None
+_writers: dict[str, Any] = {}
 
 
 def add_scalar(
     tag: str, scalar_value: Any, global_step: int | None = None, walltime: float | None = None
 ) -> None:
     """Add a point to the curve ``tag``. The value is a number, or an array or tensor of one."""
-    _open().add_scalar(tag, np.asarray(scalar_value).item(), _step(global_step), walltime)
+    from tensorboardX.summary import scalar
+
+    _write(scalar(tag, np.asarray(scalar_value).item()), global_step, walltime)
 
 
-def add_histogram(tag: str, values: Any, global_step: int | None = None, **options: Any) -> None:
-    """Add the distribution of an array or tensor. ``options`` go to tensorboardX."""
-    _open().add_histogram(tag, np.asarray(values), _step(global_step), **options)
+def add_histogram(
+    tag: str,
+    values: Any,
+    global_step: int | None = None,
+    bins: Any = 30,
+    walltime: float | None = None,
+) -> None:
+    """Add the distribution of an array or tensor; ``bins`` is as for ``numpy.histogram``."""
+    from tensorboardX.summary import histogram
+
+    _write(histogram(tag, np.asarray(values), bins), global_step, walltime)
 
 
 def flush() -> None:
-    """Write what is pending. That also happens every few seconds, and at exit."""
-    if _writer is not None:
-        # tensorboardX's own flush does not wait for the events that are still in its queue.
-        events = _writer.file_writer
-        events.close()
-        events.reopen()
+    """Do nothing: each value is written as it is added."""
 
 
 def close() -> None:
-    """Write what is pending and close the file. A later call opens a new one."""
-    global _writer
-    if _writer is not None:
-        _writer.close()
-        _writer = None
+    """Close the file. A later value opens a new one beside it."""
+    while _writers:
+        _writers.popitem()[1].close()
 
 
-def _open() -> Any:
-    global _writer
+def _write(summary: Any, step: Any, walltime: float | None) -> None:
+    # Not tensorboardX's SummaryWriter, whose queue loses its last values if the program is killed.
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
+
     folder = logger.get_dir()
     if folder is None:
         folder = logger.auto_set_dir()
-        logger.info(
-            "Writing curves to %s; to see them, run: tensorboard --logdir %s", folder, folder
-        )
-    if _writer is None or _writer.logdir != folder:
-        from tensorboardX import SummaryWriter
-
+        logger.info("To see the curves, run: tensorboard --logdir %s", folder)
+    if folder not in _writers:
         close()
-        _writer = SummaryWriter(folder, flush_secs=5)
-        atexit.register(close)
-    return _writer
-
-
-def _step(step: Any) -> int | None:
-    return None if step is None else int(step)
+        # Without a suffix, a file opened in the same second would replace the one before.
+        _writers[folder] = EventsWriter(os.path.join(folder, "events"), f".{uuid.uuid4().hex[:8]}")
+    event = Event(summary=summary, step=int(step or 0), wall_time=walltime or time.time())
+    _writers[folder].write_event(event)
+    _writers[folder].flush()

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from numpy.testing import assert_array_equal, assert_equal
 
+import parl_algos
 from parl_algos.env import ActionMappingWrapper, CompatWrapper, check_env, make_env
 
 
@@ -108,6 +109,13 @@ def parls_wrappers_fit():
     assert_array_equal(env.reset(), start)
 
 
+def a2c_trains():
+    options = {"steps": 400, "num_envs": 2, "eval_every": 0, "progress": False}
+    agent = parl_algos.train("a2c", lambda: gym.make("CartPole-v1"), **options)
+    episodes = np.loadtxt(agent.run_dir / "metrics.csv", delimiter=",", skiprows=1)
+    assert len(episodes) > 3 and (episodes[:, 2] == episodes[:, 3]).all()
+
+
 if __name__ == "__main__":
     assert gym.__version__ == sys.argv[1]
     time_limits_truncate_and_falls_terminate()
@@ -115,6 +123,7 @@ if __name__ == "__main__":
     an_id_that_only_gym_knows_resumes_in_a_subprocess()
     frames_are_drawn()
     parls_wrappers_fit()
+    a2c_trains()
     print("checked")
 elif __name__ != "__mp_main__":
     gym.register(

@@ -40,6 +40,15 @@ def test_the_seed_decides_the_games_and_the_threads_do_not():
     assert not np.array_equal(plain, play("ALE/Pong-v5", 40, seed=1))
 
 
+def test_seeding_again_replays_the_same_games():
+    with make_env("ALE/Breakout-v5", 2) as env:
+        games = []
+        for _ in range(2):
+            env.reset(seed=2**40)
+            games.append([env.step(env.action_space.sample())[0] for _ in range(60)])
+    assert_array_equal(*games)
+
+
 def test_a_lost_life_does_not_end_the_game_and_scores_are_true():
     with make_env("SpaceInvaders", seed=0) as env:
         lives, rewards, over = [env.reset()[1]["lives"][0]], set(), False

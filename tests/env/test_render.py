@@ -9,12 +9,12 @@ from tests.env.processes import python
 
 HEADLESS = {"DISPLAY": None, "WAYLAND_DISPLAY": None, "MUJOCO_GL": None, "SDL_VIDEODRIVER": None}
 DRAW = """
-import os, sys
+import sys
 from parl_algos.env import make_env
-with make_env(sys.argv[1], 2, seed=0, render=True) as env:
-    env.reset()
-    first, second = env.render()
-    print(first.shape, first.dtype, (first != second).any(), env.metadata["render_fps"])
+env = make_env(sys.argv[1], 2, seed=0, render=True)  # Never closed.
+env.reset()
+first, second = env.render()
+print(first.shape, first.dtype, (first != second).any(), env.metadata["render_fps"])
 """
 
 

@@ -1,0 +1,97 @@
+"""From the same weights, batches and noise, our algorithms and PARL's make the same 20 updates."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_allclose
+
+from parl_algos import algorithms
+
+BATCH, OBS, ACT = 16, 5, 3
+RATES = {"gamma": 0.9, "tau": 0.1, "actor_lr": 3e-3, "critic_lr": 1e-2}
+
+
+def tensors(*arrays):
+    return [paddle.to_tensor(a.astype("float32") if a.dtype == float else a) for a in arrays]
+
+
+def rollout(rng, update):
+    # Every other batch has gradients that the clipping at 40 shortens.
+    advantages, targets = rng.normal(size=(2, BATCH)) * (20 if update % 2 else 0.5)
+    obs, actions = rng.normal(size=(BATCH, OBS)), rng.integers(ACT, size=BATCH)
+    return *tensors(obs, actions, advantages, targets), 1e-2 * (1 - update / 20), -0.05
+
+
+def transitions(rng, update):
+    obs, next_obs = rng.normal(size=(2, BATCH, OBS))
+    action, reward = rng.uniform(-1, 1, (BATCH, ACT)), rng.normal(size=(BATCH, 1))
+    return tensors(obs, action, reward, next_obs, (rng.random((BATCH, 1)) < 0.3).astype(float))
+
+
+def episode(rng, update):
+    actions = rng.integers(ACT, size=(BATCH, 1))
+    return tensors(rng.normal(size=(BATCH, OBS)), actions, rng.normal(size=(BATCH, 1)))
+
+
+def share_noise(monkeypatch, algorithm):
+    """Make Paddle's normal draws, which PARL uses, repeat those of our algorithm's generator."""
+    rng = copy.deepcopy(algorithm.rng)
+
+    def draw(shape, **_):
+        return paddle.to_tensor(rng.standard_normal(tuple(shape), np.float32))
+
+    monkeypatch.setattr(paddle, "randn", draw)
+    monkeypatch.setattr(paddle.distribution.normal.random, "gaussian", draw)
+
+
+def numbers(result):
+    return np.array([x.numpy() for x in result] if isinstance(result, tuple) else result.numpy())
+
+
+@pytest.mark.parametrize(
+    ("name", "network", "settings", "batch"),
+    [
+        ("A2C", "ActorCritic", {"vf_loss_coeff": 0.5}, rollout),
+        ("DDPG", "OneCritic", RATES, transitions),
+        ("TD3", "TwinCritics", {**RATES, "policy_noise": 0.4, "policy_freq": 3}, transitions),
+        ("SAC", "Gaussian", {**RATES, "alpha": 0.2}, transitions),
+        ("PolicyGradient", "Softmax", {"lr": 1e-2}, episode),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, settings, batch):
+    paddle.seed(0)
+    model = getattr(networks, network)(OBS, ACT)
+    start = model.get_weights()
+    theirs = getattr(parl.algorithms, name)(copy.deepcopy(model), **settings)
+    ours = getattr(algorithms, name)(model, **settings)
+    if name in ("TD3", "SAC"):
+        ours.rng = np.random.default_rng(1)
+        share_noise(monkeypatch, ours)
+    rng = np.random.default_rng(0)
+    for update in range(20):
+        args = batch(rng, update)
+        assert_allclose(numbers(ours.learn(*args)), numbers(theirs.learn(*args)), 1e-4, 1e-5)
+    for part in {"model", "target_model"} & set(vars(theirs)):
+        found, expected = (getattr(side, part).get_weights() for side in (ours, theirs))
+        for key in start:
+            assert_allclose(found[key], expected[key], atol=2e-5, err_msg=f"{part}.{key}")
+            assert np.abs(found[key] - start[key]).max() > 5e-4, f"{part}.{key} hardly moved"
+    assert_allclose(numbers(ours.predict(args[0])), numbers(theirs.predict(args[0])), atol=1e-4)
+
+
+def test_returns_and_schedules(parl):
+    from parl_algos import utils
+
+    rng = np.random.default_rng(0)
+    for length in (1, 2, 50):
+        args = *rng.normal(size=(2, length)), rng.normal(size=1), 0.99, 0.9
+        assert_allclose(utils.calc_gae(*args), parl.utils.calc_gae(*args), rtol=1e-12)
+    for name, args in [
+        ("LinearDecayScheduler", (0.5, 20)),
+        ("PiecewiseScheduler", ([(0, 1.0), (6, 2.0), (13, 3.0)],)),
+    ]:
+        ours, theirs = (getattr(side, name)(*args) for side in (utils, parl.utils))
+        assert [ours.step(3) for _ in range(9)] == [theirs.step(3) for _ in range(9)]
