@@ -5,7 +5,6 @@ import importlib
 import importlib.metadata
 import importlib.util
 import io
-import os
 import signal
 import sys
 import threading
@@ -38,7 +37,7 @@ def _check_wheels() -> None:
 
 
 def _import_paddle() -> None:
-    handler, threads = signal.getsignal(signal.SIGTERM), os.environ.get("OMP_NUM_THREADS")
+    handler = signal.getsignal(signal.SIGTERM)
     chatter = io.StringIO()  # Advice on ccache and OMP_NUM_THREADS, which does not apply here.
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(chatter):
@@ -47,8 +46,6 @@ def _import_paddle() -> None:
     except BaseException:
         sys.stderr.write(chatter.getvalue())
         raise
-    if threads is None:  # Paddle sets it, and child processes would take that for the user's wish.
-        os.environ.pop("OMP_NUM_THREADS", None)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Paddle installs a crash report in its place.
 

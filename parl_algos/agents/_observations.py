@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 from gymnasium import spaces
 
 from parl_algos.agents._normalize import RunningMoments
 from parl_algos.data._nest import leaves, map_nest, named_leaves, pack
 from parl_algos.env._spaces import space_to_json
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.ops._paddle_private import to_tensor
 
 
 def _nest_of(space: spaces.Space) -> Any:
@@ -82,7 +82,7 @@ class Observations:
     def tensors(self, obs: Any, place: Any) -> Any:
         """Turn a batch into the model's input."""
         tensors = [
-            paddle.to_tensor(part.prepare(value), place=place)
+            to_tensor(part.prepare(value), place)
             for part, value in zip(self.parts, self._leaves(obs), strict=True)
         ]
         return pack(self.structure, tensors) if self._nested else tensors[0]

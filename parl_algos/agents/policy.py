@@ -18,6 +18,7 @@ from parl_algos.core._device import place_of
 from parl_algos.data import Experience
 from parl_algos.env._scaling import ActionScaler
 from parl_algos.errors import InputError
+from parl_algos.ops._paddle_private import to_tensor
 
 
 class PolicyAgent(Agent):
@@ -173,7 +174,7 @@ class PolicyAgent(Agent):
         return self._observations.tensors(obs, self._place)
 
     def _tensor(self, array: Any, dtype: Any = np.float32) -> Tensor:
-        return paddle.to_tensor(np.asarray(array, dtype), place=self._place)
+        return to_tensor(np.asarray(array, dtype), self._place)
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[None]:

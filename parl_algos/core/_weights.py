@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.ops._paddle_private import move_toward
 
 
 def get_weights(layer: paddle.nn.Layer) -> dict[str, np.ndarray]:
@@ -47,23 +48,25 @@ def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> 
             raise InputError(f"the weights hold a tensor {name!r} that the model lacks: {remedy}")
 
 
-def paired_weights(source: paddle.nn.Layer, target: paddle.nn.Layer) -> list[tuple[Tensor, Tensor]]:
-    """Return ``(source tensor, target tensor)`` pairs. A weight that is shared appears once."""
-    ours, theirs = source.state_dict(), target.state_dict()
-    check_same_shapes(theirs, ours)
-    return list({id(theirs[name]): (ours[name], theirs[name]) for name in ours}.values())
+class Blend:
+    """Moves one layer's weights toward another's. A weight that is shared moves once."""
 
+    def __init__(self, source: paddle.nn.Layer, target: paddle.nn.Layer) -> None:
+        ours, theirs = source.state_dict(), target.state_dict()
+        check_same_shapes(theirs, ours)
+        pairs = {id(theirs[name]): (ours[name], theirs[name]) for name in ours}.values()
+        self._all = [(ours, theirs) for ours, theirs in pairs if ours is not theirs]
+        self._counters = [pair for pair in self._all if not paddle.is_floating_point(pair[1])]
+        floats = [pair for pair in self._all if paddle.is_floating_point(pair[1])]
+        self._sources, self._targets = [pair[0] for pair in floats], [pair[1] for pair in floats]
 
-def blend(pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
-    """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
-    with paddle.no_grad():
-        for source, target in pairs:
-            if source is target:
-                continue
-            if decay == 0 or not paddle.is_floating_point(target):
+    def __call__(self, decay: float) -> None:
+        """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
+        with paddle.no_grad():
+            for source, target in self._counters if decay else self._all:
                 target.set_value(source.numpy())
-            else:
-                target.scale_(decay).add_(source * (1 - decay))
+            if decay:
+                move_toward(self._targets, self._sources, 1 - decay)
 
 
 def _numpy_dtype(tensor: Tensor) -> np.dtype:

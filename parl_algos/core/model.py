@@ -41,4 +41,4 @@ class Model(paddle.nn.Layer):
             raise InputTypeError(f"target must be a Paddle layer, got {type(target).__name__}")
         if target is self:
             raise InputError("target must be another model, got this model itself")
-        _weights.blend(_weights.paired_weights(self, target), check_number("decay", decay, 0, 1))
+        _weights.Blend(self, target)(check_number("decay", decay, 0, 1))

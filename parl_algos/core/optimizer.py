@@ -9,9 +9,9 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._checks import check_number
-from parl_algos.core._paddle_private import adam_step
 from parl_algos.core._weights import assign
 from parl_algos.errors import InputError, NonFiniteError
+from parl_algos.ops._paddle_private import adam_step, squared_norm
 
 _BETAS = (0.9, 0.999)
 # The moments of a unit that gets no gradient decay into denormal numbers, on which some CPUs are
@@ -115,8 +115,7 @@ class Adam:
             raise NonFiniteError(f"the {what} is {value}")
 
     def _clip(self, gradients: list[Tensor], limit: float) -> None:
-        vectors = [gradient.reshape([-1]) for gradient in gradients]
-        norm = math.sqrt(paddle.add_n([paddle.matmul(v, v) for v in vectors]).item())
+        norm = math.sqrt(squared_norm(gradients))
         self._check_finite(f"gradient of the {self._name}", norm)
         if norm > limit:
             for gradient in gradients:

@@ -5,7 +5,7 @@ import copy
 import paddle
 
 from parl_algos._checks import check_number
-from parl_algos.core._weights import blend, paired_weights
+from parl_algos.core._weights import Blend
 
 
 class TargetNetwork:
@@ -19,7 +19,7 @@ class TargetNetwork:
             parameter.stop_gradient = True
         self._source = source
         # Parameters last as long as their layer, but a layer may replace a buffer at any time.
-        self._pairs = None if source.buffers() else paired_weights(source, self.model)
+        self._blend = None if source.buffers() else Blend(source, self.model)
 
     def update(self, decay: float) -> None:
         """Set the copy to ``decay * copy + (1 - decay) * source``, running statistics included.
@@ -27,5 +27,5 @@ class TargetNetwork:
         Raises:
             InputError: ``decay`` is not from 0 to 1.
         """
-        pairs = self._pairs or paired_weights(self._source, self.model)
-        blend(pairs, check_number("decay", decay, 0, 1))
+        blend = self._blend or Blend(self._source, self.model)
+        blend(check_number("decay", decay, 0, 1))

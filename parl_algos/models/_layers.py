@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos.ops._paddle_private import column_sums
+
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
     """Draw a matrix whose rows or columns, whichever are fewer, are orthogonal, of length ``gain``."""
@@ -30,9 +32,7 @@ def linear(
 
 def weight_gradients(inputs: Tensor, gradient: Tensor) -> list[Tensor]:
     """Return the gradients of a dense layer's weight and bias, from that of its output."""
-    # Paddle sums over rows a hundred times more slowly than it multiplies by a row of ones.
-    ones = paddle.ones([gradient.shape[0]], gradient.dtype)
-    return [paddle.matmul(inputs, gradient, transpose_x=True), paddle.matmul(ones, gradient)]
+    return [paddle.matmul(inputs, gradient, True), column_sums(gradient)]
 
 
 def runs_tuned(x: Tensor) -> bool:

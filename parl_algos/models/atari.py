@@ -1,6 +1,5 @@
 """The convolutional network of Mnih et al. (2015), tuned for CPUs."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +9,14 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos.core._paddle_private import relu_gradient
-from parl_algos.core._threads import run_jobs
 from parl_algos.errors import InputError
-from parl_algos.models._layers import linear, orthogonal, runs_tuned, weight_gradients
-from parl_algos.models._patches import Blocks, Window, gather_patches, pixel_gradient
+from parl_algos.models._layers import linear, orthogonal, runs_tuned
+from parl_algos.models._trunk import Trunk
+from parl_algos.ops._paddle_private import weights_and_biases
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
 _FEATURES = 512
 _SMALLEST_SIDE = 36
-# Images go through in groups that fit the cache, one group to a core. The size is fixed, so that
-# sums are taken in the same order with any number of threads.
-_GROUP = 8
 
 
 class NatureCNN(paddle.nn.Layer):
@@ -52,9 +47,10 @@ class NatureCNN(paddle.nn.Layer):
         channels, height, width = self._shape
         self.convolutions = paddle.nn.LayerList()
         for outputs, kernel, stride in _CONVOLUTIONS:
-            window = Window(height, width, kernel, stride)
-            self.convolutions.append(_Convolution(rng, channels, outputs, window))
-            channels, (height, width) = outputs, window.output_size
+            self.convolutions.append(_Convolution(rng, [kernel, kernel, channels, outputs], stride))
+            channels = outputs
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self._trunk = Trunk(tuple(layer[1:] for layer in _CONVOLUTIONS))
         self.dense = linear(rng, height * width * channels, _FEATURES, math.sqrt(2))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -68,10 +64,12 @@ class NatureCNN(paddle.nn.Layer):
                 f"images must have shape [B, *{self._shape}], got {list(images.shape)}"
             )
         if runs_tuned(images) and images.stop_gradient:
-            layers = (*self.convolutions, self.dense)
-            parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
-            windows = [layer.window for layer in self.convolutions]
-            return _Trunk.apply(np.ascontiguousarray(images.numpy()), windows, *parameters)
+            parameters = [
+                *weights_and_biases(self.convolutions),
+                self.dense.weight,
+                self.dense.bias,
+            ]
+            return self._trunk(images.numpy(), parameters)
         x = images.astype("float32") / 255.0
         for layer in self.convolutions:
             x = functional.relu(layer(x))
@@ -79,9 +77,9 @@ class NatureCNN(paddle.nn.Layer):
 
 
 class _Convolution(paddle.nn.Layer):
-    def __init__(self, rng: np.random.Generator, inputs: int, outputs: int, window: Window) -> None:
+    def __init__(self, rng: np.random.Generator, shape: list[int], stride: int) -> None:
         super().__init__()
-        shape, self.window = [window.kernel, window.kernel, inputs, outputs], window
+        outputs, self._stride = shape[-1], stride
         self.weight = self.create_parameter(shape)
         self.bias = self.create_parameter([outputs], is_bias=True)
         draw = orthogonal(rng, math.prod(shape[:3]), outputs, math.sqrt(2))
@@ -89,83 +87,4 @@ class _Convolution(paddle.nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.transpose([3, 2, 0, 1])
-        return functional.conv2d(x, kernel, self.bias, stride=self.window.stride)
-
-
-_blocks = functools.cache(Blocks)
-
-
-class _Group:
-    """A few images on their way through the network, and back."""
-
-    def __init__(
-        self, images: np.ndarray, blocks: Blocks, windows: list[Window], layers: list[list[Tensor]]
-    ) -> None:
-        self._count, self._windows, self._layers = len(images), windows, layers
-        self._patches: list[Tensor] = []
-        self._outputs: list[Tensor] = []
-        x = blocks.pixels(images)
-        for window, (weight, bias) in zip(windows, layers, strict=False):
-            self._patches.append(gather_patches(x, window, self._count))
-            x = functional.relu_(paddle.addmm(bias, self._patches[-1], weight))
-            self._outputs.append(x)
-        weight, bias = layers[-1]
-        self.flat = x.reshape([self._count, -1])
-        self.features = functional.relu_(paddle.addmm(bias, self.flat, weight))
-
-    def backward(self, gradient: Tensor) -> list[Tensor]:
-        """Return the convolutions' gradients, from that of the dense layer before its ReLU."""
-        # With so few rows, MKL is several times quicker on the transposed product.
-        gradient = paddle.matmul(self._layers[-1][0], gradient, transpose_y=True).numpy().T
-        gradient = paddle.to_tensor(
-            gradient.reshape(self._outputs[-1].shape), place=paddle.CPUPlace()
-        )
-        found: list[Tensor] = []
-        for i in reversed(range(len(self._windows))):
-            gradient = relu_gradient(self._outputs[i], gradient)
-            found[:0] = weight_gradients(self._patches[i], gradient)
-            if i:
-                gradient = pixel_gradient(
-                    gradient, self._layers[i][0], self._windows[i], self._count
-                )
-        return found
-
-
-class _Trunk(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, images: np.ndarray, windows: list[Window], *parameters: Tensor) -> Tensor:
-        blocks = ctx.blocks = _blocks(images.shape[1], windows[0])
-        layers = [
-            [weight.detach().reshape([-1, bias.shape[0]]), bias.detach()]
-            for weight, bias in zip(parameters[::2], parameters[1::2], strict=True)
-        ]
-        # Scaling the first kernel is the same as scaling the pixels, and there is less of it.
-        layers[0][0] = paddle.gather(layers[0][0], blocks.weight_order) / 255.0
-        windows = [blocks.window, *windows[1:]]
-        ctx.groups = run_jobs(
-            [
-                functools.partial(_Group, images[start : start + _GROUP], blocks, windows, layers)
-                for start in range(0, len(images), _GROUP)
-            ]
-        )
-        ctx.shapes = [None if p.stop_gradient else p.shape for p in parameters]
-        return paddle.concat([group.features for group in ctx.groups])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        groups = ctx.groups
-        gradient = relu_gradient(paddle.concat([group.features for group in groups]), gradient)
-        flat = paddle.concat([group.flat for group in groups])
-        dense, *parts = run_jobs(
-            [functools.partial(weight_gradients, flat, gradient)]
-            + [
-                functools.partial(group.backward, gradient[i * _GROUP : (i + 1) * _GROUP])
-                for i, group in enumerate(groups)
-            ]
-        )
-        found = [paddle.add_n(list(terms)) for terms in zip(*parts, strict=True)]
-        found[0] = paddle.gather(found[0], ctx.blocks.gradient_order) / 255.0
-        return tuple(
-            None if shape is None else tensor.reshape(shape)
-            for tensor, shape in zip(found + dense, ctx.shapes, strict=True)
-        )
+        return functional.conv2d(x, kernel, self.bias, stride=self._stride)

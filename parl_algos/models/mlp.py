@@ -11,13 +11,13 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._checks import check_count
-from parl_algos.core._paddle_private import relu_gradient
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, runs_tuned, weight_gradients
+from parl_algos.ops._paddle_private import affine, relu_, relu_gradient, weights_and_biases
 
 # Each activation: its plain form, its in-place form, and its gradient given its output.
 _ACTIVATIONS = {
-    "relu": (functional.relu, functional.relu_, relu_gradient),
+    "relu": (functional.relu, relu_, relu_gradient),
     "tanh": (paddle.tanh, paddle.tanh_, lambda out, gradient: gradient - gradient * out * out),
 }
 
@@ -74,7 +74,7 @@ class MLP(paddle.nn.Layer):
             for layer in hidden:
                 x = _ACTIVATIONS[self._activation][0](layer(x))
             return last(x)
-        parameters = [p for layer in self.layers for p in (layer.weight, layer.bias)]
+        parameters = weights_and_biases(self.layers)
         if paddle.is_grad_enabled() and not all(t.stop_gradient for t in (x, *parameters)):
             return _Stack.apply(self._activation, x, *parameters)
         return _activations(self._activation, x, parameters)[-1]
@@ -84,7 +84,7 @@ def _activations(activation: str, x: Tensor, parameters: Sequence[Tensor]) -> li
     """Return each layer's input, then the output."""
     activate, values = _ACTIVATIONS[activation][1], [x]
     for i in range(0, len(parameters), 2):
-        x = paddle.addmm(parameters[i + 1], activate(x) if i else x, parameters[i])
+        x = affine(activate(x) if i else x, parameters[i], parameters[i + 1])
         values.append(x)
     return values
 
@@ -106,7 +106,7 @@ class _Stack(paddle.autograd.PyLayer):
             if wanted[2 * i + 1] or wanted[2 * i + 2]:
                 found[2 * i + 1 : 2 * i + 3] = weight_gradients(ctx.inputs[i], gradient)
             if i or wanted[0]:
-                gradient = paddle.matmul(gradient, ctx.weights[i], transpose_y=True)
+                gradient = paddle.matmul(gradient, ctx.weights[i], False, True)
             if i:
                 gradient = ctx.slope(ctx.inputs[i], gradient)
         found[0] = gradient

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.ops._paddle_private import to_tensor
 
 _DTYPES = {
     "bool": paddle.bool,
@@ -26,7 +27,7 @@ def as_tensor(name: str, value: Any, dtype: str = "float32", place: Any = None) 
         raise InputError(f"{name} must have rows of one length: {error}") from error
     if array.dtype.kind not in "biuf":
         raise InputTypeError(f"{name} must be a tensor, array or list of numbers, got {value!r}")
-    return paddle.to_tensor(array.astype(dtype, copy=False), place=place)
+    return to_tensor(array.astype(dtype, copy=False), place)
 
 
 def as_rows(name: str, value: Any, rows: int, dtype: str = "float32", place: Any = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from parl_algos.ops._tensors import as_rows, as_tensor
@@ -16,9 +17,7 @@ def mean_squared_error(prediction: Any, target: Any, weights: Any = None) -> Ten
         InputError: An argument has another shape.
     """
     prediction = as_tensor("prediction", prediction)
-    rows, place = len(prediction), prediction.place
+    rows, place = prediction.shape[0], prediction.place
     error = as_rows("prediction", prediction, rows) - as_rows("target", target, rows, place=place)
-    squared = error * error
-    if weights is not None:
-        squared = squared * as_rows("weights", weights, rows, place=place)
-    return squared.mean()
+    weighted = error if weights is None else error * as_rows("weights", weights, rows, place=place)
+    return paddle.dot(weighted, error) * (1 / rows)

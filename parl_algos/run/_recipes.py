@@ -186,7 +186,7 @@ class OffPolicyRecipe(Recipe):
             return super().build_feed(agent, env, rng)
         rows = load_dataset(self.dataset)
         specs = spec_from_space(agent.observation_space), spec_from_space(agent.action_space)
-        check_fits(rows, *specs, self.dataset)
+        rows = check_fits(rows, *specs, self.dataset)
         agent.create_memory(len(rows.reward), **options)
         agent.observe_dataset(rows)
         return OfflineFeed(agent)
