@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from parl_algos.core._paddle_private import set_matrix_threads
+from parl_algos.ops._paddle_private import set_matrix_threads
 
 _helpers: contextvars.ContextVar[tuple[ThreadPoolExecutor, int] | None] = contextvars.ContextVar(
     "helpers", default=None
