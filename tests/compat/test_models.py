@@ -37,9 +37,10 @@ def test_the_whole_life_of_a_run(tmp_path, networks, algo, env, network, sizes, 
 
     train("parts", 80)
     assert_equal(train("parts", 160, resume=True).get_weights(), weights)
-    assert_equal(parl_algos.load(tmp_path / "parts", model=model()).get_weights(), weights)
+    loaded = parl_algos.load(tmp_path / "parts", model=model())
+    assert_equal(loaded.get_weights(), weights)
 
-    parl_algos.run.export(tmp_path / "parts", tmp_path / "policy", model=model())
+    parl_algos.run.export(loaded, tmp_path / "policy")
     obs = np.random.default_rng(0).normal(size=(32, sizes[0])).astype(np.float32)
     exported = paddle.jit.load(str(tmp_path / "policy"))(paddle.to_tensor(obs)).numpy()
     assert_allclose(exported, whole.predict(obs), atol=1e-5)

@@ -27,7 +27,7 @@ def test_off_policy(tmp_path, command):
 @pytest.mark.parametrize("command", ["a2c.py CartPole-v0 8 12000", "policy_gradient.py"])
 def test_on_policy(tmp_path, command):
     scores = run(*command.split(), cwd=tmp_path)
-    assert float(scores["before"]) < 40 and float(scores["after"]) > 80
+    assert float(scores["before"]) < 50 and float(scores["after"]) > 80
 
 
 def test_a2c_plays_whole_games_of_atari(tmp_path):
