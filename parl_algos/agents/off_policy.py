@@ -99,8 +99,7 @@ class OffPolicyAgent(PolicyAgent):
         self._observations.measure(step.obs)
         if self._rewards:
             self._rewards.update(step.reward, step.last, first_copy)
-        if self._noise and step.last.any():
-            self._noise.reset(first_copy + np.flatnonzero(step.last))
+        self._reset_noise(step.last, first_copy)
         self.steps += len(step.reward)
 
     def observe_dataset(self, rows: Experience) -> None:
@@ -186,6 +185,28 @@ class OffPolicyAgent(PolicyAgent):
         if self._noise:
             self._noise.load_state_dict(state["noise"])
         self.steps, self._updates = state["steps"], state["updates"]
+
+    def _acting_state(self) -> dict[str, Any]:
+        """Return what a copy of this agent in another process needs to act as this one does."""
+        return {"weights": self.get_weights(), "observations": self._observations.state_dict()}
+
+    def _follow(self, state: Mapping[str, Any]) -> None:
+        self.set_weights(state["weights"])
+        self._observations.load_state_dict(state["observations"])
+
+    def _exploration_state(self) -> dict[str, Any]:
+        """Return what such a copy has of its own."""
+        noise = self._noise.state_dict() if self._noise else {}
+        return {"noise": noise, "rng": self.rng.bit_generator.state}
+
+    def _load_exploration_state(self, state: Mapping[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+        if self._noise:
+            self._noise.load_state_dict(state["noise"])
+
+    def _reset_noise(self, last: np.ndarray, first_copy: int = 0) -> None:
+        if self._noise and last.any():
+            self._noise.reset(first_copy + np.flatnonzero(last))
 
     def _memory(self) -> Any:
         if self.memory is None:

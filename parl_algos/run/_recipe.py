@@ -40,9 +40,9 @@ class Recipe:
     """
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Other defaults by kind of task: ``any``, ``continuous``, ``mujoco``, ``atari`` or ``dataset``.
+    """Other defaults, by the kind of task. Where several kinds apply, the later one wins.
 
-    Where several kinds apply, the later in that order wins.
+    The kinds are ``any``, ``continuous``, ``mujoco``, ``atari``, ``recurrent`` and ``dataset``.
     """
 
     steps: int = setting(
@@ -54,6 +54,7 @@ class Recipe:
     seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
     num_envs: int = setting(1, "Copies of the environment.", count())
     subprocesses: bool = setting(False, "Step each copy in a process of its own.")
+    collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     threads: int | None = setting(
         None,
         "Cores to use; by default OMP_NUM_THREADS, or all.",
@@ -88,11 +89,15 @@ class Recipe:
         """Return a :class:`~parl_algos.agents.PolicyAgent` on ``model`` that draws from ``rng``."""
         raise NotImplementedError
 
-    def build_feed(self, agent: Any, env: Any, rng: Any) -> Any:
-        """Return the :class:`~parl_algos.collect.Feed` that trains ``agent`` on a vector ``env``."""
+    def build_feed(self, agent: Any, env: Any, rng: Any, collector: Any = None) -> Any:
+        """Return the :class:`~parl_algos.collect.Feed` that trains ``agent`` on a vector ``env``.
+
+        A run with ``collectors`` passes ``collector``, to be called in the place of
+        :class:`~parl_algos.collect.Collector`.
+        """
         from parl_algos.collect import Collector
 
-        return Collector(
+        return (collector or Collector)(
             env,
             agent,
             seed=int(rng.integers(2**31)),

@@ -17,6 +17,7 @@ from parl_algos.errors import InputError, InputTypeError
 from parl_algos.files._atomic import StrPath
 from parl_algos.run._build import build_agent, check_model_named, generator, label
 from parl_algos.run._callbacks import Checkpoints, Curves, Evaluation, Progress
+from parl_algos.run._collectors import build_with_collectors, share_out
 from parl_algos.run._config import Config, read_config_file, storable
 from parl_algos.run._evaluate import play
 from parl_algos.run._folder import RunFolder
@@ -92,7 +93,7 @@ def train(
                 folder.check_is_free()
             env_kwargs = check_env_kwargs(env_kwargs)
             stored, atari = storable(env_kwargs), is_atari(env, env_kwargs)
-            recipe = new_recipe(algo, env, env_kwargs, atari, settings)
+            recipe = share_out(new_recipe(algo, env, env_kwargs, atari, settings), settings)
             start = None if init_from is None else str(init_from)
             run_config = Config(algo, label(env), stored, label(model), atari, start, recipe)
 
@@ -150,6 +151,8 @@ def _build(
     config: Config, env: Any, env_kwargs: Any, model: Any, threads: int, stack: contextlib.ExitStack
 ) -> tuple[Any, Any]:
     recipe = config.recipe
+    if recipe.collectors:
+        return build_with_collectors(recipe, env, env_kwargs, model, stack)
     vector = make_env(
         env,
         recipe.num_envs,

@@ -1,0 +1,143 @@
+"""Call an object that lives in another process. Hosts only carry the bytes made here.
+
+Pickles pass between a run's own processes, and are never written to a file or read from one.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+import cloudpickle
+
+from parl_algos.errors import InputTypeError
+
+CREATE = "<create>"
+"""The first call: its arguments are a factory of the object, and the factory's own."""
+GRACE_SECONDS = 3.0
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_PACKAGE = Path(__file__).parents[1]
+
+
+class WorkerDiedError(RuntimeError):
+    """The other process ended without an answer."""
+
+
+class RemoteTraceback(Exception):
+    """Shows where, in another process, the error that follows it was raised."""
+
+
+class Worker(Protocol):
+    """A process that runs a :class:`Server`."""
+
+    def send(self, message: bytes) -> None:
+        """Queue a request. A death shows only in ``receive``."""
+
+    def receive(self) -> bytes:
+        """Wait for the oldest reply that is due, or raise ``WorkerDiedError``."""
+
+    def dismiss(self) -> None:
+        """Ask the process to close its object, without waiting."""
+
+    def kill(self, deadline: float) -> None:
+        """End the process, once it has closed its object or at this ``time.monotonic()``."""
+
+
+Host = Callable[[], Worker]
+
+
+class Server:
+    """Holds the object, and answers requests."""
+
+    def __init__(self, surroundings: dict[str, Any]) -> None:
+        _adopt(**surroundings)
+        self._target: Any = None
+
+    def handle(self, message: bytes) -> bytes:
+        try:
+            method, args = pickle.loads(message)
+            if method == CREATE:
+                self._target = args[0](*args[1:])
+                return _dumps((True, None))
+            return _dumps((True, getattr(self._target, method)(*args)))
+        except Exception as error:
+            pickled = b""
+            with contextlib.suppress(Exception):
+                pickled = _dumps(error)
+            summary = f"{type(error).__name__}: {error}"
+            return _dumps((False, (pickled, summary, traceback.format_exc())))
+
+    def close(self) -> None:
+        if hasattr(self._target, "close"):
+            self._target.close()
+
+
+def request(method: str, *args: Any, what: str = "an argument") -> bytes:
+    """Return the message that calls ``method``."""
+    try:
+        return _dumps((method, args))
+    except (pickle.PicklingError, RuntimeError, TypeError) as error:
+        raise InputTypeError(
+            f"{what} cannot be sent to another process ({error}); pass a class or a function that "
+            "creates such objects there"
+        ) from error
+
+
+def result(reply: bytes, where: str) -> Any:
+    """Return what the call returned, or raise what it raised, under its own traceback."""
+    succeeded, value = pickle.loads(reply)
+    if succeeded:
+        return value
+    pickled, summary, trace = value
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = RuntimeError(summary)
+    raise error from RemoteTraceback(f"in {where}:\n{trace}")
+
+
+def surroundings() -> dict[str, Any]:
+    """Describe how this process finds modules and files, in JSON values."""
+    paths = [Path(entry).absolute() for entry in sys.path]
+    # The folders behind `import parl` and `import gym` lie elsewhere on another machine.
+    own = [path for path in paths if _PACKAGE in path.parents]
+    return {
+        "machine": socket.gethostname(),
+        "folder": os.getcwd(),
+        "paths": [str(path) for path in paths],
+        "own_paths": [str(path.relative_to(_PACKAGE)) for path in own],
+        "aliases": [f.stem for path in own for f in path.glob("*.py") if f.stem in sys.modules],
+    }
+
+
+def _adopt(
+    machine: str, folder: str, paths: list[str], own_paths: list[str], aliases: list[str]
+) -> None:
+    if machine == socket.gethostname() and os.path.isdir(folder):
+        os.chdir(folder)
+        sys.path[:0] = paths
+    sys.path[:0] = [str(_PACKAGE / path) for path in own_paths]
+    for name in aliases:
+        importlib.import_module(name)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows only plain modules, which the stand-ins for PARL's are not.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()

@@ -1,0 +1,86 @@
+"""Wire a run to collectors in other processes, on this machine or on Ray."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
+from parl_algos.collect._calls import Host
+from parl_algos.collect._groups import split, stop
+from parl_algos.collect._in_step import Copies, HostedVectorEnv, InStepCollector
+from parl_algos.collect._processes import ProcessWorker
+from parl_algos.collect._run_ahead import Player, RunAheadCollector
+from parl_algos.core._device import use_device
+from parl_algos.env import make_env
+from parl_algos.env._source import Source, resolve
+from parl_algos.errors import InputError
+from parl_algos.run._build import build_agent, generator
+from parl_algos.run._recipe import Recipe
+from parl_algos.run._recipes import OffPolicyRecipe
+
+_USUAL_LAG = 256
+# A checkpoint waits for the chunk under way, and longer ones would save next to nothing.
+_LONGEST_CHUNK = 64
+
+
+def share_out(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Return a new run's recipe with a copy for each collector, unless ``num_envs`` was set."""
+    if recipe.num_envs >= recipe.collectors:
+        return recipe
+    if "num_envs" in settings:
+        raise InputError(
+            f"num_envs must be at least collectors, {recipe.collectors}, got {recipe.num_envs}: "
+            "it counts the copies of all collectors together"
+        )
+    return dataclasses.replace(recipe, num_envs=recipe.collectors)
+
+
+def build_with_collectors(
+    recipe: Recipe, env: Any, env_kwargs: Any, model: Any, stack: contextlib.ExitStack
+) -> tuple[Any, Any]:
+    """Start the collectors, which ``stack`` ends, and return the agent and its feed."""
+    source = resolve(env)
+    # An id that only this process has registered would mean nothing to another.
+    env = source.factory if isinstance(source, Source) else env
+    copies = functools.partial(
+        make_env, env, env_kwargs=env_kwargs, subprocesses=recipe.subprocesses, threads=1
+    )
+    hosted: Any = functools.partial(Copies, copies)
+    collector: Any = InStepCollector
+    if isinstance(recipe, OffPolicyRecipe):
+        if recipe.dataset is not None:
+            raise InputError("a run on a dataset steps no environment; leave out --collectors")
+        hosted = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
+        collector = functools.partial(RunAheadCollector, chunk=_chunk(recipe))
+
+    groups = split(_host(recipe, stack), recipe.collectors, recipe.num_envs, hosted)
+    stack.callback(stop, groups)
+    vector = HostedVectorEnv(groups)
+    agent = build_agent(recipe, model, vector.single_observation_space, vector.single_action_space)
+    feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"), collector)
+    stack.callback(feed.close)
+    return agent, feed
+
+
+def _host(recipe: Recipe, stack: contextlib.ExitStack) -> Host:
+    return ProcessWorker
+
+
+def _chunk(recipe: OffPolicyRecipe) -> int:
+    """Return the most steps that a collector may play on one set of weights."""
+    updates = 2 * recipe.num_envs * recipe.updates_per_step  # The lag that each step adds.
+    lag = recipe.max_policy_lag or max(_USUAL_LAG, math.ceil(updates))
+    if lag < updates:
+        raise InputError(
+            f"max_policy_lag must be at least 2 * num_envs * updates_per_step, "
+            f"{math.ceil(updates)}, got {lag}"
+        )
+    return min(int(lag / updates), _LONGEST_CHUNK)
+
+
+def _acting_agent(recipe: Recipe, model: Any, *spaces: Any) -> Any:
+    with use_device("cpu"):
+        return build_agent(recipe, model, *spaces)
