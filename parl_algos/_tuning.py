@@ -22,7 +22,7 @@ def tune_process() -> dict[str, str]:
         On AMD only: makes Paddle's MKL use the AVX-512 or AVX2 kernels that the CPU has. MKL
         reads it at the process's first matrix product.
     ``KMP_BLOCKTIME``
-        Idle matrix threads sleep after 1 ms instead of 200, and leave the cores to environments.
+        Idle matrix threads sleep after 3 ms instead of 200, and leave the cores to environments.
     ``M_TRIM_THRESHOLD``, ``M_MMAP_THRESHOLD``
         glibc keeps freed blocks for the next operation instead of faulting them in again.
     """
@@ -33,7 +33,7 @@ def tune_process() -> dict[str, str]:
 def _tune() -> dict[str, str]:
     if os.environ.get("PARL_ALGOS_TUNE") == "0":
         return {}
-    wanted = {"KMP_BLOCKTIME": "1", "MKL_DEBUG_CPU_TYPE": mkl_cpu_type(_cpu_info())}
+    wanted = {"KMP_BLOCKTIME": "3", "MKL_DEBUG_CPU_TYPE": mkl_cpu_type(_cpu_info())}
     changed = {name: value for name, value in wanted.items() if value and name not in os.environ}
     os.environ.update(changed)
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":

@@ -5,6 +5,7 @@ from parl_algos.agents.exploration import GatedNoise, GaussianNoise, Noise, Orns
 from parl_algos.agents.off_policy import OffPolicyAgent
 from parl_algos.agents.on_policy import OnPolicyAgent
 from parl_algos.agents.policy import PolicyAgent
+from parl_algos.agents.reinforce import ReinforceAgent
 
 __all__ = [
     "GatedNoise",
@@ -14,4 +15,5 @@ __all__ = [
     "OnPolicyAgent",
     "OrnsteinUhlenbeckNoise",
     "PolicyAgent",
+    "ReinforceAgent",
 ]

@@ -4,16 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
-import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._checks import check_count, check_number
 from parl_algos.agents._normalize import standardized
-from parl_algos.agents.policy import PolicyAgent
+from parl_algos.agents._stochastic import StochasticAgent, join_outputs
 from parl_algos.data import Experience
-from parl_algos.data._nest import map_nest
-from parl_algos.errors import InputError
+from parl_algos.data._nest import map_nest, take_rows
 from parl_algos.ops import gae
 
 _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
@@ -21,8 +19,10 @@ _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
 _LARGE_OBSERVATION = 2048
 
 
-class OnPolicyAgent(PolicyAgent):
+class OnPolicyAgent(StochasticAgent):
     """Drives :class:`~parl_algos.algorithms.A2C`.
+
+    With a recurrent model, gradients flow back to the start of each rollout.
 
     Args:
         rollout_steps: The steps of each environment copy in one update.
@@ -63,7 +63,7 @@ class OnPolicyAgent(PolicyAgent):
         # Weights stand still during a rollout, so the passes that chose the actions can be the
         # ones that are differentiated. For a small network one more pass over all rows is quicker.
         size = sum(math.prod(part.shape) for part in self._observations.parts)
-        self._keeps_graph = size >= _LARGE_OBSERVATION
+        self._keeps_graph = size >= _LARGE_OBSERVATION or self.state_size > 0
         self._steps: list[Experience] = []
         self._outputs: list[Any] = []
 
@@ -71,10 +71,10 @@ class OnPolicyAgent(PolicyAgent):
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped."""
         if not self._keeps_graph:
             return super().act(obs)
-        policy, value = self.alg.model.policy_and_value(self._tensors(obs))
-        if not isinstance(policy, Tensor):
-            policy = (policy[0], policy[1].expand(policy[0].shape))
-        self._outputs[len(self._steps) :] = [(policy, value)]
+        memory = [self._state_for(obs)] if self.state_size else []
+        policy, value, *memory = self.alg.model.policy_and_value(self._tensors(obs), *memory)
+        self._state = memory[0] if memory else None
+        self._outputs[len(self._steps) :] = [(policy, value, self._state)]
         return self._draw(policy, self.rng)
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
@@ -82,6 +82,7 @@ class OnPolicyAgent(PolicyAgent):
         if self._rewards:
             self._rewards.update(step.reward, step.last)
         self._steps.append(step)
+        self._reset_state(step.extras["episode_over"] if step.extras else step.last)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Learn from the rollout, and return A2C's four losses by name."""
@@ -93,7 +94,8 @@ class OnPolicyAgent(PolicyAgent):
             for name in ("reward", "discount", "last")
         )
         if len(outputs) == len(steps):
-            policy, values = map_nest(lambda *parts: paddle.concat(parts), *outputs)
+            policy, values = join_outputs([output[:2] for output in outputs])
+            self._state = None if self._state is None else self._state.detach()
         else:
             obs = _join([step.obs for step in steps])
             policy, values = self.alg.model.policy_and_value(self._tensors(obs))
@@ -101,7 +103,7 @@ class OnPolicyAgent(PolicyAgent):
         advantages, returns = gae(
             self._tensor(self._rewards(reward) if self._rewards else reward),
             estimates,
-            self._next_values(steps, estimates, discount, last),
+            self._next_values(steps, outputs, estimates, discount, last),
             discount == 0,
             last,
             self._gamma,
@@ -142,7 +144,12 @@ class OnPolicyAgent(PolicyAgent):
         self._steps, self._outputs = [], []
 
     def _next_values(
-        self, steps: list[Experience], values: np.ndarray, discount: np.ndarray, last: np.ndarray
+        self,
+        steps: list[Experience],
+        outputs: list[Any],
+        values: np.ndarray,
+        discount: np.ndarray,
+        last: np.ndarray,
     ) -> np.ndarray:
         """Return the value of each step's true successor, ``[T, N]``."""
         next_values = np.roll(values, -1, axis=0)
@@ -151,31 +158,24 @@ class OnPolicyAgent(PolicyAgent):
         unseen[-1] = True
         unseen &= discount != 0
         if unseen.any():
-            obs = _join([_rows(s.next_obs, rows) for s, rows in zip(steps, unseen, strict=True)])
+            obs = self._tensors(
+                _join([take_rows(s.next_obs, rows) for s, rows in zip(steps, unseen, strict=True)])
+            )
             with self._inference():
-                next_values[unseen] = self.alg.value(self._tensors(obs)).numpy().ravel()
+                if self.state_size:
+                    states = np.stack([output[2].numpy() for output in outputs])[unseen]
+                    found = self.alg.model.policy_and_value(obs, self._tensor(states))[1]
+                else:
+                    found = self.alg.value(obs)
+            next_values[unseen] = found.numpy().ravel()
         return next_values
 
-    def _explore(self, obs: Any, rng: np.random.Generator) -> np.ndarray:
-        return self._draw(self.alg.model.policy(obs), rng)
-
-    def _draw(self, policy: Any, rng: np.random.Generator) -> np.ndarray:
-        if isinstance(policy, Tensor) != (self._scaler is None):
-            wanted = "a mean and a log standard deviation" if self._scaler else "logits"
-            raise InputError(f"the model's policy must give {wanted} for {self.action_space}")
-        if self._scaler is None:
-            logits = self._check_width(policy.numpy())
-            return (logits + rng.gumbel(size=logits.shape)).argmax(-1)
-        mean, log_std = self._check_width(policy[0].numpy()), policy[1].numpy()
-        return mean + np.exp(log_std) * rng.standard_normal(mean.shape, dtype=np.float32)
+    def _policy(self, obs: Any) -> Any:
+        return self.alg.model.policy(obs)
 
 
 def _join(batches: list[Any]) -> Any:
     return map_nest(lambda *parts: np.concatenate(parts), *batches)
-
-
-def _rows(batch: Any, rows: np.ndarray) -> Any:
-    return map_nest(lambda part: part[rows], batch)
 
 
 def _named(losses: tuple[Tensor, ...]) -> dict[str, float]:

@@ -48,6 +48,8 @@ class PolicyAgent(Agent):
 
     rollout_steps = 1
     """How many steps each environment copy takes between calls of :meth:`update`."""
+    state_size = 0
+    """The width of a recurrent policy's state, and 0 for any other policy."""
     memory: Any = None
     """The replay memory, if the agent has one. Checkpoints hold it; :meth:`save` does not."""
 
@@ -86,25 +88,21 @@ class PolicyAgent(Agent):
         self._place = place_of(model)
         self._layers = model.sublayers(include_self=True)
 
-    def predict(self, obs: Any) -> Any:
+    def predict(self, obs: Any, state: Any = None) -> Any:
         """Return the best action for one observation, or a batch of actions for a batch.
 
         Observations are as the environment gives them, and actions are in its units and dtype.
+        A recurrent agent returns ``(action, state)``. Its state is float32 ``[state_size]``, or
+        ``[B, state_size]`` for a batch; at an episode's start it is zero, or None.
 
         Raises:
-            InputError: An observation has another shape, or is not finite.
+            InputError: An observation or the state has another shape, or is not finite.
         """
-        obs, single = self._observations.as_batch(obs)
-        with self._inference():
-            action = self.to_env(self._best_action(self._tensors(obs)).numpy())
-        return action[0] if single else action
+        return self._choose(obs, state, None)
 
-    def sample(self, obs: Any, *, rng: np.random.Generator | None = None) -> Any:
+    def sample(self, obs: Any, state: Any = None, *, rng: np.random.Generator | None = None) -> Any:
         """As :meth:`predict`, but exploring, with ``rng`` or else the agent's generator."""
-        obs, single = self._observations.as_batch(obs)
-        with self._inference():
-            action = self.to_env(self._explore(self._tensors(obs), rng or self.rng))
-        return action[0] if single else action
+        return self._choose(obs, state, rng or self.rng)
 
     def act(self, obs: Any) -> np.ndarray:
         """Return training actions for ``[N, ...]``: int64 ``[N]`` from 0, or float32 ``[N, D]``."""
@@ -154,12 +152,37 @@ class PolicyAgent(Agent):
             self._rewards.load_state_dict(state["rewards"])
         self.rng.bit_generator.state = state["rng"]
 
-    def _best_action(self, obs: Any) -> Tensor:
-        """Return the best actions, in the policy's units, for a batch of tensors."""
+    def _choose(self, obs: Any, state: Any, rng: np.random.Generator | None) -> Any:
+        obs, single = self._observations.as_batch(obs)
+        memory = self._checked_state(state, () if single else (self._observations.count(obs),))
+        with self._inference():
+            obs = self._tensors(obs)
+            chosen = self._explore(obs, rng, *memory) if rng else self._best_action(obs, *memory)
+        action, state = chosen if memory else (chosen, None)
+        action, rows = self.to_env(action if rng else action.numpy()), 0 if single else slice(None)
+        return (action[rows], state.numpy()[rows]) if memory else action[rows]
+
+    def _checked_state(self, state: Any, outer: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """Return a recurrent policy's state as its one further argument, and else no argument."""
+        if not self.state_size:
+            if state is not None:
+                raise InputError("state must be None, since this policy is not recurrent")
+            return ()
+        shape = (*outer, self.state_size)
+        state = np.zeros(shape) if state is None else np.asarray(state, np.float32)
+        if state.shape != shape or not np.isfinite(state).all():
+            raise InputError(f"state must be finite and have shape {shape}, got {state.shape}")
+        return (self._tensor(state.reshape(-1, self.state_size)),)
+
+    def _best_action(self, obs: Any) -> Any:
+        """Return the best actions, in the policy's units, for a batch of tensors.
+
+        A recurrent agent's also takes a state, and returns the actions and the next state.
+        """
         return self.alg.predict(obs)
 
-    def _explore(self, obs: Any, rng: np.random.Generator) -> np.ndarray:
-        """Return exploring actions, in the policy's units, for a batch of tensors."""
+    def _explore(self, obs: Any, rng: np.random.Generator) -> Any:
+        """As ``_best_action``, but exploring, and with the actions as an array."""
         raise NotImplementedError
 
     def _check_width(self, output: np.ndarray) -> np.ndarray:

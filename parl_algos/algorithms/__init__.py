@@ -4,6 +4,8 @@ import parl_algos._backend  # noqa: F401
 from parl_algos.algorithms.a2c import A2C
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.algorithms.policy_gradient import PolicyGradient
+from parl_algos.algorithms.sac import SAC
 from parl_algos.algorithms.td3 import TD3
 
-__all__ = ["A2C", "DDPG", "TD3", "OffPolicyAlgorithm", "Update"]
+__all__ = ["A2C", "DDPG", "SAC", "TD3", "OffPolicyAlgorithm", "PolicyGradient", "Update"]

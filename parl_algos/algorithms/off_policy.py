@@ -125,9 +125,9 @@ class OffPolicyAlgorithm(Algorithm):
             "the second value", values[1], rows
         )
 
-    def normal_noise(self, like: Tensor) -> Tensor:
-        """Draw standard normal float32 noise from ``.rng``, in the shape and place of ``like``."""
-        noise = self.rng.standard_normal(like.shape, dtype=np.float32)
+    def normal_noise(self, like: Tensor, rng: np.random.Generator | None = None) -> Tensor:
+        """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``."""
+        noise = (rng or self.rng).standard_normal(like.shape, dtype=np.float32)
         return as_tensor("noise", noise, place=like.place)
 
     def _experience(

@@ -41,3 +41,8 @@ def pack(structure: Any, flat: Iterable[Any]) -> Any:
     """Undo ``leaves``: put ``flat`` into the shape of ``structure``."""
     remaining = iter(flat)
     return map_nest(lambda _: next(remaining), structure)
+
+
+def take_rows(nest: Any, index: Any) -> Any:
+    """Apply one NumPy index to every leaf."""
+    return map_nest(lambda leaf: leaf[index], nest)

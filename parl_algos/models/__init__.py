@@ -4,7 +4,17 @@ import parl_algos._backend  # noqa: F401
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.actor_q import ActorQCritic
 from parl_algos.models.atari import NatureCNN
+from parl_algos.models.content_memory import ContentMemory
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
+from parl_algos.models.recurrent import RecurrentActorCritic
 
-__all__ = ["MLP", "ActorCritic", "ActorQCritic", "NatureCNN", "ObservationEncoder"]
+__all__ = [
+    "MLP",
+    "ActorCritic",
+    "ActorQCritic",
+    "ContentMemory",
+    "NatureCNN",
+    "ObservationEncoder",
+    "RecurrentActorCritic",
+]

@@ -13,7 +13,7 @@ from parl_algos._tuning import default_threads
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
 from parl_algos.core._threads import use_threads
-from parl_algos.data._nest import map_nest
+from parl_algos.data._nest import take_rows
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.files._atomic import StrPath
@@ -132,6 +132,7 @@ class _Player:
     def __init__(self, agent: Any, env: Any, deterministic: bool, seed: int) -> None:
         self._agent, self._deterministic = agent, deterministic
         self._rng, self._copies = np.random.default_rng(seed), env.num_envs
+        self._state: np.ndarray | None = None
         self._action_shape = env.single_action_space.shape
         if isinstance(agent, PolicyAgent):
             _check_fit("observations", agent.observation_space, env.single_observation_space)
@@ -140,9 +141,15 @@ class _Player:
     def act(self, obs: Any) -> np.ndarray:
         agent = self._agent
         if isinstance(agent, PolicyAgent):
-            return agent.predict(obs) if self._deterministic else agent.sample(obs, rng=self._rng)
+            if self._deterministic:
+                action = agent.predict(obs, self._state)
+            else:
+                action = agent.sample(obs, self._state, rng=self._rng)
+            if agent.state_size:
+                action, self._state = action
+            return action
         choose = agent.predict if self._deterministic else agent.sample
-        actions = [choose(_row(obs, i)) for i in range(self._copies)]
+        actions = [choose(take_rows(obs, i)) for i in range(self._copies)]
         return np.reshape(actions, (self._copies, *self._action_shape))
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
@@ -150,10 +157,8 @@ class _Player:
 
     def end_episodes(self, last: np.ndarray) -> None:
         """Forget what was remembered of the copies whose episodes ended."""
-
-
-def _row(batch: Any, index: int) -> Any:
-    return map_nest(lambda part: part[index], batch)
+        if self._state is not None:
+            self._state[last] = 0
 
 
 def _check_fit(what: str, trained: Any, given: Any) -> None:

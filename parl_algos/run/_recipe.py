@@ -55,6 +55,12 @@ class Recipe:
     num_envs: int = setting(1, "Copies of the environment.", count())
     subprocesses: bool = setting(False, "Step each copy in a process of its own.")
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
+    cluster: str | None = setting(
+        None,
+        "Host the collectors on Ray: local, or a head's host:port.",
+        optional(text),
+        resumable=True,
+    )
     threads: int | None = setting(
         None,
         "Cores to use; by default OMP_NUM_THREADS, or all.",

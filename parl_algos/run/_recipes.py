@@ -19,9 +19,23 @@ def _agent_options(recipe: Recipe, rng: Any) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OnPolicyRecipe(Recipe):
+    recurrent: bool = setting(False, "Give the ready network an LSTM.")
+    lstm_size: int = setting(64, "The width of that LSTM.", count())
+
+    def build_model(self, observation_space: Any, action_space: Any, rng: Any) -> Any:
+        from parl_algos.models import ActorCritic, RecurrentActorCritic
+
+        layout = observation_space, action_space, self.hidden_sizes
+        if self.recurrent:
+            return RecurrentActorCritic(*layout, self.lstm_size, seed=rng)
+        return ActorCritic(*layout, seed=rng)
+
+
 @register_recipe("a2c")
 @dataclass(frozen=True, kw_only=True)
-class A2CRecipe(Recipe):
+class A2CRecipe(_OnPolicyRecipe):
     """Advantage actor-critic, for discrete or continuous actions."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -45,6 +59,7 @@ class A2CRecipe(Recipe):
             "checkpoint_every": 100_000,
             "eval_every": 500_000,
         },
+        "recurrent": {"rollout_steps": 16},
     }
 
     rollout_steps: int = setting(5, "Steps of each copy in one update.", count())
@@ -58,11 +73,6 @@ class A2CRecipe(Recipe):
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", _NOT_NEGATIVE)
     entropy_coeff: float = setting(0.0, "The entropy's weight in the loss: negative rewards it.")
     normalize_advantages: bool = setting(False, "Standardise each rollout's advantages.")
-
-    def build_model(self, observation_space: Any, action_space: Any, rng: Any) -> Any:
-        from parl_algos.models import ActorCritic
-
-        return ActorCritic(observation_space, action_space, self.hidden_sizes, seed=rng)
 
     def build_agent(self, model: Any, observation_space: Any, action_space: Any, rng: Any) -> Any:
         from parl_algos.agents import OnPolicyAgent
@@ -84,6 +94,37 @@ class A2CRecipe(Recipe):
             lr_decay=self.lr_decay,
             entropy_coeff=self.entropy_coeff,
             normalize_advantages=self.normalize_advantages,
+            **_agent_options(self, rng),
+        )
+
+
+@register_recipe("reinforce")
+@dataclass(frozen=True, kw_only=True)
+class ReinforceRecipe(_OnPolicyRecipe):
+    """REINFORCE, for discrete or continuous actions."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {"steps": 200_000, "num_envs": 4},
+        "continuous": {"normalize_obs": True},
+    }
+
+    lr: float = setting(2e-3, "Adam's learning rate.", _POSITIVE)
+    episodes_per_update: int = setting(4, "Finished episodes in one update.", count())
+    baseline: bool = setting(False, "Subtract a learned value from the returns.")
+    normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
+
+    def build_agent(self, model: Any, observation_space: Any, action_space: Any, rng: Any) -> Any:
+        from parl_algos.agents import ReinforceAgent
+        from parl_algos.algorithms import PolicyGradient
+
+        return ReinforceAgent(
+            PolicyGradient(model, self.lr),
+            observation_space,
+            action_space,
+            gamma=self.gamma,
+            episodes_per_update=self.episodes_per_update,
+            baseline=self.baseline,
+            normalize_returns=self.normalize_returns,
             **_agent_options(self, rng),
         )
 
@@ -117,6 +158,11 @@ class OffPolicyRecipe(Recipe):
     batch_size: int = setting(256, "Rows in one update.", count())
     warmup_steps: int = setting(1000, "Steps with uniform actions before learning starts.")
     updates_per_step: float = setting(1.0, "Updates for each step after the warm-up.", _POSITIVE)
+    max_policy_lag: int | None = setting(
+        None,
+        "With collectors: the most updates that their weights may lack; by default 256.",
+        optional(count(), "auto"),
+    )
     memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
     actor_lr: float = setting(1e-3, "The actor's learning rate.", _POSITIVE)
     critic_lr: float = setting(1e-3, "The critic's learning rate.", _POSITIVE)
@@ -170,7 +216,7 @@ class OffPolicyRecipe(Recipe):
             **_agent_options(self, rng),
         )
 
-    def build_feed(self, agent: Any, env: Any, rng: Any) -> Any:
+    def build_feed(self, agent: Any, env: Any, rng: Any, collector: Any = None) -> Any:
         """Give the agent its memory, and return a collector or, with a data set, an offline feed."""
         from parl_algos.collect import OfflineFeed
         from parl_algos.data import load_dataset, spec_from_space
@@ -183,7 +229,7 @@ class OffPolicyRecipe(Recipe):
                     f"memory_size must be at least num_envs, {self.num_envs}, got {self.memory_size}"
                 )
             agent.create_memory(self.memory_size, num_writers=self.num_envs, **options)
-            return super().build_feed(agent, env, rng)
+            return super().build_feed(agent, env, rng, collector)
         rows = load_dataset(self.dataset)
         specs = spec_from_space(agent.observation_space), spec_from_space(agent.action_space)
         rows = check_fits(rows, *specs, self.dataset)
@@ -241,3 +287,22 @@ class TD3Recipe(_DeterministicRecipe):
             bc_alpha=self.bc_alpha if self.dataset else None,
             seed=int(rng.integers(2**63)),
         )
+
+
+@register_recipe("sac")
+@dataclass(frozen=True, kw_only=True)
+class SACRecipe(OffPolicyRecipe):
+    """Soft actor-critic, for bounded continuous actions."""
+
+    model_options: ClassVar[Mapping[str, Any]] = {"stochastic": True}
+
+    alpha: float | None = setting(
+        None, "A fixed temperature; unset or auto learns it.", optional(_NOT_NEGATIVE, "auto")
+    )
+
+    def build_algorithm(self, model: Any, rng: Any) -> Any:
+        from parl_algos.algorithms import SAC
+
+        alpha: float | str = "auto" if self.alpha is None else self.alpha
+        seed = int(rng.integers(2**63))
+        return SAC(model, self.gamma, self.tau, alpha, self.actor_lr, self.critic_lr, seed=seed)

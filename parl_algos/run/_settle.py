@@ -20,8 +20,7 @@ def new_recipe(
 ) -> Recipe:
     """Lay ``settings`` over the algorithm's defaults for this kind of task."""
     kinds = ["any", "atari"] if atari else ["any", *_kinds(env, env_kwargs)]
-    if settings.get("dataset"):
-        kinds.append("dataset")
+    kinds += [kind for kind in ("recurrent", "dataset") if settings.get(kind)]
     recipe = find_recipe(algo)
     defaults = {name: v for kind in kinds for name, v in recipe.defaults.get(kind, {}).items()}
     return recipe(**{**defaults, **settings})
@@ -61,9 +60,7 @@ def resumed_config(
 
 
 def _same_env(stored: str, given: str) -> bool:
-    if stored == given:
-        return True
-    if FACTORY in (stored, given):  # Code cannot be compared; the spaces will be.
+    if stored == given or FACTORY in (stored, given):  # Code cannot be compared; spaces will be.
         return True
     if ":" in stored:  # Resolving it would import what the file names.
         return False
