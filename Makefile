@@ -1,0 +1,62 @@
+# Every target installs what it lacks. PADDLE=gpu uses the GPU wheel, in a venv of its own.
+PYTHON ?= python3
+PADDLE ?= cpu
+VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
+PEERS ?= .venv-peers
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+EXTRAS := mujoco,video,parl,data,onnx,ray,docs,dev
+CORE_TESTS := $(addprefix tests/,ops core models algorithms agents run/test_train.py)
+
+.PHONY: train install test lint docs test-core bench
+.NOTPARALLEL:
+
+train: $(VENV)/.train
+	$(BIN)/python examples/a2c_atari.py $(ARGS)
+
+install: $(VENV)/.full
+
+test: lint docs
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.full
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.full
+	$(BIN)/sphinx-build -q -W --keep-going -E -b html docs docs/_build/html
+
+# The tests that need no optional package: for the GPU wheel.
+test-core: $(VENV)/.core
+	$(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
+
+bench: $(VENV)/.full $(PEERS)/.full
+	$(BIN)/python -m benchmarks --peer-python $(PEERS)/bin/python $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.train: pyproject.toml | $(BIN)/python
+	@echo "Installing parl-algos and Paddle into $(VENV) ..."
+	$(PIP) -e ".[$(PADDLE)]"
+	@touch $@
+
+$(VENV)/.core: $(VENV)/.train
+	$(PIP) pytest hypothesis
+	@touch $@
+
+# The real PARL's own pins cannot be met on today's Python, so it comes without them.
+$(VENV)/.full: pyproject.toml | $(BIN)/python
+	@echo "Installing parl-algos with all that the checks need into $(VENV) ..."
+	$(PIP) -e ".[$(PADDLE),$(EXTRAS)]"
+	$(PIP) --no-deps parl==2.2.1
+	@touch $@ $(VENV)/.train
+
+# PyTorch first and pinned, so that no other requirement picks its build.
+$(PEERS)/.full: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet $(shell grep ^torch benchmarks/peers.txt)
+	$(PEERS)/bin/python -m pip install --quiet -r benchmarks/peers.txt
+	@touch $@
