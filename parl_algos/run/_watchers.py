@@ -1,7 +1,9 @@
 """What an evaluation can write besides its scores: a video, and a data set."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,11 @@ from parl_algos.data import Experience, save_dataset
 from parl_algos.data._nest import map_nest
 from parl_algos.errors import InputError
 from parl_algos.files._atomic import StrPath, atomic_path
+from parl_algos.files._outputs import check_output
 
-# Viewers slow down GIFs whose frames last under 20 ms. The writer holds all frames in memory.
-_GIF_FPS, _GIF_FRAMES = 50, 2000
-
-
-def check_output(name: str, path: StrPath, suffixes: tuple[str, ...]) -> Path:
-    """Refuse, before any work is done, a file name of the wrong kind or that is a folder."""
-    path = Path(path)
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise InputError(
-            f"{name} must be a file whose name ends in {' or '.join(suffixes)}, got {path}"
-        )
-    return path
+_GIF_FPS, _GIF_FRAMES, _GIF_SIDE, _GIF_COLORS, _PALETTE_FRAMES = 30, 2000, 320, 128, 32
+_DEFAULT_FPS = 30
+_Writer = Iterator[Callable[[np.ndarray], Any]]
 
 
 class Video(contextlib.ExitStack):
@@ -34,8 +28,9 @@ class Video(contextlib.ExitStack):
     def __init__(self, path: StrPath) -> None:
         super().__init__()
         self._path, self._done = check_output("video", path, (".gif", ".mp4")), False
-        is_gif = self._path.suffix.lower() == ".gif"
-        self._ffmpeg = None if is_gif else require("imageio_ffmpeg", "video", "Writing an MP4")
+        self._writer = _gif if self._path.suffix.lower() == ".gif" else _mp4
+        if self._writer is _mp4:
+            _ffmpeg()
         self._add: Any = None
 
     def watch(self, env: Any, step: Experience, counted: np.ndarray) -> None:
@@ -46,41 +41,87 @@ class Video(contextlib.ExitStack):
         self._done = bool(step.last[0])
         if self._done and self._add:
             return
-        frame = np.ascontiguousarray(env.render()[0])
+        frame = _first_frame(env)
         if self._add is None:
-            writer = self._mp4 if self._ffmpeg else self._gif
+            fps = env.metadata.get("render_fps") or _DEFAULT_FPS
             scratch = self.enter_context(atomic_path(self._path))
-            self._add = self.enter_context(writer(scratch, frame.shape, env.metadata["render_fps"]))
+            self._add = self.enter_context(self._writer(scratch, frame.shape[1::-1], fps))
         self._add(frame)
 
-    @contextlib.contextmanager
-    def _mp4(self, path: Path, shape: tuple[int, ...], fps: float) -> Iterator[Any]:
-        ffmpeg: Any = self._ffmpeg
-        frames = ffmpeg.write_frames(
-            str(path), (shape[1], shape[0]), fps=fps, macro_block_size=2, ffmpeg_log_level="error"
-        )
-        with contextlib.closing(frames):
-            next(frames)
-            yield frames.send
 
-    @contextlib.contextmanager
-    def _gif(self, path: Path, shape: tuple[int, ...], fps: float) -> Iterator[Any]:
-        images: list[Image.Image] = []
-        seen, stride = 0, int(np.ceil(fps / _GIF_FPS))
+def _first_frame(env: Any) -> np.ndarray:
+    # Drawing the other copies too would take many times as long.
+    copies = getattr(env, "envs", None)
+    frame = copies[0].render() if copies else env.render()[0]
+    if np.shape(frame)[2:] != (3,):
+        raise InputError("video needs an environment that renders; give make_env render=True")
+    return np.asarray(frame, np.uint8)
 
-        def add(frame: np.ndarray) -> None:
-            nonlocal seen, stride
-            if seen % stride == 0:
-                images.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
-            seen += 1
-            if len(images) > _GIF_FRAMES:
-                del images[1::2]
-                stride *= 2
 
-        yield add
-        images[0].save(
-            path, save_all=True, append_images=images[1:], duration=1000 * stride / fps, loop=0
-        )
+def _ffmpeg() -> Any:
+    return require("imageio_ffmpeg", "video", "Writing an MP4")
+
+
+@contextlib.contextmanager
+def _mp4(path: Path, size: tuple[int, ...], fps: float) -> _Writer:
+    width, height = size
+    padding = (0, height % 2), (0, width % 2), (0, 0)  # H.264 needs even sides.
+    # An absolute path, or ffmpeg would take a colon in it for a protocol.
+    frames = _ffmpeg().write_frames(
+        str(path.absolute()),
+        (width + width % 2, height + height % 2),
+        fps=fps,
+        macro_block_size=2,
+        ffmpeg_log_level="error",
+    )
+    with contextlib.closing(frames):
+        next(frames)
+        yield lambda frame: frames.send(np.pad(frame, padding, "edge").tobytes())
+    try:  # The writer does not say whether ffmpeg succeeded.
+        with contextlib.closing(_ffmpeg().read_frames(str(path.absolute()))) as written:
+            next(written)
+    except OSError as error:
+        raise InputError("ffmpeg could not finish the video; is the disk full?") from error
+
+
+@contextlib.contextmanager
+def _gif(path: Path, size: tuple[int, ...], fps: float) -> _Writer:
+    """Write a small GIF that plays in real time, by shrinking frames and skipping some."""
+    shrink, stride, seen = math.ceil(max(size) / _GIF_SIDE), math.ceil(fps / _GIF_FPS), 0
+    width, height = (math.ceil(side / shrink) for side in size)
+    packed: list[bytes] = []
+
+    def add(frame: np.ndarray) -> None:
+        nonlocal seen, stride
+        if seen % stride == 0:
+            packed.append(zlib.compress(Image.fromarray(frame).reduce(shrink).tobytes(), 1))
+        seen += 1
+        if len(packed) > _GIF_FRAMES:
+            del packed[1::2]
+            stride *= 2
+
+    def stacked(frames: list[bytes]) -> Image.Image:
+        pixels = b"".join(map(zlib.decompress, frames))
+        return Image.frombytes("RGB", (width, height * len(frames)), pixels)
+
+    yield add
+    # With one palette and no dither, a frame stores only the pixels that changed.
+    sample = stacked(packed[:: math.ceil(len(packed) / _PALETTE_FRAMES)] + packed[-1:])
+    palette = sample.quantize(_GIF_COLORS, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (
+        stacked([f]).quantize(palette=palette, dither=Image.Dither.NONE) for f in packed
+    )
+    # A GIF counts hundredths of a second, so each frame makes up for the rounding before it.
+    ends = np.rint(np.arange(len(packed) + 1) * 100 * stride / fps).astype(int)
+    durations = (10 * np.diff(ends)).tolist()
+    first.save(
+        path,
+        save_all=True,
+        append_images=rest,
+        duration=durations if rest else durations[0],
+        loop=0,
+        optimize=True,
+    )
 
 
 class Recorder:
@@ -89,21 +130,22 @@ class Recorder:
     def __init__(self, path: StrPath) -> None:
         self._path = check_output("record", path, (".npz",))
         self._steps: list[Experience] = []
-        self._counted: list[np.ndarray] = []
+        self._copies: list[np.ndarray] = []
 
     def watch(self, env: Any, step: Experience, counted: np.ndarray) -> None:
-        """Keep ``step``, of which the rows in ``counted`` will be written."""
-        self._steps.append(step)
-        self._counted.append(counted)
+        """Keep the rows of ``step`` that are ``counted``."""
+        self._steps.append(map_nest(lambda part: part[counted], step))
+        self._copies.append(np.flatnonzero(counted))
 
     def __enter__(self) -> "Recorder":
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if error is None:
-            counted = np.stack(self._counted, axis=1)
-            rows = map_nest(lambda *parts: np.stack(parts, axis=1)[counted], *self._steps)
-            rows.last[np.cumsum(counted.sum(1))[counted.any(1)] - 1] = (
-                True  # Episodes that were cut.
-            )
-            save_dataset(self._path, rows)
+        if error is not None:
+            return
+        copies = np.concatenate(self._copies)
+        order = np.argsort(copies, kind="stable")
+        rows = map_nest(lambda *parts: np.concatenate(parts)[order], *self._steps)
+        # A copy's last row ends an episode, even one that was cut for being too long.
+        rows.last[np.diff(copies[order], append=-1) != 0] = True
+        save_dataset(self._path, rows)
