@@ -9,6 +9,7 @@ from parl_algos.ops.returns import (
     generalized_advantage_estimation,
     one_step_discounted_return,
 )
+from parl_algos.ops.scatter import scatter_rows
 
 __all__ = [
     "Categorical",
@@ -19,4 +20,5 @@ __all__ = [
     "mean_squared_error",
     "one_step_discounted_return",
     "policy_distribution",
+    "scatter_rows",
 ]
