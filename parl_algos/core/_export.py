@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import paddle
 
@@ -25,11 +26,14 @@ Inputs = Mapping[str, tuple[Sequence[int | None], str]]
 """Each input's shape, with None for a free axis, and its dtype, by name."""
 
 _SUFFIXES = (".json", ".pdmodel", ".pdiparams")  # Paddle 2 calls its graph .pdmodel.
+_PYTHON, _PADDLE_2 = sys.version_info[:2], paddle.__version__.startswith("2.")
+_Traced = paddle.static.Variable if _PADDLE_2 else paddle.pir.Value
 # The default optimize_tool installs packages by itself.
 _CONVERT = """
 import paddle2onnx
 paddle2onnx.export("model.json", "model.pdiparams", "model.onnx", 17, optimize_tool="None")
 """
+_COMPLAINT = r"(?:\[ERROR\](?:\[Paddle2ONNX\])?|^(?!Fatal)\w*Error:)([^\n\x1b]*)"
 
 
 def save_paddle_model(
@@ -71,8 +75,7 @@ def save_onnx_model(
         converted = graph.with_suffix(".onnx")
         if done.returncode or not converted.exists() or not converted.stat().st_size:
             log = (done.stdout + done.stderr).decode(errors="replace")
-            pattern = r"(?:\[ERROR\](?:\[Paddle2ONNX\])?|^(?!Fatal)\w*Error:)([^\n\x1b]*)"
-            reasons = re.findall(pattern, log, re.MULTILINE)
+            reasons = re.findall(_COMPLAINT, log, re.MULTILINE)
             reason = " ".join(" ".join(reasons[:3]).split()) or f"exit code {done.returncode}"
             raise InputError(
                 f"paddle2onnx cannot convert {type(model).__name__} ({reason:.300}); "
@@ -84,12 +87,12 @@ def save_onnx_model(
 
 
 def _check_converter() -> None:
-    if sys.version_info >= (3, 13) and importlib.util.find_spec("paddle2onnx") is None:
+    if _PYTHON >= (3, 13) and importlib.util.find_spec("paddle2onnx") is None:
         raise MissingPackageError(
             "ONNX export needs paddle2onnx, which does not exist for Python 3.13 and later. "
             "Export the run under Python 3.10 to 3.12, or use the paddle format."
         )
-    if paddle.__version__.startswith("2."):
+    if _PADDLE_2:
         raise MissingPackageError(
             f"ONNX export needs Paddle 3, got {paddle.__version__}. Export the run where "
             "paddlepaddle is installed, or use the paddle format."
@@ -114,7 +117,7 @@ def _trace(
     specs = [
         paddle.static.InputSpec(list(shape), dtype, name) for name, (shape, dtype) in inputs.items()
     ]
-    with _eval_mode(model), _silenced():
+    with _eval_mode(model), _silenced(), _plain_attributes():
         try:
             # Running the code as it is takes a moment, and needs no source file.
             with _free_axes_as_tensors():
@@ -162,14 +165,15 @@ def _save(layer: paddle.nn.Layer, specs: list[Any], folder: Path) -> None:
     for i, tensor in enumerate(used[0] if used and isinstance(used[0], list) else used):
         if tensor.name not in known:
             layer.register_buffer(f"constant_{i}", tensor, persistable=False)
-    paddle.jit.save(layer, str(folder / "model"))
+    try:
+        paddle.jit.save(layer, str(folder / "model"))
+    except ValueError:  # Pruning refuses an input that the network does not read.
+        paddle.jit.save(layer, str(folder / "model"), skip_prune_program=True)
 
 
-@contextlib.contextmanager
-def _free_axes_as_tensors() -> Iterator[None]:
+def _free_axes_as_tensors() -> contextlib.AbstractContextManager[Any]:
     """Give the user's code a tensor for ``x.shape[0]``. A trace would freeze Paddle's -1 there."""
-    kind = paddle.static.Variable if paddle.__version__.startswith("2.") else paddle.pir.Value
-    original = vars(kind)["shape"]
+    original = vars(_Traced)["shape"]
 
     def shape(tensor: Any) -> Any:
         sizes = original.__get__(tensor)
@@ -178,11 +182,20 @@ def _free_axes_as_tensors() -> Iterator[None]:
             return sizes
         return [paddle.shape(tensor)[i] if size < 0 else size for i, size in enumerate(sizes)]
 
-    kind.shape = property(shape, original.fset)
-    try:
-        yield
-    finally:
-        kind.shape = original
+    return mock.patch.object(_Traced, "shape", property(shape, original.fset))
+
+
+def _plain_attributes() -> contextlib.AbstractContextManager[Any]:
+    """Let ``self.x = tensor`` mean what it says. Paddle would go on reading the old ``self.x``."""
+    original = paddle.nn.Layer.__setattr__
+
+    def assign(layer: paddle.nn.Layer, name: str, value: Any) -> None:
+        if isinstance(value, _Traced):
+            vars(layer)[name] = value
+        else:
+            original(layer, name, value)
+
+    return mock.patch.object(paddle.nn.Layer, "__setattr__", assign)
 
 
 @contextlib.contextmanager
