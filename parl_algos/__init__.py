@@ -5,24 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parl_algos._tuning import tune_process
+    from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
     from parl_algos.run import evaluate, load, train
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "Algorithm", "Model", "evaluate", "load", "train", "tune_process"]
+__all__ = [
+    "Agent",
+    "Algorithm",
+    "Model",
+    "connect",
+    "evaluate",
+    "load",
+    "remote_class",
+    "train",
+    "tune_process",
+]
 
 # Names load on first use, so that environment processes and --help never wait for Paddle.
 _HOMES = {
     "Agent": "core",
     "Algorithm": "core",
     "Model": "core",
+    "connect": "cluster",
     "evaluate": "run",
     "load": "run",
+    "remote_class": "cluster",
     "train": "run",
     "tune_process": "_tuning",
 }
 _PACKAGES = (
-    *("agents", "algorithms", "collect", "compat", "core", "data", "env"),
+    *("agents", "algorithms", "cluster", "collect", "compat", "core", "data", "env"),
     *("errors", "memory", "models", "ops", "run", "utils"),
 )
 

@@ -24,7 +24,7 @@ _HEALTHY_SECONDS = 60.0
 
 
 class CollectorError(UserError, RuntimeError):
-    """A collector in another process keeps dying, or has nowhere to run."""
+    """A collector in another process keeps dying."""
 
 
 class Group:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
+from parl_algos.cluster._actors import RayWorker
+from parl_algos.cluster._session import joined
 from parl_algos.collect._calls import Host
 from parl_algos.collect._groups import split, stop
 from parl_algos.collect._in_step import Copies, HostedVectorEnv, InStepCollector
@@ -17,7 +19,7 @@ from parl_algos.core._device import use_device
 from parl_algos.env import make_env
 from parl_algos.env._source import Source, resolve
 from parl_algos.errors import InputError
-from parl_algos.run._build import build_agent, generator
+from parl_algos.run._build import _import, build_agent, generator
 from parl_algos.run._recipe import Recipe
 from parl_algos.run._recipes import OffPolicyRecipe
 
@@ -38,6 +40,17 @@ def share_out(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     return dataclasses.replace(recipe, num_envs=recipe.collectors)
 
 
+def check_cluster(recipe: Recipe, named: bool) -> None:
+    """Refuse a cluster without collectors, and an address that only a file gave."""
+    if recipe.cluster is not None and not recipe.collectors:
+        raise InputError("--cluster only hosts collectors; add --collectors N to a new run")
+    if recipe.cluster not in (None, "local") and not named:
+        raise InputError(
+            "the run used a cluster, and no address is contacted because a file says so. Name it "
+            f"again: --cluster {recipe.cluster}; or, for this machine alone, --cluster none"
+        )
+
+
 def build_with_collectors(
     recipe: Recipe, env: Any, env_kwargs: Any, model: Any, stack: contextlib.ExitStack
 ) -> tuple[Any, Any]:
@@ -45,6 +58,8 @@ def build_with_collectors(
     source = resolve(env)
     # An id that only this process has registered would mean nothing to another.
     env = source.factory if isinstance(source, Source) else env
+    if isinstance(model, str):
+        _import(model)  # A mistake shows at once, and a cluster is sent the model's package.
     copies = functools.partial(
         make_env, env, env_kwargs=env_kwargs, subprocesses=recipe.subprocesses, threads=1
     )
@@ -66,7 +81,10 @@ def build_with_collectors(
 
 
 def _host(recipe: Recipe, stack: contextlib.ExitStack) -> Host:
-    return ProcessWorker
+    if recipe.cluster is None:
+        return ProcessWorker
+    stack.enter_context(joined(recipe.cluster))
+    return RayWorker
 
 
 def _chunk(recipe: OffPolicyRecipe) -> int:

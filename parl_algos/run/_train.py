@@ -17,7 +17,7 @@ from parl_algos.errors import InputError, InputTypeError
 from parl_algos.files._atomic import StrPath
 from parl_algos.run._build import build_agent, check_model_named, generator, label
 from parl_algos.run._callbacks import Checkpoints, Curves, Evaluation, Progress
-from parl_algos.run._collectors import build_with_collectors, share_out
+from parl_algos.run._collectors import build_with_collectors, check_cluster, share_out
 from parl_algos.run._config import Config, read_config_file, storable
 from parl_algos.run._evaluate import play
 from parl_algos.run._folder import RunFolder
@@ -56,8 +56,8 @@ def train(
             :class:`~parl_algos.run.Run` after each update.
         init_from: A run whose latest weights and observation statistics this one starts from.
         run_dir: The run's folder; by default a fresh one under ``runs/``.
-        resume: Go on with the run in ``run_dir``. Only ``steps``, ``device``, ``threads`` and the
-            two intervals may change.
+        resume: Go on with the run in ``run_dir``. Only ``steps``, ``device``, ``threads``,
+            ``cluster`` and the two intervals may change.
         config: A JSON file of settings, such as a run's ``config.json``. ``settings`` override it.
         progress: Whether to show a bar on standard error.
         **settings: The command line's flags, such as ``steps``, ``seed`` and ``num_envs``.
@@ -72,6 +72,7 @@ def train(
     """
     settings, algo = read_settings(algo, settings), algo.lower()
     hooks = [_as_callback(callback) for callback in callbacks]
+    names_cluster = "cluster" in settings
     if config is not None:
         about, from_file = read_config_file(config, algo)
         check_model_named(about.get("model"), model, f"the run of {config}")
@@ -98,6 +99,7 @@ def train(
             run_config = Config(algo, label(env), stored, label(model), atari, start, recipe)
 
         recipe = run_config.recipe
+        check_cluster(recipe, names_cluster)
         threads = recipe.threads or default_threads()
         stack.enter_context(use_device(resolve_device(recipe.device)))
         agent, feed = _build(run_config, env, env_kwargs, model, threads, stack)
