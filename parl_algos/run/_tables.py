@@ -16,7 +16,7 @@ _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 
 def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the steps and the values of ``column``, in order of step; none if there is no file."""
-    cells = _cells(path, column) if path.exists() else []
+    delimiter, cells = _cells(path, column) if path.exists() else (",", [])
     mark, rows = _decimal_mark([value for _, _, value in cells]), []
     for line, step, value in cells:
         row = _number(step, mark), _number(value, mark)
@@ -26,7 +26,9 @@ def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
                 f"{path}, line {line}: step must be a whole number without separators, such as "
                 f"12000, got {step!r}; mend or delete that line"
             )
-        if not math.isfinite(row[1]):
+        # Where spreadsheets part cells by semicolons, a point may as well group thousands.
+        doubtful = mark is None and delimiter == ";" and re.fullmatch(_AMBIGUOUS, value)
+        if doubtful or not math.isfinite(row[1]):
             raise InputError(
                 f"{path}, line {line}: {column} must be a plain number, such as -1234.5, got "
                 f"{value!r}; mend or delete that line"
@@ -56,11 +58,11 @@ def _number(text: str, mark: str | None) -> float:
     return float(text) if re.fullmatch(_NUMBER, text) else math.nan
 
 
-def _cells(path: Path, column: str) -> list[tuple[int, str, str]]:
-    """Return each row's line, step and value."""
+def _cells(path: Path, column: str) -> tuple[str, list[tuple[int, str, str]]]:
+    """Return the delimiter, and each row's line, step and value."""
     lines = _text(path).replace("\u2212", "-").splitlines(keepends=True)
     if not any(line.strip() for line in lines):
-        return []
+        return ",", []
     start, delimiter, names = _header(path, lines, column)
     wanted, found = (names.index("step"), names.index(column)), []
     width = max(i for i, name in enumerate(names) if name) + 1
@@ -76,7 +78,7 @@ def _cells(path: Path, column: str) -> list[tuple[int, str, str]]:
                 f"{line.strip()!r:.80}; mend or delete that line"
             )
         found.append((number, row[wanted[0]], row[wanted[1]]))
-    return found
+    return delimiter, found
 
 
 def _header(path: Path, lines: list[str], column: str) -> tuple[int, str, list[str]]:

@@ -126,7 +126,7 @@ def test_bad_input(run, tmp_path):
         "\ufeffstep,episode_return\r\n10,-1.5\r\n2000,3\r\n".encode(),
         "step\tepisode_return\n10\t\u22121.5\n2000\t3".encode("utf-16"),
         b"sep=;\nMy run\n\nStep; Episode Return;\n10;-1,5;\n;;\n2000;3;\n",
-        b'episode_return,note,step\n3,"a, b",2e3\n"-1,5",caf\xe9,10.0\n',
+        b'episode_return,note,step\n3,"a, b",2e3\n"-1,5",caf\xe9,10\n',
         b"step;episode_return\n10;-1,5\n2.000;3\n",
         b'step,episode_return\n10,-1.5\n"2,000",3\n',
         b"step,episode_return,length\n10,-1.5,9\n2000,3,9\n2100,4",
@@ -161,4 +161,10 @@ def test_a_doubtful_row_is_refused_by_its_line(tmp_path, row, message):
 def test_a_table_without_its_header_is_refused(tmp_path):
     (tmp_path / "metrics.csv").write_text("10,1,2,9\n")
     with pytest.raises(InputError, match="needs a header"):
+        read_curve(tmp_path / "metrics.csv", "episode_return")
+
+
+def test_a_point_that_may_group_thousands_is_refused_among_semicolons(tmp_path):
+    (tmp_path / "metrics.csv").write_text("step;episode_return\n10;950\n20;1.250\n")
+    with pytest.raises(InputError, match=r"line 3: .* got '1\.250'"):
         read_curve(tmp_path / "metrics.csv", "episode_return")
