@@ -7,11 +7,13 @@ are new in every episode, so the weights cannot hold them: the policy must learn
 import argparse
 
 import numpy as np
-import paddle
 
 from parl_algos import Agent, Model
 from parl_algos.algorithms import PolicyGradient
 from parl_algos.models import MLP, ContentMemory
+
+# isort: split
+import paddle  # After parl_algos, which loads it without its warnings.
 
 CUES, ANSWERS, PAIRS, DIM = 8, 4, 4, 32
 
