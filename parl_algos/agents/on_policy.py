@@ -10,6 +10,7 @@ from paddle import Tensor
 from parl_algos._checks import check_count, check_number
 from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
+from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience
 from parl_algos.data._nest import map_nest, take_rows
 from parl_algos.ops import gae
@@ -66,13 +67,15 @@ class OnPolicyAgent(StochasticAgent):
         self._keeps_graph = size >= _LARGE_OBSERVATION or self.state_size > 0
         self._steps: list[Experience] = []
         self._outputs: list[Any] = []
+        self._notes: dict[Any, Any] = {}
 
     def act(self, obs: Any) -> np.ndarray:
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped."""
         if not self._keeps_graph:
             return super().act(obs)
         memory = [self._state_for(obs)] if self.state_size else []
-        policy, value, *memory = self.alg.model.policy_and_value(self._tensors(obs), *memory)
+        with one_backward(self._notes):
+            policy, value, *memory = self.alg.model.policy_and_value(self._tensors(obs), *memory)
         self._state = memory[0] if memory else None
         self._outputs[len(self._steps) :] = [(policy, value, self._state)]
         return self._draw(policy, self.rng)
@@ -86,7 +89,8 @@ class OnPolicyAgent(StochasticAgent):
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Learn from the rollout, and return A2C's four losses by name."""
-        steps, outputs, self._steps, self._outputs = self._steps, self._outputs, [], []
+        steps, outputs = self._steps, self._outputs
+        self._steps, self._outputs, self._notes = [], [], {}
         if not steps:
             return {}
         reward, discount, last = (
@@ -98,7 +102,8 @@ class OnPolicyAgent(StochasticAgent):
             self._state = None if self._state is None else self._state.detach()
         else:
             obs = _join([step.obs for step in steps])
-            policy, values = self.alg.model.policy_and_value(self._tensors(obs))
+            with one_backward():
+                policy, values = self.alg.model.policy_and_value(self._tensors(obs))
         estimates = values.numpy().reshape(reward.shape)
         advantages, returns = gae(
             self._tensor(self._rewards(reward) if self._rewards else reward),
@@ -141,7 +146,7 @@ class OnPolicyAgent(StochasticAgent):
     def restart(self) -> None:
         """Drop the rollout under way."""
         super().restart()
-        self._steps, self._outputs = [], []
+        self._steps, self._outputs, self._notes = [], [], {}
 
     def _next_values(
         self,

@@ -11,6 +11,7 @@ from paddle import Tensor
 from parl_algos._checks import check_count, check_number
 from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
+from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience, StepType, Trajectory
 from parl_algos.data._nest import leaves, map_nest, pack, take_rows
 from parl_algos.errors import InputError, InputTypeError
@@ -111,7 +112,8 @@ class ReinforceAgent(StochasticAgent):
             gae(reward, zeros, zeros, last, stop, self._gamma, 1.0)[1].numpy()[counts]
         )
 
-        policy, values = self._outputs(obs, first, counts)
+        with one_backward({}):
+            policy, values = self._outputs(obs, first, counts)
         advantages = returns if values is None else returns - values.detach().flatten()
         if self._normalize_returns:
             advantages = standardized(advantages)

@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from parl_algos._checks import check_number
 from parl_algos.core import Adam, Algorithm
+from parl_algos.core._one_backward import one_backward
 from parl_algos.ops import Categorical, policy_distribution
 from parl_algos.ops._tensors import as_rows
 
@@ -63,7 +64,8 @@ class A2C(Algorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        policy, values = self.model.policy_and_value(obs)
+        with one_backward():
+            policy, values = self.model.policy_and_value(obs)
         return self.learn_from_outputs(
             policy, values, actions, advantages, target_values, learning_rate, entropy_coeff
         )

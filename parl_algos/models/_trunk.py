@@ -1,5 +1,6 @@
 """The forward and backward passes of a stack of convolutions and a dense layer, on a CPU."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from paddle import Tensor
 from parl_algos.core._threads import run_jobs
 from parl_algos.models._convolutions import BlockConvolution, PatchConvolution
 from parl_algos.models._layers import weight_gradients
-from parl_algos.ops._paddle_private import affine, relu_, relu_gradient
+from parl_algos.ops._paddle_private import affine, relu, relu_gradient
 
 # Images go through in groups that fit the cache, one group to a core. The size is fixed, so that
 # sums are taken in the same order with any number of threads.
@@ -34,9 +35,9 @@ class _Group:
         self._plan, self.size = _plan(images.shape, kernels), len(images)
         self._values = [self._plan[0].blocks(images)]
         for convolution, (weight, bias) in zip(self._plan, layers, strict=False):
-            self._values.append(relu_(convolution.forward(self._values[-1], weight, bias)))
+            self._values.append(relu(convolution.forward(self._values[-1], weight, bias)))
         self.flat = self._values[-1].reshape([self.size, -1])
-        self.features = relu_(affine(self.flat, *layers[-1]))
+        self.features = relu(affine(self.flat, *layers[-1]))
 
     def backward(self, gradient: Tensor, layers: list[list[Tensor]]) -> list[Tensor]:
         """Return the convolutions' gradients, from that of ``flat``."""
@@ -50,69 +51,62 @@ class _Group:
         return found
 
 
-class Trunk:
-    """Runs a network's forward passes, and gives all that share a loss one backward pass.
+# The calls that a backward pass has reached, each with its gradient.
+_Reached = collections.deque[tuple[list[_Group], Tensor]]
 
-    A rollout calls the network once for each step. A backward pass for each call would write and
-    add up the dense layer's large gradient every time. So a call's autograd node only hands its
-    gradient to one shared node, which stands between the calls and the weights, and runs last.
+
+def run_trunk(
+    images: np.ndarray,
+    kernels: _Kernels,
+    parameters: Sequence[Tensor],
+    notes: dict[Any, Any] | None,
+) -> Tensor:
+    """Return the features of ``[B, C, H, W]``, given each layer's weight and bias in turn.
+
+    A rollout calls this once for each step. A backward pass for each call would write and add up
+    the dense layer's large gradient every time. So a call's autograd node only hands its gradient
+    to a node that stands between it and the weights, and that calls with the same ``notes`` share.
+    Without notes, the result has no gradient.
     """
-
-    def __init__(self, kernels: _Kernels) -> None:
-        self._kernels = kernels
-        self._shared: tuple[list[Any], _Pending, Tensor] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Trunk, (self._kernels,)  # A copy of the network must not share the node.
-
-    def __call__(self, images: np.ndarray, parameters: Sequence[Tensor]) -> Tensor:
-        """Return the features of ``[B, C, H, W]``, given each layer's weight and bias in turn."""
-        layers = _matrices(parameters)
-        groups = run_jobs(
-            [
-                functools.partial(_Group, images[start : start + _GROUP], self._kernels, layers)
-                for start in range(0, len(images), _GROUP)
-            ]
-        )
-        if not paddle.is_grad_enabled() or all(p.stop_gradient for p in parameters):
-            return _features(groups)
-        key = [(id(p), p.stop_gradient) for p in parameters]
-        if self._shared is None or self._shared[0] != key or self._shared[1].used:
-            pending = _Pending()
-            self._shared = key, pending, _Weights.apply(pending, *parameters)
-        return _Call.apply(self._shared[1], groups, self._shared[2])
-
-
-class _Pending:
-    """The calls that the current backward pass has reached, and their gradients."""
-
-    def __init__(self) -> None:
-        self.calls: list[tuple[list[_Group], Tensor]] = []
-        self.used = False
+    layers = _matrices(parameters)
+    groups = run_jobs(
+        [
+            functools.partial(_Group, images[start : start + _GROUP], kernels, layers)
+            for start in range(0, len(images), _GROUP)
+        ]
+    )
+    if notes is None:
+        return _features(groups)
+    key = tuple(map(id, parameters))
+    if key not in notes:
+        reached: _Reached = collections.deque()
+        notes[key] = reached, _Weights.apply(reached, *parameters)
+    return _Call.apply(groups, *notes[key])
 
 
 class _Call(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, pending: _Pending, groups: list[_Group], link: Tensor) -> Tensor:
-        ctx.pending, ctx.groups, ctx.zero = pending, groups, link.detach()
+    def forward(ctx: Any, groups: list[_Group], reached: _Reached, link: Tensor) -> Tensor:
+        ctx.reached, ctx.groups, ctx.zero = reached, groups, link.detach()
         return _features(groups)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        ctx.pending.calls.append((ctx.groups, gradient))
+        ctx.reached.append((ctx.groups, gradient))
         return ctx.zero.clone()
 
 
 class _Weights(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, pending: _Pending, *parameters: Tensor) -> Tensor:
-        ctx.pending, ctx.parameters = pending, parameters
+    def forward(ctx: Any, reached: _Reached, *parameters: Tensor) -> Tensor:
+        ctx.reached, ctx.parameters = reached, parameters
         ctx.wanted = [not parameter.stop_gradient for parameter in parameters]
         return paddle.zeros_like(parameters[-1])
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        calls, ctx.pending.calls, ctx.pending.used = ctx.pending.calls, [], True
+        calls = list(ctx.reached)
+        ctx.reached.clear()
         groups = [group for call, _ in calls for group in call]
         gradient = relu_gradient(_features(groups), paddle.concat([each for _, each in calls]))
         found = _backward(groups, gradient, _matrices(ctx.parameters))

@@ -9,12 +9,14 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
+from parl_algos.core._one_backward import backward_notes
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, orthogonal, runs_tuned
-from parl_algos.models._trunk import Trunk
+from parl_algos.models._trunk import run_trunk
 from parl_algos.ops._paddle_private import weights_and_biases
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
+_KERNELS = tuple(layer[1:] for layer in _CONVOLUTIONS)
 _FEATURES = 512
 _SMALLEST_SIDE = 36
 
@@ -22,9 +24,9 @@ _SMALLEST_SIDE = 36
 class NatureCNN(paddle.nn.Layer):
     """Three convolutions (32, 64 and 64 channels) and a dense layer of 512, each with a ReLU.
 
-    Kernels are stored as ``[height, width, inputs, outputs]``. A CPU gathers patches and
-    multiplies matrices; a GPU or an export uses Paddle's convolution on the same weights, as does
-    an input that needs a gradient itself.
+    Kernels are stored as ``[height, width, inputs, outputs]``. On a CPU, passes without gradients
+    and those of the ready agents and of ``A2C.learn`` are matrix products. Any other pass, a GPU
+    and an export use Paddle's convolution on the same weights, so all of autograd works.
 
     Args:
         shape: One image's ``(channels, height, width)``; both sides at least 36.
@@ -50,7 +52,6 @@ class NatureCNN(paddle.nn.Layer):
             self.convolutions.append(_Convolution(rng, [kernel, kernel, channels, outputs], stride))
             channels = outputs
             height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        self._trunk = Trunk(tuple(layer[1:] for layer in _CONVOLUTIONS))
         self.dense = linear(rng, height * width * channels, _FEATURES, math.sqrt(2))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -69,7 +70,10 @@ class NatureCNN(paddle.nn.Layer):
                 self.dense.weight,
                 self.dense.bias,
             ]
-            return self._trunk(images.numpy(), parameters)
+            if not paddle.is_grad_enabled() or all(p.stop_gradient for p in parameters):
+                return run_trunk(images.numpy(), _KERNELS, parameters, None)
+            if (notes := backward_notes()) is not None:
+                return run_trunk(images.numpy(), _KERNELS, parameters, notes)
         x = images.astype("float32") / 255.0
         for layer in self.convolutions:
             x = functional.relu(layer(x))

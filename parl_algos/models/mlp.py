@@ -1,4 +1,4 @@
-"""A stack of dense layers whose backward pass is one autograd node."""
+"""A stack of dense layers that avoids Paddle's slow gradient of a bias."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,10 @@ from paddle.nn import functional
 
 from parl_algos._checks import check_count
 from parl_algos.errors import InputError
-from parl_algos.models._layers import linear, runs_tuned, weight_gradients
-from parl_algos.ops._paddle_private import affine, relu_, relu_gradient, weights_and_biases
+from parl_algos.models._layers import linear, runs_tuned
+from parl_algos.ops._paddle_private import affine, affine_for_training, relu, weights_and_biases
 
-# Each activation: its plain form, its in-place form, and its gradient given its output.
-_ACTIVATIONS = {
-    "relu": (functional.relu, relu_, relu_gradient),
-    "tanh": (paddle.tanh, paddle.tanh_, lambda out, gradient: gradient - gradient * out * out),
-}
+_ACTIVATIONS = {"relu": relu, "tanh": paddle.tanh}
 
 
 class MLP(paddle.nn.Layer):
@@ -69,45 +65,10 @@ class MLP(paddle.nn.Layer):
         shape = x.shape
         if shape[-1] not in (self._width, -1):
             raise InputError(f"x must have shape [..., {self._width}], got {list(shape)}")
-        if len(shape) != 2 or not runs_tuned(x):
-            *hidden, last = self.layers
-            for layer in hidden:
-                x = _ACTIVATIONS[self._activation][0](layer(x))
-            return last(x)
-        parameters = weights_and_biases(self.layers)
-        if paddle.is_grad_enabled() and not all(t.stop_gradient for t in (x, *parameters)):
-            return _Stack.apply(self._activation, x, *parameters)
-        return _activations(self._activation, x, parameters)[-1]
-
-
-def _activations(activation: str, x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Return each layer's input, then the output."""
-    activate, values = _ACTIVATIONS[activation][1], [x]
-    for i in range(0, len(parameters), 2):
-        x = affine(activate(x) if i else x, parameters[i], parameters[i + 1])
-        values.append(x)
-    return values
-
-
-class _Stack(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Tensor) -> Tensor:
-        *ctx.inputs, output = _activations(activation, x, parameters)
-        ctx.inputs[0] = x.detach()
-        ctx.slope, ctx.weights = _ACTIVATIONS[activation][2], parameters[::2]
-        ctx.wanted = [not tensor.stop_gradient for tensor in (x, *parameters)]
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.wanted
-        found: list[Tensor | None] = [None] * len(wanted)
-        for i in reversed(range(len(ctx.weights))):
-            if wanted[2 * i + 1] or wanted[2 * i + 2]:
-                found[2 * i + 1 : 2 * i + 3] = weight_gradients(ctx.inputs[i], gradient)
-            if i or wanted[0]:
-                gradient = paddle.matmul(gradient, ctx.weights[i], False, True)
-            if i:
-                gradient = ctx.slope(ctx.inputs[i], gradient)
-        found[0] = gradient
-        return tuple(tensor if keep else None for tensor, keep in zip(found, wanted, strict=True))
+        activate, parameters = _ACTIVATIONS[self._activation], weights_and_biases(self.layers)
+        dense = functional.linear
+        if len(shape) == 2 and runs_tuned(x):
+            dense = affine_for_training if paddle.is_grad_enabled() else affine
+        for i in range(0, len(parameters), 2):
+            x = dense(activate(x) if i else x, parameters[i], parameters[i + 1])
+        return x

@@ -30,21 +30,33 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return paddle.matmul(x, weight) + bias
 
 
-def relu_(x: Tensor) -> Tensor:
-    """Apply ReLU in place."""
-    return paddle._C_ops.relu_(x) if ENABLED else paddle.nn.functional.relu_(x)
+def affine_for_training(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """As ``affine``, with the bias spread by a product, so that its gradient is one too."""
+    if not ENABLED:
+        return paddle.nn.functional.linear(x, weight, bias)
+    if bias.stop_gradient or weight.stop_gradient:  # addmm's backward pass crashes on these.
+        return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
+    row = paddle._C_ops.reshape(bias, [1, -1])
+    return affine(x, weight, paddle._C_ops.matmul(_ones((len(x), 1), x.dtype), row, False, False))
+
+
+def relu(x: Tensor) -> Tensor:
+    """Apply ReLU to a tensor that nothing else holds, in place where that is possible."""
+    if ENABLED and paddle.in_dynamic_mode():
+        return paddle._C_ops.relu_(x)
+    return paddle.nn.functional.relu(x)
 
 
 def column_sums(x: Tensor) -> Tensor:
     """Sum a matrix over its rows. Paddle's ``sum`` is a hundred times slower than this product."""
     if ENABLED:
-        return paddle._C_ops.matmul(_ones(x.shape[0], x.dtype), x, False, False)
+        return paddle._C_ops.matmul(_ones((x.shape[0],), x.dtype), x, False, False)
     return paddle.matmul(paddle.ones_like(x[:, 0]), x)
 
 
 @functools.lru_cache(maxsize=64)
-def _ones(size: int, dtype: Any) -> Tensor:
-    return paddle._C_ops.full([size], 1.0, dtype, paddle.CPUPlace())
+def _ones(shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return paddle._C_ops.full(list(shape), 1.0, dtype, paddle.CPUPlace())
 
 
 def move_toward(targets: list[Tensor], sources: list[Tensor], share: float) -> None:

@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
 
-from parl_algos.ops import _paddle_private
+from parl_algos.core._one_backward import one_backward
 from parl_algos.core._threads import use_threads
 from parl_algos.errors import InputError
 from parl_algos.models import MLP, NatureCNN
+from parl_algos.ops import _paddle_private
 
 
 @pytest.fixture(params=[True, False], ids=["private", "public"])
@@ -23,7 +24,8 @@ def close(actual, expected):
 
 def outputs_and_gradients(layer, x, weights):
     layer.clear_gradients(False)
-    output = layer(x)
+    with one_backward():
+        output = layer(x)
     (output * paddle.to_tensor(weights)).sum().backward()
     return output.numpy(), [None if p.grad is None else p.grad.numpy() for p in layer.parameters()]
 
@@ -103,22 +105,25 @@ def test_a_frozen_convolution_gets_no_gradient():
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("sizes", [(5, 3), (7, 32, 16, 1)])
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [(), ("weight",), ("bias",), ("weight", "bias")])
 def test_mlp_gives_the_outputs_and_gradients_of_plain_layers(activation, sizes, frozen, either_api):
     rng = np.random.default_rng(0)
     tuned, layers = MLP(sizes, activation, seed=1), []
     for source in tuned.layers:
-        layers += [nn.Linear(*source.weight.shape), {"relu": nn.ReLU, "tanh": nn.Tanh}[activation]()]
+        layers += [
+            nn.Linear(*source.weight.shape),
+            {"relu": nn.ReLU, "tanh": nn.Tanh}[activation](),
+        ]
         layers[-2].set_state_dict(source.state_dict())
     x, weights = (rng.normal(size=(9, n)).astype("float32") for n in (sizes[0], sizes[-1]))
     results = []
     for layer in (tuned, nn.Sequential(*layers[:-1])):
-        for parameter in layer.parameters():
-            parameter.stop_gradient = frozen
+        for name, parameter in layer.named_parameters():
+            parameter.stop_gradient = name.endswith(frozen)
         tensor = paddle.to_tensor(x, stop_gradient=False)
         output, gradients = outputs_and_gradients(layer, tensor, weights)
-        assert all((gradient is None) == frozen for gradient in gradients)
-        results.append([output, tensor.grad.numpy(), *([] if frozen else gradients)])
+        assert [g is None for g in gradients] == [p.stop_gradient for p in layer.parameters()]
+        results.append([output, tensor.grad.numpy(), *(g for g in gradients if g is not None)])
     for ours, theirs in zip(*results, strict=True):
         close(ours, theirs)
 
@@ -141,3 +146,31 @@ def test_wrong_shapes_are_named():
         NatureCNN((1, 36, 36))(paddle.zeros([1, 36, 36, 1]))
     with pytest.raises(InputError, match="at least 36"):
         NatureCNN((4, 20, 20))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_several_calls_add_up_in_one_backward_pass_or_in_several(together):
+    rng = np.random.default_rng(0)
+    tuned = with_random_biases(NatureCNN((1, 36, 36), seed=1), rng)
+    plain = PlainCNN(tuned, 1)
+    batches = [paddle.to_tensor(rng.integers(0, 256, (n, 1, 36, 36), "uint8")) for n in (3, 9, 2)]
+    for layer in (tuned, plain):
+        # The third call's graph is never used, and must add nothing.
+        with one_backward({} if together else None):
+            first, second, _ = (layer(x).square().sum() for x in batches)
+        for loss in [first + 2 * second] if together else [first, 2 * second]:
+            loss.backward()
+    for ours, theirs in zip(tuned.parameters(), plain.parameters(), strict=True):
+        expected = theirs.grad.numpy()
+        close(ours.grad.numpy(), expected.transpose(2, 3, 1, 0) if expected.ndim == 4 else expected)
+
+
+@pytest.mark.parametrize("build", [lambda: MLP((36, 5, 1)), lambda: NatureCNN((1, 36, 36))])
+def test_a_users_own_autograd_calls_work(build):
+    layer = build()
+    x = paddle.rand([2, 36] if isinstance(layer, MLP) else [2, 1, 36, 36])
+    loss, bias = layer(x).sum(), layer.parameters()[-1]
+    once = paddle.grad(loss, bias, retain_graph=True)[0].numpy()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    close(bias.grad.numpy(), 2 * once)
