@@ -1,0 +1,193 @@
+import numpy as np
+import paddle
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+from parl_algos.agents import OnPolicyAgent, ReinforceAgent
+from parl_algos.agents._normalize import standardized
+from parl_algos.algorithms import A2C, PolicyGradient
+from parl_algos.collect import Collector
+from parl_algos.data import Experience, Trajectory
+from parl_algos.env import make_env
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.models import ActorCritic, RecurrentActorCritic
+from tests.tasks import Counter, Nested
+
+SPACES = Counter.observation_space, spaces.Discrete(2)
+
+
+class Known(paddle.nn.Layer):
+    """A uniform policy, and a value of ten times the step in the episode."""
+
+    def __init__(self):
+        super().__init__()
+        self.logits = self.create_parameter(
+            [2], default_initializer=paddle.nn.initializer.Constant(0)
+        )
+
+    def policy(self, obs):
+        return obs * 0 + self.logits
+
+    def value(self, obs):
+        return 10 * obs[:, 1] + 0 * self.logits[0]
+
+    def policy_and_value(self, obs):
+        return self.policy(obs), self.value(obs)
+
+    def forward(self, obs):
+        return paddle.nn.functional.softmax(self.policy(obs))
+
+
+class Counting(Known):
+    """Recurrent: its state counts the steps since it was zero, and its value is ten times that."""
+
+    state_size = 1
+
+    def policy_and_value(self, obs, state):
+        return self.policy(obs), 10 * state[:, 0] + 0 * self.logits[0], state + 1
+
+
+def spy(algorithm):
+    calls, learn = [], algorithm.learn_from_outputs
+
+    def record(*arguments):
+        calls.append([x.numpy() if isinstance(x, paddle.Tensor) else x for x in arguments])
+        return learn(*arguments)
+
+    algorithm.learn_from_outputs = record
+    return calls
+
+
+@pytest.mark.parametrize("model", [Known, Counting])
+@pytest.mark.parametrize(
+    ("truncate", "returns"), [(True, [6.5, 11, 6.5, 11, 6]), (False, [1.5, 1, 1.5, 1, 6])]
+)
+def test_a_time_limit_bootstraps_from_the_final_observation(model, truncate, returns):
+    agent = OnPolicyAgent(A2C(model()), *SPACES, rollout_steps=5, gamma=0.5)
+    calls = spy(agent.alg)
+    collector = Collector(make_env(lambda: Counter([2], truncate)), agent)
+    collector.advance(0)
+    collector.advance(0)
+    assert_allclose(calls[0][4], returns)
+    assert_allclose(calls[0][3], np.subtract(returns, [0, 10, 0, 10, 0]))
+    assert_allclose(calls[1][1], [10, 0, 10, 0, 10])  # A recurrent state outlives the rollout.
+
+
+def test_each_copy_keeps_its_own_recurrent_state():
+    lengths = iter([[2], [3]])
+    agent = OnPolicyAgent(A2C(Counting()), *SPACES, rollout_steps=4)
+    calls = spy(agent.alg)
+    Collector(make_env(lambda: Counter(next(lengths)), 2), agent).advance(0)
+    assert calls[0][1].reshape(4, 2).T.tolist() == [[0, 10, 0, 10], [0, 10, 20, 0]]
+
+
+@pytest.mark.parametrize("env", ["pong", Nested])
+def test_reusing_the_acting_passes_gives_the_plain_update(env):
+    weights = []
+    for keeps_graph in (True, False):
+        with make_env(env, 3, seed=0) as vector:
+            both = vector.single_observation_space, vector.single_action_space
+            algorithm = A2C(ActorCritic(*both, seed=0), adam_epsilon=1e-3)
+            agent = OnPolicyAgent(algorithm, *both, rollout_steps=4, normalize_obs=True, seed=0)
+            agent._keeps_graph = keeps_graph
+            collector = Collector(vector, agent)
+            for _ in range(3):
+                collector.advance(0)
+        weights.append(agent.get_weights())
+    start = ActorCritic(*both, seed=0).get_weights()
+    for name in start:
+        assert np.abs(weights[1][name] - start[name]).max() > 1e-4
+        assert_allclose(weights[0][name], weights[1][name], atol=2e-5, err_msg=name)
+
+
+def test_the_learning_rate_decays_with_progress():
+    agent = OnPolicyAgent(A2C(Known()), *SPACES, lr=0.5, lr_decay=True)
+    calls = spy(agent.alg)
+    Collector(make_env(Counter), agent).advance(0.75)
+    assert calls[0][5] == 0.125
+
+
+def test_one_advantage_normalises_to_zero():
+    assert standardized(paddle.to_tensor([3.0])).tolist() == [0]
+    assert_allclose(standardized(np.array([1.0, 3.0])), [-1, 1])
+
+
+def test_actions_are_clipped_only_on_their_way_into_the_environment():
+    box = spaces.Box(0, 10, (1,))
+    agent = OnPolicyAgent(
+        A2C(ActorCritic(SPACES[0], box)), SPACES[0], box, rollout_steps=60, seed=0
+    )
+    calls, env = spy(agent.alg), Counter(action_space=box)
+    Collector(make_env(lambda: env), agent).advance(0)
+    assert np.abs(calls[0][2]).max() > 1
+    assert_allclose(env.actions, np.clip(5 + 5 * calls[0][2], 0, 10), atol=1e-6)
+
+
+def test_samples_follow_the_policy_and_the_spaces_start():
+    model = Known()
+    model.logits.set_value(np.float32([-1, 0]))
+    agent = OnPolicyAgent(A2C(model), SPACES[0], spaces.Discrete(2, start=5), seed=0)
+    assert agent.predict([0, 0]) == 6
+    assert np.mean(agent.sample(np.zeros((20_000, 2)))) == pytest.approx(5.731, abs=0.01)
+
+
+def test_predict_checks_its_input():
+    agent = OnPolicyAgent(A2C(Known()), *SPACES)
+    with pytest.raises(InputError, match=r"obs must have shape \(2,\).*got \(3,\)"):
+        agent.predict([1, 2, 3])
+    with pytest.raises(InputError, match="finite"):
+        agent.predict([1, np.nan])
+    with pytest.raises(InputTypeError, match="numbers"):
+        agent.predict(["a", "b"])
+    with pytest.raises(InputError, match="not recurrent"):
+        agent.predict([1, 2], np.zeros(2))
+    with pytest.raises(InputError, match=r"shape \[B, 3\]"):
+        OnPolicyAgent(A2C(Known()), SPACES[0], spaces.Discrete(3)).sample([0, 0])
+
+
+def test_a_recurrent_state_goes_in_and_out_of_predict():
+    agent = OnPolicyAgent(A2C(RecurrentActorCritic(*SPACES, lstm_size=3, seed=0)), *SPACES)
+    obs = np.float32([[1, 2], [3, 0]])
+    _, first = agent.predict(obs[1])
+    _, second = agent.predict(obs[1], first)
+    actions, states = agent.predict(obs[[1, 1]], np.stack([np.zeros(6), first]))
+    assert actions.shape == (2,)
+    assert_allclose(states, [first, second], atol=1e-6)
+    assert not np.allclose(first, second)
+    with pytest.raises(InputError, match=r"shape \(2, 6\), got \(6,\)"):
+        agent.predict(obs, first)
+
+
+def reinforce(model, **options):
+    agent = ReinforceAgent(
+        PolicyGradient(model), *SPACES, gamma=0.5, normalize_returns=False, **options
+    )
+    return agent, spy(agent.alg)
+
+
+def test_reinforce_learns_from_whole_episodes_only():
+    agent, calls = reinforce(Known(), episodes_per_update=2, baseline=True)
+    collector = Collector(make_env(lambda: Counter([3, 1])), agent)
+    assert [bool(collector.advance(0)[1]) for _ in range(5)] == [False, False, False, True, False]
+    # Time first: both episodes' first steps, then the rest of the longer one.
+    assert_allclose(calls[0][4], [1.75, 1, 1.5, 1])
+    assert_allclose(calls[0][2], [1.75, 1, 1.5 - 10, 1 - 20])
+
+
+def test_reinforce_windows_reset_the_state_and_skip_unfinished_episodes():
+    types = np.array([[1, 1, 2, 0, 1, 2, 0, 1, 1]])
+    reward, obs = np.float32([[1, 2, 99, 4, 8, 99, 5, 5]]), np.zeros((1, 8, 2), "float32")
+    window = Trajectory(
+        types[:, :-1], obs, np.zeros((1, 8), int), (), types[:, 1:], reward, reward * 0 + 1
+    )
+    agent, calls = reinforce(Counting(), baseline=True)
+    loss = agent.learn(window)["loss"]
+    assert calls[0][3].tolist() == [0, 10, 0, 10]
+    assert calls[0][4].tolist() == [2, 2, 8, 8]
+    assert_allclose(loss, 0.5 * (4 + 64 + 64 + 4) / 4, rtol=1e-6)  # The advantages cancel.
+
+    never = np.zeros((1, 8), bool)
+    assert agent.learn(Experience(obs, window.action, reward, reward, obs, never)) == {}
+    with pytest.raises(InputError, match=r"\[B, T\]"):
+        agent.learn(Experience(obs[0], window.action[0], reward[0], reward[0], obs[0], never[0]))

@@ -1,0 +1,79 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import parl_algos
+from parl_algos.agents import OnPolicyAgent
+from parl_algos.algorithms import A2C
+from parl_algos.env import make_env
+from parl_algos.errors import InputError
+from parl_algos.models import ActorCritic
+from parl_algos.run import _evaluate
+from tests.tasks import Counter, assert_same_state
+
+
+class Plain:
+    """An agent in PARL's style: one observation in, one action out."""
+
+    def __init__(self):
+        self.used = set()
+
+    def predict(self, obs):
+        self.used.add(("predict", obs.shape))
+        return 0
+
+    def sample(self, obs):
+        self.used.add(("sample", obs.shape))
+        return np.array([0])
+
+
+def ready(env):
+    with make_env(env) as vector:
+        both = vector.single_observation_space, vector.single_action_space
+    return OnPolicyAgent(A2C(ActorCritic(*both, seed=0)), *both, seed=0)
+
+
+def test_short_episodes_do_not_bias_the_mean():
+    lengths = itertools.cycle([1, 9])
+    scores = parl_algos.evaluate(Plain(), make_env(lambda: Counter([next(lengths)]), 2), episodes=4)
+    assert scores == {
+        "mean_return": 5,
+        "std_return": 4,
+        "returns": [1, 1, 9, 9],
+        "lengths": [1, 1, 9, 9],
+    }
+
+
+@pytest.mark.parametrize("episodes", [1, 17, 33])
+def test_exactly_so_many_episodes_count(episodes):
+    assert parl_algos.evaluate(Plain(), Counter, episodes)["returns"] == [3] * episodes
+
+
+def test_atari_samples_by_default_and_others_do_not():
+    agent = Plain()
+    parl_algos.evaluate(agent, "CartPole-v1", 1)
+    scores = parl_algos.evaluate(agent, "pong", 1, env_kwargs={"max_episode_steps": 30})
+    assert agent.used == {("predict", (4,)), ("sample", (4, 84, 84))}
+    assert scores["lengths"][0] <= 30
+
+
+def test_the_seed_decides_and_the_agent_is_not_disturbed():
+    agent = ready("CartPole-v1")
+    before = agent.state_dict()
+    first, again, other = (
+        parl_algos.evaluate(agent, "CartPole-v1", 5, s, False) for s in (0, 0, 1)
+    )
+    assert first == again != other
+    assert_same_state(agent.state_dict(), before)
+
+
+def test_an_endless_episode_is_cut(monkeypatch, caplog):
+    monkeypatch.setattr(_evaluate, "_MOST_STEPS", 50)
+    assert parl_algos.evaluate(Plain(), lambda: Counter([10**9]), 2)["returns"] == [50, 50]
+    assert "time limit" in caplog.text
+
+
+def test_an_environment_that_does_not_fit_is_refused():
+    with pytest.raises(InputError, match="built for the observations"):
+        parl_algos.evaluate(ready("CartPole-v1"), "Pendulum-v1")
