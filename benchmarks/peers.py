@@ -1,6 +1,6 @@
 """Time Stable-Baselines3 or SBX on one piece of work. Runs in the peers' venv.
 
-Takes one JSON object (see ``Work`` and ``Contender`` in speed.py), and prints the rate.
+Takes one JSON object from speed.py, and prints the rate.
 """
 
 import json
@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 
 class AleStepper(VecEnv):
-    """ALE's threaded stepper as a VecEnv. SB3 does not ship this; it shows what the stepper gives."""
+    """ALE's threaded stepper as a VecEnv. SB3 does not ship this; it is here for fairness."""
 
     def __init__(self, copies: int) -> None:
         mode = gymnasium.vector.AutoresetMode.SAME_STEP

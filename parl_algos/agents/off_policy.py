@@ -26,7 +26,7 @@ class OffPolicyAgent(PolicyAgent):
         noise: Added to the policy's action when exploring. Without it, the algorithm's own
             ``sample`` explores.
         batch_size: The rows of one update.
-        warmup_steps: For this many steps, over all copies, actions are uniform and nothing is learned.
+        warmup_steps: For so many steps, over all copies, actions are uniform and nothing learns.
         updates_per_step: Updates for each later step; it may be a fraction.
         n_step: The rewards that a target sums before it bootstraps.
         importance_exponent: With priorities, the correction's exponent at the run's start. It
@@ -68,7 +68,7 @@ class OffPolicyAgent(PolicyAgent):
 
     @staticmethod
     def check_action_space(space: spaces.Space, algorithm: str) -> None:
-        """Raise an ``InputError`` that names a fitting algorithm, unless ``space`` is a bounded Box."""
+        """Raise an ``InputError``, naming ``algorithm``, unless ``space`` is a bounded Box."""
         if not (isinstance(space, spaces.Box) and ActionScaler(space).bounded):
             raise InputError(
                 f"{algorithm} needs continuous actions with finite bounds, but the action space is "
@@ -104,7 +104,7 @@ class OffPolicyAgent(PolicyAgent):
         self.steps += len(step.reward)
 
     def observe_dataset(self, rows: Experience) -> None:
-        """Put consecutive rows ``[N, ...]``, with actions in the environment's units, in the memory.
+        """Store consecutive rows ``[N, ...]``, whose actions are in the environment's units.
 
         Raises:
             InputError: The rows do not fit the spaces.

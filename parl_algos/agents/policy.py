@@ -1,7 +1,6 @@
 """What the ready agents share: spaces, normalisation, a generator, and acting."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ class PolicyAgent(Agent):
         algorithm: Its ``model`` gets float32 observations, and int64 for discrete ones, in the
             tuple or dict that the space has.
         observation_space: One copy's observation space.
-        action_space: ``Discrete`` or a ``Box``. The policy's [-1, 1] maps to each bounded dimension.
+        action_space: ``Discrete`` or a ``Box``. The policy's [-1, 1] maps to finite bounds.
         normalize_obs: Whether to standardise float observations by running statistics.
         normalize_reward: Whether to divide rewards by the deviation of the discounted return.
         gamma: The discount of that return.
@@ -82,9 +81,7 @@ class PolicyAgent(Agent):
         )
         self._rewards = RewardScaler(gamma) if normalize_reward else None
         self._scaler = ActionScaler(action_space) if isinstance(action_space, spaces.Box) else None
-        self._action_size = (
-            math.prod(self.action_space.shape) if self._scaler else int(self.action_space.n)
-        )
+        self._action_size = int(spaces.flatdim(action_space))
         self._place = place_of(model)
         self._layers = model.sublayers(include_self=True)
 

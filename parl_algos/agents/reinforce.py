@@ -89,7 +89,7 @@ class ReinforceAgent(StochasticAgent):
         """Make one update from windows ``[B, T, ...]``, with actions as :meth:`act` gives them.
 
         A recurrent state is zero at each window's start and at each episode's. Episodes that do
-        not finish inside their window add no loss; if none finishes, nothing is learned or returned.
+        not finish inside their window add no loss; if none finishes, the result is empty.
 
         Raises:
             InputTypeError: ``batch`` is of another type.

@@ -54,7 +54,7 @@ class SAC(OffPolicyAlgorithm):
         return paddle.tanh(self._mean_and_log_std(obs)[0])
 
     def sample(self, obs: Any, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """Draw actions ``[B, D]`` and their log-probabilities ``[B, 1]``, by ``rng`` or ``.rng``."""
+        """Draw actions ``[B, D]`` and log-probabilities ``[B, 1]``, by ``rng`` or ``.rng``."""
         mean, log_std = self._mean_and_log_std(obs)
         action, log_prob = DiagonalNormal(mean, log_std).squashed_sample(
             self.normal_noise(mean, rng)

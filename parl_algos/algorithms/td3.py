@@ -12,14 +12,14 @@ from parl_algos.ops import mean_squared_error
 
 
 class TD3(OffPolicyAlgorithm):
-    """TD3. The model's ``policy`` acts in [-1, 1], its ``value`` gives two tensors, ``Q1`` the first.
+    """TD3. The model's ``policy`` acts in [-1, 1]; ``value`` gives two tensors, ``Q1`` one.
 
     The first five arguments, ``seed`` and the errors are those of :class:`OffPolicyAlgorithm`.
 
     Args:
         policy_noise: The standard deviation of the noise on the target's action.
         noise_clip: That noise is clipped to this size.
-        policy_freq: The actor and the targets are updated on every so-manieth call.
+        policy_freq: The actor and the targets are updated once in this many calls.
         bc_alpha: For offline data: if given, the actor also clones the data's actions, and this
             weighs the critic against that. The paper uses 2.5.
     """

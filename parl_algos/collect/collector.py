@@ -85,7 +85,7 @@ class Collector:
         return Experience(obs, action, reward, discount, next_obs, last, extras), episodes
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
-        """Play one rollout and have the agent learn; return the episodes that ended and the losses."""
+        """Play one rollout and have the agent learn; return finished episodes and the losses."""
         episodes = []
         for _ in range(self._agent.rollout_steps):
             step, ended = self.step()

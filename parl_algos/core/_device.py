@@ -28,7 +28,8 @@ def resolve_device(name: str) -> str:
     if index >= gpu_count():
         wheel = "" if paddle.is_compiled_with_cuda() else ", or install paddlepaddle-gpu instead"
         raise InputError(
-            f"device {name!r} is not there: Paddle sees {gpu_count()} GPUs. Use --device cpu{wheel}."
+            f"device {name!r} is not there: Paddle sees {gpu_count()} GPUs. "
+            f"Use --device cpu{wheel}."
         )
     return f"gpu:{index}"
 

@@ -21,6 +21,7 @@ from parl_algos._checks import require
 from parl_algos.errors import InputError, MissingPackageError
 from parl_algos.files._atomic import StrPath, atomic_path
 from parl_algos.files._outputs import check_output
+from parl_algos.ops._paddle_private import buffer_table
 
 Inputs = Mapping[str, tuple[Sequence[int | None], str]]
 """Each input's shape, with None for a free axis, and its dtype, by name."""
@@ -202,14 +203,14 @@ def _plain_attributes() -> contextlib.AbstractContextManager[Any]:
 def _eval_mode(model: paddle.nn.Layer) -> Iterator[None]:
     """Switch to eval mode, then put back each layer's mode and whatever tracing left on it."""
     layers = model.sublayers(include_self=True)
-    before = [(dict(vars(layer)), dict(layer._buffers)) for layer in layers]
+    before = [(dict(vars(layer)), dict(buffer_table(layer))) for layer in layers]
     for layer in layers:
         layer.training = False
     try:
         yield
     finally:
         for layer, (attributes, buffers) in zip(layers, before, strict=True):
-            for now, then in ((vars(layer), attributes), (layer._buffers, buffers)):
+            for now, then in ((vars(layer), attributes), (buffer_table(layer), buffers)):
                 now.clear()
                 now.update(then)
 

@@ -38,7 +38,7 @@ class Algorithm:
                     f"{type(self).__name__} needs model.{method}, "
                     f"which {type(model).__name__} does not define"
                 )
-        self.model = model
+        self.model: Any = model
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         """Update the model from one batch. A subclass defines this."""

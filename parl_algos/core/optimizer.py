@@ -58,7 +58,7 @@ class Adam:
         """Take one step down the gradient of the scalar ``loss``.
 
         Raises:
-            NonFiniteError: The loss, or a clipped gradient, is NaN or infinite. Nothing has changed.
+            NonFiniteError: The loss, or a clipped gradient, is not finite. Nothing has changed.
         """
         lr = self.lr if lr is None else check_number("learning rate", lr, 0)
         self._check_finite(self._name, loss.item())

@@ -75,7 +75,7 @@ class BlockConvolution:
 
 
 class PatchConvolution:
-    """A later layer: a gather of patches, and one product. ``before`` is the layer that feeds it."""
+    """A later layer: a gather of patches, and one product. ``before`` is the layer below it."""
 
     def __init__(
         self, before: "BlockConvolution | PatchConvolution", kernel: int, stride: int

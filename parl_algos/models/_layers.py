@@ -10,7 +10,7 @@ from parl_algos.ops._paddle_private import column_sums
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
-    """Draw a matrix whose rows or columns, whichever are fewer, are orthogonal, of length ``gain``."""
+    """Draw orthogonal rows or columns, whichever are fewer, of length ``gain``."""
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     q *= gain * np.sign(np.diag(r))
     return np.ascontiguousarray(q if rows >= columns else q.T, dtype=np.float32)

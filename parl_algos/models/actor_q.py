@@ -22,7 +22,7 @@ class ActorQCritic(Model):
     """An actor in [-1, 1], and one or two critics of an observation and an action.
 
     Each is an :class:`MLP` with ReLUs. The actor has one encoder, and the critics share another.
-    Observations are ``[B, ...]``, or a tuple or dict of such tensors; actions are float32 ``[B, D]``.
+    Observations are ``[B, ...]``, or a tuple or dict of such; actions are float32 ``[B, D]``.
 
     Args:
         observation_space: What :class:`ObservationEncoder` takes.

@@ -99,7 +99,7 @@ def adam_step(
     betas: tuple[float, float],
     epsilon: float,
 ) -> None:
-    """Update both moments in place, then subtract ``step_size * mean / (sqrt(square) + epsilon)``."""
+    """Update both moments, then subtract ``step_size * mean / (sqrt(square) + epsilon)``."""
     if _on_cpu(parameters):
         # Powers of zero switch the kernel's bias correction off: the caller has applied it.
         count, rate = len(parameters), _scalar(step_size)
@@ -132,8 +132,13 @@ def set_matrix_threads(count: int) -> None:
 
 
 def weights_and_biases(layers: paddle.nn.LayerList) -> list[Tensor]:
-    """Return each layer's weight and bias in turn. Attribute access costs more than a small product."""
+    """Return each layer's weight and bias in turn. Attribute access on a layer is slow."""
     if ENABLED:
         found = [layer._parameters for layer in layers._sub_layers.values()]
         return [each[name] for each in found for name in ("weight", "bias")]
     return [p for layer in layers for p in (layer.weight, layer.bias)]
+
+
+def buffer_table(layer: paddle.nn.Layer) -> dict[str, Any]:
+    """Return the layer's own live table of buffers, or an empty one if Paddle has moved it."""
+    return getattr(layer, "_buffers", {})

@@ -31,7 +31,7 @@ def as_tensor(name: str, value: Any, dtype: str = "float32", place: Any = None) 
 
 
 def as_rows(name: str, value: Any, rows: int, dtype: str = "float32", place: Any = None) -> Tensor:
-    """Return ``[rows]`` from ``[rows]`` or ``[rows, 1]``, so that nothing broadcasts to a square."""
+    """Return ``[rows]`` from ``[rows]`` or ``[rows, 1]``, so that nothing broadcasts."""
     tensor = as_tensor(name, value, dtype, place)
     shape = list(tensor.shape)
     if shape == [rows]:

@@ -116,8 +116,8 @@ class RunFolder:
             return state
         if damaged:
             raise DamagedFileError(
-                f"every checkpoint in {self.checkpoints} is damaged ({', '.join(damaged)}). Restore "
-                "a copy, or start a new run."
+                f"every checkpoint in {self.checkpoints} is damaged ({', '.join(damaged)}). "
+                "Restore a copy, or start a new run."
             )
         raise InputError(f"{self.path} has no checkpoint yet; train it first")
 

@@ -79,14 +79,19 @@ class Scalars(_Log):
         self._write(_record(event))
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
-        start = 0
-        while len(data) - start >= 16:
-            end = start + 16 + struct.unpack_from("<Q", data, start)[0]
-            payload = data[start + 12 : end - 4]
-            if data[start:end] != _frame(payload) or Event.FromString(payload).step > step:
-                return
-            yield data[start:end]
-            start = end
+        return (record for event, record in read_events(data) if event.step <= step)
+
+
+def read_events(data: bytes) -> Iterator[tuple[Event, bytes]]:
+    """Yield each event of a file, and its bytes, up to the first that is torn."""
+    start = 0
+    while len(data) - start >= 16:
+        end = start + 16 + struct.unpack_from("<Q", data, start)[0]
+        payload = data[start + 12 : end - 4]
+        if data[start:end] != _frame(payload):
+            return
+        yield Event.FromString(payload), data[start:end]
+        start = end
 
 
 def _record(event: Event) -> bytes:

@@ -217,7 +217,7 @@ class OffPolicyRecipe(Recipe):
         )
 
     def build_feed(self, agent: Any, env: Any, rng: Any, collector: Any = None) -> Any:
-        """Give the agent its memory, and return a collector or, with a data set, an offline feed."""
+        """Give the agent its memory, and return a collector or an offline feed."""
         from parl_algos.collect import OfflineFeed
         from parl_algos.data import load_dataset, spec_from_space
         from parl_algos.data._dataset_check import check_fits
@@ -226,7 +226,8 @@ class OffPolicyRecipe(Recipe):
         if self.dataset is None:
             if self.memory_size < self.num_envs:
                 raise InputError(
-                    f"memory_size must be at least num_envs, {self.num_envs}, got {self.memory_size}"
+                    f"memory_size must be at least num_envs ({self.num_envs}), "
+                    f"got {self.memory_size}"
                 )
             agent.create_memory(self.memory_size, num_writers=self.num_envs, **options)
             return super().build_feed(agent, env, rng, collector)

@@ -1,4 +1,4 @@
-"""Settle a run's settings: a new run's from the defaults of its task, a resumed run's from its file."""
+"""Settle the settings: a new run's from its task's defaults, a resumed run's from its file."""
 
 import dataclasses
 from collections.abc import Mapping

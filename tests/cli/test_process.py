@@ -84,7 +84,8 @@ def test_importing_is_quiet_and_keeps_the_users_handler_and_settings():
     code = (
         "import os, signal; signal.signal(signal.SIGTERM, lambda *_: print('handled'));"
         "import parl_algos.core; os.kill(os.getpid(), signal.SIGTERM);"
-        "print(os.environ['MKL_DEBUG_CPU_TYPE'], os.environ['OMP_NUM_THREADS'], *parl_algos.tune_process())"
+        "print(os.environ['MKL_DEBUG_CPU_TYPE'], os.environ['OMP_NUM_THREADS'],"
+        "*parl_algos.tune_process())"
     )
     out, err = python(code, MKL_DEBUG_CPU_TYPE="4", OMP_NUM_THREADS="2", MALLOC_TRIM_THRESHOLD_="9")
     assert (out, err) == ("handled\n4 2 KMP_BLOCKTIME M_MMAP_THRESHOLD", "")

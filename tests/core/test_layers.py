@@ -156,7 +156,7 @@ def test_an_agent_needs_an_algorithm():
 
 def test_a_device_that_is_absent_is_refused():
     assert resolve_device("auto") == ("gpu:0" if gpu_count() else "cpu")
-    with pytest.raises(InputError, match="is not there.*--device cpu"):
+    with pytest.raises(InputError, match=r"is not there.*--device cpu"):
         resolve_device(f"gpu:{gpu_count()}")
     with pytest.raises(InputError, match="auto, cpu, gpu or gpu:N, got 'cuda'"):
         resolve_device("cuda")

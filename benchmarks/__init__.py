@@ -1,0 +1,1 @@
+"""Benchmarks and long checks. `make bench` runs `python -m benchmarks`."""

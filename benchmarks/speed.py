@@ -1,0 +1,126 @@
+"""Training and ``predict`` beside Stable-Baselines3 (SB3) and SBX, on the same work."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks.timing import ROOT, Sample, printed_rate, train
+from parl_algos._tuning import cpu_name, default_threads
+from parl_algos.run._config import versions
+
+OURS, PLAIN, SB3 = "parl-algos", "parl-algos, paddle.nn layers", "SB3"
+PROBE = (sys.executable, "-m", "benchmarks.probes")
+
+
+class Work(NamedTuple):
+    """What every contender does. Each pair is the steps before the timing starts, and in all."""
+
+    algo: str
+    env: str
+    num_envs: int
+    ours: tuple[int, int]
+    peers: tuple[int, int]
+    mflop: float = 0.0
+    """Matrix products for each environment step."""
+    plain: str = ""
+    """The same network of ordinary layers, in plain.py."""
+    sbx: bool = False
+    predict: bool = False
+
+
+WORK = {
+    "a2c-pong": Work("a2c", "pong", 16, (1000, 8000), (320, 2720), 53, "AtariNetwork"),
+    "td3": Work("td3", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1600), 422, "TD3Network", True),
+    "ddpg": Work("ddpg", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1600), 356, sbx=True),
+    "sac": Work("sac", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1400)),
+    "a2c-cartpole": Work("a2c", "CartPole-v1", 8, (2000, 40_000), (2000, 18_000)),
+    "predict": Work("td3", "HalfCheetah-v5", 1, (500, 20_000), (500, 10_000), predict=True),
+}
+RANDOM_STEPS = 950
+
+
+def _ours(work: Work, plain: bool = False) -> Sample:
+    if work.predict:
+        return printed_rate([*PROBE, "predict", work.algo, work.env, *work.ours])
+    flags = ["--num-envs", work.num_envs]
+    flags += [] if work.algo == "a2c" else ["--warmup-steps", RANDOM_STEPS]
+    if not plain:
+        return train(work.algo, work.env, *work.ours, *flags)
+    steps = min(work.ours[1], 3000)
+    return train(
+        work.algo, work.env, 1000, steps, *flags, "--model", f"benchmarks.plain:{work.plain}"
+    )
+
+
+def _peer(python: str, work: Work, library: str, vector: str, threads: int) -> Sample:
+    job = {**work._asdict(), "library": library, "vector": vector, "threads": threads}
+    job.update(untimed=work.peers[0], steps=work.peers[1], random_steps=RANDOM_STEPS)
+    return printed_rate([python, ROOT / "benchmarks" / "peers.py", json.dumps(job)])
+
+
+def _measure_work(python: str, work: Work, runs: int) -> dict[str, Any]:
+    sb3, cores = functools.partial(_peer, python, work, "stable_baselines3"), default_threads()
+    vectors = ("dummy", "subproc") if work.num_envs > 1 else ("dummy",)
+    trials = {(v, threads): sb3(v, threads) for v in vectors for threads in sorted({1, cores})}
+    vector, threads = max(trials, key=lambda choice: trials[choice].rate)
+
+    contenders: dict[str, Callable[[], Sample]] = {
+        OURS: lambda: _ours(work),
+        SB3: lambda: sb3(vector, threads),
+    }
+    if work.sbx:  # XLA picks its own threads.
+        contenders["SBX"] = lambda: _peer(python, work, "sbx", "dummy", cores)
+    if work.env == "pong":
+        contenders["SB3 on ALE's stepper"] = lambda: sb3("ale", cores)
+    if work.plain:
+        contenders[PLAIN] = lambda: _ours(work, plain=True)
+    rounds = [{name: once() for name, once in contenders.items()} for _ in range(runs)]
+    return {
+        "sb3_trials": {f"{v}, {n} threads": sample.rate for (v, n), sample in trials.items()},
+        "rates": {name: [each[name].rate for each in rounds] for name in contenders},
+        "peak_mb": {name: max(each[name].peak_mb for each in rounds) for name in contenders},
+    }
+
+
+def measure(peer_python: str, names: Sequence[str], runs: int) -> dict[str, Any]:
+    """Try each of SB3's set-ups once, then time its best and the other contenders in turn."""
+    cores = default_threads()
+    result = {"cpu": cpu_name(), "cores": cores, "versions": versions(), "work": {}}
+    result["gflops_per_core"] = printed_rate([*PROBE, "gflops"]).rate
+    for name in names:
+        print(f"timing {name} ...", file=sys.stderr, flush=True)
+        found = result["work"][name] = _measure_work(peer_python, WORK[name], runs)
+        gflops = median(found["rates"][OURS]) * WORK[name].mflop / 1e3
+        found["share_of_matrix_rate"] = gflops / (cores * result["gflops_per_core"]) or None
+    return result
+
+
+def report(result: dict[str, Any]) -> str:
+    """Return a Markdown table. A ratio is that of the medians; its range is over the rounds."""
+    lines = [
+        f"{result['cpu']}, {result['cores']} cores of {result['gflops_per_core']:.0f} GFLOP/s. "
+        "Steps, or calls of predict, per second: median (range).",
+        "",
+        "| work | contender | rate | ratio to SB3 | peak MB | share of the matrix rate |",
+        "|---|---|---|---|---|---|",
+    ]
+    for name, work in result["work"].items():
+        base, share = work["rates"][SB3], work["share_of_matrix_rate"]
+        for who, rates in work["rates"].items():
+            ratios = [rate / theirs for rate, theirs in zip(rates, base, strict=True)]
+            cells = [
+                name,
+                f"SB3 ({max(work['sb3_trials'], key=work['sb3_trials'].get)})"
+                if who == SB3
+                else who,
+                f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})",
+                f"{median(rates) / median(base):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                * (who != SB3),
+                f"{work['peak_mb'][who]:.0f}",
+                f"{share:.0%}" if share and who == OURS else "",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)

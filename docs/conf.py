@@ -1,0 +1,85 @@
+"""Sphinx settings, and the parts of the manual that are derived from the code."""
+
+import dataclasses
+import re
+from typing import Any
+
+from docutils import nodes
+from latex2mathml.converter import convert
+
+import parl_algos
+from parl_algos.cli._main import build_parser
+from parl_algos.cli._train import describe_default
+from parl_algos.run._recipe import recipes
+
+project = "parl-algos"
+author = "the parl-algos contributors"
+copyright = author
+release = parl_algos.__version__
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
+exclude_patterns = ["_build"]
+html_theme = "furo"
+html_title = project
+html_math_renderer = "mathml"
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+autodoc_default_options = {"members": True, "show-inheritance": True}
+autodoc_inherit_docstrings = False
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+napoleon_use_ivar = True
+
+
+def _settings(names: list[str]) -> str:
+    """Return a table of these algorithms' settings."""
+    known = recipes()
+    chosen = {name: known[name] for name in names}
+    fields = {name: {f.name: f for f in dataclasses.fields(r)} for name, r in chosen.items()}
+    rows = ["| flag | meaning | default |", "|---|---|---|"]
+    for name, field in {k: v for each in fields.values() for k, v in each.items()}.items():
+        having = [algo for algo in names if name in fields[algo]]
+        defaults = {describe_default(chosen[algo], fields[algo][name]) for algo in having}
+        only = "" if having == names else f" Only {', '.join(having)}."
+        flag = name.replace("_", "-")
+        rows.append(
+            f"| `--{flag}` | {field.metadata['help']}{only} | {' / '.join(sorted(defaults))} |"
+        )
+    return "\n".join(rows)
+
+
+def _flags(words: list[str]) -> str:
+    """Return a table of a command's arguments, less the recipe's settings."""
+    parser: Any = build_parser()
+    for word in words:
+        parser = parser._subparsers._group_actions[0].choices[word]
+    rows = ["| argument | meaning |", "|---|---|"]
+    for action in (a for group in parser._action_groups[:2] for a in group._group_actions):
+        if action.dest != "help" and action.help != "==SUPPRESS==":
+            value = action.metavar or ",".join(action.choices or ())
+            rows.append(
+                f"| `{' '.join([*action.option_strings[:1], value]).strip()}` | {action.help} |"
+            )
+    return "\n".join(rows)
+
+
+def _fill_tables(app: Any, name: str, source: list[str]) -> None:
+    tables = {"settings": _settings, "flags": _flags}
+    pattern = r"^<!-- (settings|flags): (.*) -->$"
+    source[0] = re.sub(pattern, lambda m: tables[m[1]](m[2].split()), source[0], flags=re.MULTILINE)
+
+
+def _mathml(writer: Any, node: nodes.Element) -> None:
+    """Typeset equations at build time, so that the site needs no script from elsewhere."""
+    is_block = isinstance(node, nodes.math_block)
+    markup = convert(node.astext(), display="block" if is_block else "inline")
+    writer.body.append(
+        f'<div style="overflow-x: auto; padding: .4em 0">{markup}</div>' if is_block else markup
+    )
+    raise nodes.SkipNode
+
+
+def setup(app: Any) -> None:
+    """Register the hooks above."""
+    app.connect("source-read", _fill_tables)
+    app.add_html_math_renderer("mathml", (_mathml, None), (_mathml, None))

@@ -1,0 +1,62 @@
+"""The README and the manual: their Python runs, their commands parse, and all names are in them."""
+
+import importlib
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parl_algos.cli._main import build_parser
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    ROOT / "README.md",
+    *sorted(p for p in ROOT.glob("docs/**/*.md") if "_build" not in p.parts),
+]
+REFERENCE = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+MODULES = re.findall(r"automodule:: (\S+)", REFERENCE)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+def test_the_python_of_a_page_runs(page, tmp_path):
+    if page.stem == "export" and sys.version_info >= (3, 13):
+        pytest.skip("paddle2onnx does not exist for Python 3.13")
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_every_command_in_the_docs_parses():
+    text = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", "")
+    commands = re.findall(r"^(?:\.venv/bin/)?parl-algos (.*)$", text, re.MULTILINE)
+    assert len(commands) > 20
+    for command in commands:
+        build_parser().parse_args(shlex.split(command, comments=True))
+
+
+def test_the_reference_covers_every_package():
+    packages = {f"parl_algos.{path.parent.name}" for path in ROOT.glob("parl_algos/*/__init__.py")}
+    assert packages - set(MODULES) == {"parl_algos.files"}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_every_public_name_has_a_docstring(name):
+    module = importlib.import_module(name)
+    public = {each: getattr(module, each) for each in module.__all__}
+    for owner, value in list(public.items()):
+        if inspect.isclass(value) and not hasattr(value, "_fields"):
+            members = vars(value).items()
+            public |= {f"{owner}.{k}": v for k, v in members if not k.startswith("_")}
+    documented = (inspect.isclass, inspect.isfunction, lambda value: isinstance(value, property))
+    lacking = [
+        k for k, v in public.items() if any(kind(v) for kind in documented) and not v.__doc__
+    ]
+    assert lacking == []

@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(tmp_path, script, flags, code=0):
+    command = [sys.executable, EXAMPLES / script, *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == code, done.stderr[-3000:]
+    return done
+
+
+def test_a2c_atari_trains_and_resumes_its_own_game(tmp_path):
+    first = run(tmp_path, "a2c_atari.py", "--env Breakout --steps 80 --seed 2 --run-dir r")
+    assert "80/80" in first.stderr
+    assert "1,686,693 weights" in first.stdout
+    assert "160/160" in run(tmp_path, "a2c_atari.py", "--steps 1.6e2 --run-dir r --resume").stderr
+    config = json.loads((tmp_path / "r" / "config.json").read_text())
+    assert (config["env"], config["seed"], config["steps"]) == ("Breakout", 2, 160)
+
+
+def test_a2c_atari_explains_a_mistake(tmp_path):
+    for flags in ("--env pnog", "--stepz 5"):
+        assert run(tmp_path, "a2c_atari.py", flags, code=2).stderr.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_ddpg_pendulum(tmp_path):
+    lines = run(tmp_path, "ddpg_pendulum.py", "--steps 1020").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["step"] * 5 + ["mean"]
+
+
+def test_td3_mujoco(tmp_path):
+    run(tmp_path, "td3_mujoco.py", "--env Hopper-v5 --stop-at 0 --run-dir r")
+    assert (tmp_path / "r" / "policy.pdiparams").exists()
+
+
+def test_own_network_learns(tmp_path):
+    assert float(run(tmp_path, "own_network.py", "--steps 2500").stdout.split()[-1]) > -8
+
+
+def test_examples_are_short():
+    assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))
