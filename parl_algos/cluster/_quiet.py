@@ -47,6 +47,8 @@ def import_ray() -> Any:
 
 def start_node(ip: str, flags: Sequence[str]) -> None:
     """Do ``ray start`` on the machine whose address is ``ip``, and exit as it does."""
+    # The learner waits for actors, which Ray would run at a low priority.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     import_ray()
     # Each of these fails, and so nothing starts, if Ray no longer has the name.
     for name, stand_in in {

@@ -6,6 +6,7 @@ Pickles pass between a run's own processes, and are never written to a file or r
 import contextlib
 import importlib
 import io
+import marshal
 import os
 import pickle
 import socket
@@ -13,7 +14,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 import cloudpickle
@@ -134,6 +135,8 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle knows only plain modules, which the stand-ins for PARL's are not.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return importlib.import_module, (value.__name__,)
+        if isinstance(value, CodeType):  # cloudpickle drops the file, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

@@ -131,6 +131,20 @@ def test_td3_resumes_exactly_whatever_the_host_and_the_checkpoints(tmp_path, mon
     assert [step for step, _, _ in episodes(tmp_path / "a")][:4] == [19, 20, 21, 40]
 
 
+def test_sac_resumes_exactly_with_nested_observations(tmp_path, in_process):
+    def nested():
+        env = gymnasium.make("Pendulum-v1", max_episode_steps=7)
+        box, sign = env.observation_space, gymnasium.spaces.Discrete(2)
+        space = gymnasium.spaces.Dict(z=box, a=gymnasium.spaces.Tuple([sign, box]))
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda obs: {"z": obs, "a": (int(obs[0] > 0), -obs)}, space
+        )
+
+    run = functools.partial(train, "sac", nested, steps=60, collectors=2, max_policy_lag=16, **TD3)
+    run(run_dir=tmp_path / "a", callbacks=[stop_at(30)])
+    assert_same_run(run(run_dir=tmp_path / "a", resume=True), run(run_dir=tmp_path / "b"))
+
+
 def test_a_run_of_the_first_format_resumes(tmp_path, in_process):
     shutil.copytree(ROOT / "tests" / "fixtures" / "collectors-v1", tmp_path / "run")
     agent = train("td3", "Pendulum-v1", run_dir=tmp_path / "run", resume=True, steps=42)
@@ -260,6 +274,16 @@ def test_an_exception_comes_with_its_traceback(tmp_path):
     assert "in collector 0 (copies 0 to 3)" in trace
     assert 'toys.py", line' in trace
     assert 'raise KeyError("gear")' in trace
+
+
+def test_code_that_travels_by_value_keeps_its_lines_in_a_traceback(tmp_path):
+    class Local(Marked):
+        def step(self, action):
+            return 1 / 0
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        train("a2c", Local, run_dir=tmp_path, collectors=1, **QUIET)
+    assert "return 1 / 0" in str(caught.value.__cause__)
 
 
 def test_an_exception_ahead_of_the_learner_does_not_cost_a_checkpoint(tmp_path, in_process):
