@@ -1,0 +1,52 @@
+"""Files that earlier releases wrote. They are never regenerated: a new version adds new ones."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import parl_algos
+from parl_algos.run._folder import RunFolder
+from tests.tasks import assert_same_state
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def size(agent):
+    return sum(float(np.abs(array).sum()) for array in agent.get_weights().values())
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "stored", "resumed"),
+    [
+        ("a2c", "CartPole-v1", 38.1202, 38.1191),
+        ("reinforce", "CartPole-v1", 20.5994, 20.6257),
+        ("ddpg", "Pendulum-v1", 12.4655, 12.8781),
+        ("td3", "Pendulum-v1", 19.2535, 19.6579),
+        ("sac", "Pendulum-v1", 19.8050, 19.5502),
+    ],
+)
+def test_a_run_of_version_1_opens_and_goes_on_as_it_did_then(tmp_path, algo, env, stored, resumed):
+    run_dir = shutil.copytree(FIXTURES / "runs-v1" / algo, tmp_path / "run")
+    agent = parl_algos.load(run_dir)
+    assert size(agent) == pytest.approx(stored, abs=1e-4)
+    assert_same_state(agent.state_dict(), RunFolder(run_dir).load_latest()["agent"])
+    curve = (run_dir / "metrics.csv").read_text()
+    agent = parl_algos.train(algo, env, run_dir=run_dir, resume=True, steps=128, progress=False)
+    assert size(agent) == pytest.approx(resumed, abs=3e-4)
+    assert (run_dir / "metrics.csv").read_text().startswith(curve)
+
+
+def test_an_agent_file_and_a_best_checkpoint_of_version_1_open():
+    best = parl_algos.load(FIXTURES / "runs-v1" / "td3", checkpoint="best")
+    expected = best.state_dict()
+    best.set_weights({name: 0 * array for name, array in best.get_weights().items()})
+    best.restore(FIXTURES / "agent-v1.safetensors")
+    assert size(best) == pytest.approx(19.2535, abs=1e-4)
+    assert_same_state(best.state_dict(), expected)
+
+
+def test_the_policy_that_comes_with_the_repository_swings_up():
+    agent = parl_algos.load(FIXTURES.parent.parent / "examples" / "pendulum")
+    assert parl_algos.evaluate(agent, "Pendulum-v1", 20)["mean_return"] > -200
