@@ -52,7 +52,10 @@ def scatter_rows(target: Any, indices: Any, updates: Any) -> Tensor:
     source = np.arange(count)
     np.maximum.at(source, rows, count + np.arange(len(rows)))
     both = paddle.concat([target, updates.astype(target.dtype)])
-    return paddle.gather(both, as_tensor("indices", source, "int64", target.place))
+    if target.dtype == paddle.bool:  # Paddle 2 cannot gather flags.
+        both = both.astype("int32")
+    index = as_tensor("indices", source, "int64", target.place)
+    return paddle.gather(both, index).astype(target.dtype)
 
 
 def _tensor(name: str, value: Any, place: Any = None) -> Tensor:

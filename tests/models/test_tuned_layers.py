@@ -23,7 +23,8 @@ def close(actual, expected):
 
 
 def outputs_and_gradients(layer, x, weights):
-    layer.clear_gradients(False)
+    for parameter in layer.parameters():
+        parameter.clear_gradient(False)
     with one_backward():
         output = layer(x)
     (output * paddle.to_tensor(weights)).sum().backward()
