@@ -4,7 +4,9 @@ Takes one JSON object from speed.py, and prints the rate.
 """
 
 import json
+import os
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -92,6 +94,8 @@ def main() -> None:
     """Print environment steps, or calls of predict, per second."""
     job = json.loads(sys.argv[1])
     torch.set_num_threads(job["threads"])
+    folder = tempfile.TemporaryDirectory()
+    os.chdir(folder.name)  # MuJoCo writes a log into the working folder.
     model = build(job)
     if job["predict"]:
         obs = model.get_env().reset()[0]

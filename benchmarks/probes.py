@@ -16,11 +16,9 @@ def _train(algo: str, env: str, folder: str, **settings: Any) -> Any:
     return parl_algos.train(algo, env, run_dir=folder, eval_every=0, progress=False, **settings)
 
 
-def predict(algo: str, env: str, untimed: str, calls: str) -> float:
+def predict(folder: str, env: str, untimed: str, calls: str) -> float:
     """Return the calls per second of ``predict`` on one observation."""
-    with tempfile.TemporaryDirectory() as folder:
-        _train(algo, env, folder, steps=1)
-        agent = parl_algos.load(folder)
+    agent = parl_algos.load(folder)
     obs = parl_algos.env.make_env(env).reset()[0][0]
     for call in range(int(calls)):
         if call == int(untimed):

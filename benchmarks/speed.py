@@ -3,11 +3,12 @@
 import functools
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.timing import ROOT, Sample, printed_rate, train
+from benchmarks.timing import ROOT, TRAIN, Sample, printed_rate, run, train
 from parl_algos._tuning import cpu_name, default_threads
 from parl_algos.run._config import versions
 
@@ -44,7 +45,9 @@ RANDOM_STEPS = 950
 
 def _ours(work: Work, plain: bool = False) -> Sample:
     if work.predict:
-        return printed_rate([*PROBE, "predict", work.algo, work.env, *work.ours])
+        with tempfile.TemporaryDirectory() as folder:
+            run([*TRAIN, work.algo, work.env, "--steps", 1, "--eval-every", 0, "--run-dir", folder])
+            return printed_rate([*PROBE, "predict", folder, work.env, *work.ours])
     flags = ["--num-envs", work.num_envs]
     flags += [] if work.algo == "a2c" else ["--warmup-steps", RANDOM_STEPS]
     if not plain:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from parl_algos.run._metrics import read_events
 
 ROOT = Path(__file__).parent.parent
+TRAIN = (sys.executable, "-m", "parl_algos", "train")
 
 
 class Sample(NamedTuple):
@@ -49,7 +50,7 @@ def train(
 ) -> Sample:
     """Run ``parl-algos train``, and read the rate after ``untimed`` steps from its own curves."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "parl_algos", "train", algo, env, "--run-dir", folder]
+        command = [*TRAIN, algo, env, "--run-dir", folder]
         _, peak = run([*command, "--steps", steps, "--eval-every", 0, *flags], cores)
         data = next(Path(folder).glob("events.*")).read_bytes()
     first, *_, last = (event for event, _ in read_events(data) if event.step >= untimed)
