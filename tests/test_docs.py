@@ -50,6 +50,7 @@ def test_the_reference_covers_every_package():
 @pytest.mark.parametrize("name", MODULES)
 def test_every_public_name_has_a_docstring(name):
     module = importlib.import_module(name)
+    assert set(module.__all__) <= set(dir(module)), "autodoc would not see these"
     public = {each: getattr(module, each) for each in module.__all__}
     for owner, value in list(public.items()):
         if inspect.isclass(value) and not hasattr(value, "_fields"):

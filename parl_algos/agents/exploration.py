@@ -74,8 +74,10 @@ class OrnsteinUhlenbeckNoise(Noise):
 class GatedNoise(Noise):
     """Gives each row all of another noise with probability ``epsilon``, and otherwise none.
 
+    From an ``epsilon`` of 1 on, every row gets its noise.
+
     Raises:
-        InputError: ``epsilon`` is negative. From 1 on, every row gets its noise.
+        InputError: ``epsilon`` is negative.
     """
 
     def __init__(self, noise: Noise, epsilon: float) -> None:
