@@ -96,7 +96,10 @@ def _measure_here(with_ray: bool) -> dict[str, Any]:
         cost["Ray"] = quick(collectors=2, cluster="local")
         cost["Ray"]["start_seconds"] += started
         scaling["A2C, Ray"] = _scale("a2c", "CartPole-v1", cluster="local")
-        scaling["TD3, Ray"] = _scale("td3", "Pendulum-v1", cluster="local", warmup_steps=0)
+        # At one update a step, the learner would be the limit long before 8 collectors.
+        scaling["TD3 at 0.25 updates a step, Ray"] = _scale(
+            "td3", "Pendulum-v1", cluster="local", warmup_steps=0, updates_per_step=0.25
+        )
         disconnect()
     return {"cost": cost, "scaling": scaling, "td3_step_ms": 1000 / alone["steps_per_second"]}
 
@@ -137,7 +140,10 @@ def report(result: dict[str, Any]) -> str:
     for name, rates in result["scaling"].items():
         cells = (f"{rate:.0f} ({rate / rates['1']:.1f}×)" for rate in rates.values())
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    lines += ["", f"TD3's learner takes {result['td3_step_ms']:.1f} ms a step, on one thread."]
+    lines += [
+        "",
+        f"At one update a step, TD3's learner takes {result['td3_step_ms']:.1f} ms a step.",
+    ]
     if result["no_ray"]:
         lines.append(f"Ray was not timed: {result['no_ray']}.")
     return "\n".join(lines)
