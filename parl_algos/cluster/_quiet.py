@@ -33,7 +33,7 @@ def import_ray() -> Any:
         MissingPackageError: Ray is absent, or of a release whose probes are not known.
     """
     os.environ.update(_SWITCHES)
-    ray: Any = require("ray", "ray", "A cluster")
+    ray: Any = require("ray", "ray", "A cluster, on Python 3.11 or later,")
     if not ray.__version__.startswith(f"{_RELEASE}."):
         raise MissingPackageError(
             f"a cluster needs Ray {_RELEASE}, the release whose network probes parl-algos can turn "
