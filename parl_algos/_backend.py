@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import warnings
+from typing import Any
 
 from parl_algos._tuning import tune_process
 from parl_algos.errors import MissingPackageError
@@ -54,3 +55,5 @@ _check_wheels()
 tune_process()
 if "paddle" not in sys.modules:
     _import_paddle()
+paddle: Any = sys.modules["paddle"]
+"""For a module that may be the first to need Paddle."""

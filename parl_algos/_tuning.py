@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 # glibc's names for mallopt's parameters: their numbers, and the values that we ask for.
-_MALLOC = {"TRIM_THRESHOLD": (-1, 1 << 30), "MMAP_THRESHOLD": (-3, 32 << 20)}
+_MALLOC = {"TRIM_THRESHOLD": (-1, 1 << 30), "MMAP_THRESHOLD": (-3, 32 << 20), "ARENA_MAX": (-8, 1)}
 
 
 def tune_process() -> dict[str, str]:
@@ -23,8 +23,9 @@ def tune_process() -> dict[str, str]:
         reads it at the process's first matrix product.
     ``KMP_BLOCKTIME``
         Idle matrix threads sleep after 3 ms instead of 200, and leave the cores to environments.
-    ``M_TRIM_THRESHOLD``, ``M_MMAP_THRESHOLD``
-        glibc keeps freed blocks for the next operation instead of faulting them in again.
+    ``M_TRIM_THRESHOLD``, ``M_MMAP_THRESHOLD``, ``M_ARENA_MAX``
+        glibc keeps freed blocks for the next operation instead of faulting them in again, and
+        all threads draw on one store of them.
     """
     return dict(_tune())
 
@@ -39,7 +40,8 @@ def _tune() -> dict[str, str]:
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         tunables = os.environ.get("GLIBC_TUNABLES", "")
         for name, (number, size) in _MALLOC.items():
-            set_by_user = f"MALLOC_{name}_" in os.environ or name.lower() in tunables
+            variables = {f"MALLOC_{name}", f"MALLOC_{name}_"}
+            set_by_user = variables & set(os.environ) or name.lower() in tunables
             if not set_by_user and ctypes.CDLL(None).mallopt(number, size):
                 changed[f"M_{name}"] = str(size)
     return changed

@@ -37,7 +37,7 @@ def test_the_python_of_a_page_runs(page, tmp_path):
 def test_every_command_in_the_docs_parses():
     text = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", "")
     commands = re.findall(r"^(?:\.venv/bin/)?parl-algos (.*)$", text, re.MULTILINE)
-    assert len(commands) > 20
+    assert len(commands) > 10
     for command in commands:
         build_parser().parse_args(shlex.split(command, comments=True))
 

@@ -134,7 +134,7 @@ def _put_row(batch: Any, index: int, row: Any) -> None:
 
 
 def _check_finite(what: str, nest: Any) -> None:
-    for path, array in named_leaves(nest):
+    for path, array in [("", nest)] if isinstance(nest, np.ndarray) else named_leaves(nest):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             place = tuple(np.argwhere(~np.isfinite(array))[0])
             raise NonFiniteError(

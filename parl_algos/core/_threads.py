@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,6 +12,7 @@ import paddle
 
 from parl_algos.ops._paddle_private import set_matrix_threads
 
+_LARGE_MATRIX = 128 * 128
 _helpers: contextvars.ContextVar[tuple[ThreadPoolExecutor, int] | None] = contextvars.ContextVar(
     "helpers", default=None
 )
@@ -21,14 +23,16 @@ def use_threads(count: int, model: paddle.nn.Layer) -> Iterator[None]:
     """Let ``model`` use ``count`` cores inside the block.
 
     A model with a layer that shares out its own work gets single-threaded products, since the two
-    kinds of thread would fight over the same cores.
+    kinds of thread would fight over the same cores. So does one whose matrices are too small
+    to repay a second thread.
     """
     layers = model.sublayers(include_self=True)
     shares_out = any(getattr(layer, "_shares_out_work", False) for layer in layers)
+    is_small = all(math.prod(p.shape) < _LARGE_MATRIX for p in model.parameters())
     before = os.environ.get("OMP_NUM_THREADS", "")
     with ThreadPoolExecutor(max(1, count - 1), "parl-algos") as pool:
         token = _helpers.set((pool, count - 1) if shares_out else None)
-        set_matrix_threads(1 if shares_out else count)
+        set_matrix_threads(1 if shares_out or is_small else count)
         try:
             yield
         finally:

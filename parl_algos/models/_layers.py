@@ -11,8 +11,11 @@ from parl_algos.ops._paddle_private import column_sums
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
     """Draw orthogonal rows or columns, whichever are fewer, of length ``gain``."""
-    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
-    q *= gain * np.sign(np.diag(r))
+    q = rng.standard_normal((max(rows, columns), min(rows, columns)))
+    # QR by way of Cholesky. LAPACK's own makes copies that would set a run's peak memory.
+    mixing = np.linalg.inv(np.linalg.cholesky(q.T @ q)).T * gain
+    for start in range(0, len(q), 256):
+        q[start : start + 256] = q[start : start + 256] @ mixing
     return np.ascontiguousarray(q if rows >= columns else q.T, dtype=np.float32)
 
 

@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 ENABLED = paddle.__version__.startswith("3.3.")
+_FEW_TO_SUM = 4096
 
 
 def to_tensor(array: np.ndarray, place: Any) -> Tensor:
@@ -36,8 +37,11 @@ def affine_for_training(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return paddle.nn.functional.linear(x, weight, bias)
     if bias.stop_gradient or weight.stop_gradient:  # addmm's backward pass crashes on these.
         return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
+    rows = x.shape[0]
+    if rows * bias.shape[0] < _FEW_TO_SUM:
+        return affine(x, weight, bias)
     row = paddle._C_ops.reshape(bias, [1, -1])
-    return affine(x, weight, paddle._C_ops.matmul(_ones((len(x), 1), x.dtype), row, False, False))
+    return affine(x, weight, paddle._C_ops.matmul(_ones((rows, 1), x.dtype), row, False, False))
 
 
 def relu(x: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ class Categorical:
         """
         rows, choices = self._log_probs.shape
         actions = as_rows("actions", actions, rows, "int64", self._log_probs.place)
-        low, high = actions.min().item(), actions.max().item()
+        chosen = actions.numpy()
+        low, high = chosen.min(), chosen.max()
         if low < 0 or high >= choices:
             raise InputError(f"actions must be from 0 to {choices - 1}, got {low} to {high}")
         return paddle.index_sample(self._log_probs, actions.reshape([rows, 1])).reshape([rows])

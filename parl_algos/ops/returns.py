@@ -124,8 +124,8 @@ def generalized_advantage_estimation(
 def _reverse_scan(x: Tensor, c: Tensor, y: Tensor) -> Tensor:
     """Solve ``y[t] = x[t] + c[t] * y[t+1]`` backwards; ``y`` is the row after the last."""
     rows = []
-    for t in reversed(range(len(x))):
-        y = x[t] + c[t] * y
+    for x_t, c_t in zip(x.unbind()[::-1], c.unbind()[::-1], strict=True):
+        y = x_t + c_t * y
         rows.append(y)
     return paddle.stack(rows[::-1])
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 
+from parl_algos._backend import paddle
 from parl_algos.core._device import place_of
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._config import FACTORY, Config

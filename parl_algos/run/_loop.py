@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import paddle
-
+from parl_algos._backend import paddle
 from parl_algos.collect import Episode, Feed
 from parl_algos.errors import NonFiniteError
 

@@ -88,7 +88,7 @@ def test_importing_is_quiet_and_keeps_the_users_handler_and_settings():
         "*parl_algos.tune_process())"
     )
     out, err = python(code, MKL_DEBUG_CPU_TYPE="4", OMP_NUM_THREADS="2", MALLOC_TRIM_THRESHOLD_="9")
-    assert (out, err) == ("handled\n4 2 KMP_BLOCKTIME M_MMAP_THRESHOLD", "")
+    assert (out, err) == ("handled\n4 2 KMP_BLOCKTIME M_MMAP_THRESHOLD M_ARENA_MAX", "")
 
 
 def test_tuning_can_be_turned_off():

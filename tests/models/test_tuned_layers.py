@@ -105,7 +105,7 @@ def test_a_frozen_convolution_gets_no_gradient():
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
-@pytest.mark.parametrize("sizes", [(5, 3), (7, 32, 16, 1)])
+@pytest.mark.parametrize("sizes", [(5, 3), (7, 512, 16, 1)])
 @pytest.mark.parametrize("frozen", [(), ("weight",), ("bias",), ("weight", "bias")])
 def test_mlp_gives_the_outputs_and_gradients_of_plain_layers(activation, sizes, frozen, either_api):
     rng = np.random.default_rng(0)
