@@ -47,6 +47,12 @@ def _tune() -> dict[str, str]:
     return changed
 
 
+def release_free_memory() -> None:
+    """Hand back the freed blocks that the tuning has glibc keep, before a rare large allocation."""
+    if "M_TRIM_THRESHOLD" in _tune():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def mkl_cpu_type(cpu_info: str) -> str:
     """Return MKL's code for the widest kernels of an AMD CPU, and "" for any other CPU."""
     words = set(cpu_info.split())

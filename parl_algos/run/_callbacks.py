@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from parl_algos._tuning import release_free_memory
 from parl_algos.collect import Feed
 from parl_algos.data._nest import named_leaves
 from parl_algos.env._spaces import space_to_json
@@ -130,6 +131,7 @@ class Checkpoints(Callback):
 
 
 def _policy_state(run: Run) -> State:
+    release_free_memory()
     agent, state = run.agent, run.agent.state_dict()
     for name, value in named_leaves(state["algorithm"]):
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value).any():
