@@ -114,7 +114,7 @@ class Checkpoints(Callback):
         self._save(run)
 
     def on_update(self, run: Run) -> None:
-        if run.passed_multiple_of(run.settings.checkpoint_every):
+        if run.passed_multiple_of(run.settings.checkpoint_every) or run.step >= run.settings.steps:
             self._save(run)
 
     def on_end(self, run: Run) -> None:

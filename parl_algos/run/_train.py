@@ -136,13 +136,9 @@ def train(
             not run_config.atari,
             threads,
         )
-        # The user's callbacks precede the checkpoint, so that it holds what they changed.
-        hooks = [
-            curves,
-            Evaluation(folder, curves, evaluate),
-            *hooks,
-            Checkpoints(folder, curves, feed),
-        ]
+        # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
+        saving = Checkpoints(folder, curves, feed), Evaluation(folder, curves, evaluate)
+        hooks = [curves, *hooks, *saving]
         stack.enter_context(use_threads(threads, agent.alg.model))
         run = Run(agent, recipe, folder.path, feed.steps, seconds)
         run_loop(run, feed, [*hooks, Progress(stack)] if progress else hooks)

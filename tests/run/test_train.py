@@ -198,6 +198,20 @@ def test_a_run_that_failed_to_write_its_first_checkpoint_can_resume(tmp_path, mo
     assert list(RunFolder(tmp_path).numbered()) == [80, 0]
 
 
+def test_a_failed_evaluation_does_not_cost_the_training(tmp_path):
+    class Fragile(Counter):
+        def step(self, action):
+            if self.total == 4 and trained:
+                raise Crash
+            return super().step(action)
+
+    trained = []
+    options = {"num_envs": 1, "steps": 5, "eval_every": 1000, "callbacks": [trained.append]}
+    with pytest.raises(Crash):
+        train("a2c", lambda: Fragile([9]), tmp_path, **options)
+    assert RunFolder(tmp_path).load_latest()["step"] == 5
+
+
 def test_a_nan_from_the_environment_leaves_the_last_good_checkpoint(tmp_path):
     options = {
         "num_envs": 1,
