@@ -52,7 +52,8 @@ class RewardScaler:
     """Divides rewards by the standard deviation of each copy's running discounted return."""
 
     def __init__(self, gamma: float) -> None:
-        self._gamma, self._moments, self._returns = gamma, RunningMoments(()), np.zeros(0)
+        self._gamma, self._moments = gamma, RunningMoments(())
+        self._returns: np.ndarray = np.zeros(0)
 
     def update(self, reward: np.ndarray, last: np.ndarray, first_copy: int = 0) -> None:
         """Take in one step, ``[N]``, of the copies from ``first_copy`` on."""

@@ -50,7 +50,7 @@ class OrnsteinUhlenbeckNoise(Noise):
 
     def __init__(self, sigma: float = 0.2, theta: float = 0.15) -> None:
         self._kicks, self._theta = GaussianNoise(sigma), check_number("theta", theta, 0, 1)
-        self._x = np.zeros((0, 0), np.float32)
+        self._x: np.ndarray = np.zeros((0, 0), np.float32)
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         """Advance one step, and return float32 noise of ``shape``. A new shape starts from zero."""

@@ -108,7 +108,8 @@ def refill(
     ring, specs = storage.ring, [frames.spec for frames in storage.frames]
     same_ring = [lane.capacity for lane in saved] == ring.capacities.tolist()
     storage.clear([s.appended - len(s.first) for s in saved] if same_ring else [0] * ring.lanes)
-    slots, values = [np.zeros(0, np.int64)], [np.zeros(0)]
+    slots: list[np.ndarray] = [np.zeros(0, np.int64)]
+    values: list[np.ndarray] = [np.zeros(0)]
     for target, lane, start, stop in _shares(saved, ring.capacities):
         if priorities is not None:
             slots.append(ring.slots(target, ring.heads[target] + np.arange(stop - start)))
