@@ -79,6 +79,8 @@ def record(tmp_path, monkeypatch):
     ids=["thirteen episodes", "jpeg", "raw images", "nested"],
 )
 def test_rows_match_what_minari_reads(record, make, steps, options):
+    if options:
+        pytest.importorskip("minari", "0.5.4", "earlier releases always store images as JPEG")
     folder, dataset = record(make(), steps, **options)
     episodes = [
         (

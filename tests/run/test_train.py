@@ -145,13 +145,23 @@ def test_the_run_folder(tmp_path):
 
 
 def test_the_best_policy_outlives_worse_ones_and_a_resume(tmp_path):
-    options = {"eval_every": 400, "eval_episodes": 3, "checkpoint_every": 400}
+    options = {"eval_every": 400, "eval_episodes": 3, "hidden_sizes": ()}
 
-    def ruin(run):
-        run.agent.set_weights({name: 0 * array for name, array in run.agent.get_weights().items()})
+    def steer(sign):
+        """Set a policy that pushes toward, or away from, the side that the pole falls to."""
 
-    best = train("a2c", "CartPole-v1", tmp_path, steps=400, **options).get_weights()
-    train("a2c", "CartPole-v1", tmp_path, resume=True, steps=1200, callbacks=[ruin], **options)
+        def callback(run):
+            weights = {name: 0 * array for name, array in run.agent.get_weights().items()}
+            weights["actor.layers.0.weight"][2:, 1] = sign
+            run.agent.set_weights(weights)
+
+        return [callback]
+
+    best = train(
+        "a2c", "CartPole-v1", tmp_path, steps=400, callbacks=steer(1), **options
+    ).get_weights()
+    train("a2c", "CartPole-v1", tmp_path, resume=True, steps=1200, callbacks=steer(-1), **options)
+    assert not same_weights(parl_algos.load(tmp_path).get_weights(), best)
     assert same_weights(parl_algos.load(tmp_path, checkpoint="best").get_weights(), best)
 
 
