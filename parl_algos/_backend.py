@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import io
+import logging
 import signal
 import sys
 import threading
@@ -39,6 +40,7 @@ def _check_wheels() -> None:
 
 def _import_paddle() -> None:
     handler = signal.getsignal(signal.SIGTERM)
+    root_handlers, root_level = logging.root.handlers[:], logging.root.level
     chatter = io.StringIO()  # Advice on ccache and OMP_NUM_THREADS, which does not apply here.
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(chatter):
@@ -47,6 +49,13 @@ def _import_paddle() -> None:
     except BaseException:
         sys.stderr.write(chatter.getvalue())
         raise
+    # Paddle takes over the root logger, and its own loggers now hold the stand-in for stderr.
+    logging.root.handlers[:] = root_handlers
+    logging.root.setLevel(root_level)
+    for logger in list(logging.root.manager.loggerDict.values()):
+        for each in getattr(logger, "handlers", ()):
+            if getattr(each, "stream", None) is chatter:
+                each.setStream(sys.stderr)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Paddle installs a crash report in its place.
 

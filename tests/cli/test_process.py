@@ -126,3 +126,15 @@ def test_both_wheels_or_neither_get_the_command_that_mends_it(patch, remedy):
     out, err = python(code)
     assert (out, err.count("\n")) == ("2", 1)
     assert remedy in err
+
+
+def test_warnings_reach_standard_error_and_logging_stays_the_users(tmp_path):
+    parl_algos.train("a2c", "CartPole-v1", run_dir=tmp_path, steps=40, progress=False)
+    RunFolder(tmp_path).numbered()[40].write_bytes(b"torn")
+    code = (
+        f"import logging, parl_algos.cli as c; c.main(['eval', {str(tmp_path)!r}]);"
+        "print(logging.root.handlers, logging.root.level)"
+    )
+    out, err = python(code)
+    assert out.endswith("[] 30")
+    assert err.startswith("Checkpoint step-000000000040.safetensors is damaged; falling back to")
