@@ -11,7 +11,7 @@ from parl_algos.collect._groups import Group, call_all, insist, stop
 from parl_algos.collect.collector import Collector
 from parl_algos.collect.feed import Episode
 from parl_algos.data import Experience
-from parl_algos.data._nest import map_nest
+from parl_algos.data._nest import join_rows
 from parl_algos.env._journal import REPLAY
 from parl_algos.env._vector import ResumableVectorEnv
 
@@ -63,7 +63,7 @@ class HostedVectorEnv(ResumableVectorEnv):
             for g in self.groups
         ]
         obs, infos = zip(*insist(self.groups, messages), strict=True)
-        return _join(obs), self._join_columns(infos)
+        return join_rows(obs), self._join_columns(infos)
 
     def step(self, actions: Any) -> Any:
         if any(group.worker is None for group in self.groups):
@@ -77,7 +77,7 @@ class HostedVectorEnv(ResumableVectorEnv):
             for group, final in zip(self.groups, finals, strict=True)
             for i, obs in final.items()
         }
-        return *_join(steps), {**self._join_columns(infos), "final_obs": final_obs}
+        return *join_rows(steps), {**self._join_columns(infos), "final_obs": final_obs}
 
     def close_extras(self, **_: Any) -> None:
         stop(self.groups)
@@ -109,7 +109,3 @@ class InStepCollector(Collector):
                 # is dropped and all copies start anew, as after a resume that cannot be exact.
                 self._obs = None
                 self._agent.restart()
-
-
-def _join(parts: Sequence[Any]) -> Any:
-    return map_nest(lambda *arrays: np.concatenate(arrays), *parts)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 
 def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """Apply ``function`` to each leaf of ``nest`` and to what ``others`` hold in its place."""
@@ -46,3 +48,13 @@ def pack(structure: Any, flat: Iterable[Any]) -> Any:
 def take_rows(nest: Any, index: Any) -> Any:
     """Apply one NumPy index to every leaf."""
     return map_nest(lambda leaf: leaf[index], nest)
+
+
+def join_rows(nests: Iterable[Any]) -> Any:
+    """Concatenate the arrays that several nests hold in each place."""
+    return map_nest(lambda *parts: np.concatenate(parts), *nests)
+
+
+def stack_rows(nests: Iterable[Any]) -> Any:
+    """Stack the arrays that several nests hold in each place, along a new first axis."""
+    return map_nest(lambda *parts: np.stack(parts), *nests)

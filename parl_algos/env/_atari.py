@@ -1,7 +1,6 @@
 """Atari games on ALE's threaded stepper."""
 
 import inspect
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from parl_algos._checks import check_count, check_number, suggestion
+from parl_algos._tuning import default_threads
 from parl_algos.env._vector import ResumableVectorEnv
 from parl_algos.errors import InputError, InputTypeError
 
@@ -72,7 +72,7 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
     ) -> None:
         rom, sticky = game
         options: dict[str, Any] = {
-            "num_threads": min(num_envs, threads or _usable_cores()),
+            "num_threads": min(num_envs, threads or default_threads()),
             "repeat_action_probability": sticky,
             **_checked_options(env_kwargs),
             "autoreset_mode": AutoresetMode.SAME_STEP,
@@ -150,10 +150,6 @@ def _is_game(spec: Any) -> bool:
 
 def _plain(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _checked_options(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
