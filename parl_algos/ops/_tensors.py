@@ -21,13 +21,20 @@ def as_tensor(name: str, value: Any, dtype: str = "float32", place: Any = None) 
     """Return a tensor of ``dtype``. Arrays and lists are copied to ``place``; tensors stay put."""
     if isinstance(value, Tensor):
         return value if value.dtype == _DTYPES[dtype] else value.astype(dtype)
+    return to_tensor(as_array(name, value, dtype), place)
+
+
+def as_array(name: str, value: Any, dtype: str = "float32") -> np.ndarray:
+    """Return a NumPy array of ``dtype``, from what :func:`as_tensor` takes."""
+    if isinstance(value, Tensor):
+        return as_tensor(name, value, dtype).numpy()
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} must have rows of one length: {error}") from error
     if array.dtype.kind not in "biuf":
         raise InputTypeError(f"{name} must be a tensor, array or list of numbers, got {value!r}")
-    return to_tensor(array.astype(dtype, copy=False), place)
+    return array.astype(dtype, copy=False)
 
 
 def as_rows(name: str, value: Any, rows: int, dtype: str = "float32", place: Any = None) -> Tensor:

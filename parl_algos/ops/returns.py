@@ -6,12 +6,13 @@ first tensor given: float64 if ``rewards`` or ``values`` is a float64 tensor, el
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._checks import check_number
 from parl_algos.errors import InputError
-from parl_algos.ops._tensors import as_tensor
+from parl_algos.ops._tensors import as_array, as_tensor
 
 _LAST = 2  # StepType.LAST
 
@@ -47,20 +48,22 @@ def gae(
         InputError: The shapes differ, T is 0, or ``gamma`` or ``lam`` is out of range.
     """
     gamma, lam = check_number("gamma", gamma, 0, 1), check_number("lam", lam, 0, 1)
-    inputs = _tensors(
-        rewards=rewards,
-        values=values,
-        next_values=next_values,
-        terminated=terminated,
-        truncated=truncated,
-    )
+    given = {"rewards": rewards, "values": values, "next_values": next_values}
+    given |= {"terminated": terminated, "truncated": truncated}
+    dtype, place = _dtype_and_place(given)
+    # A rollout is small, and on a CPU each of NumPy's operations takes a tenth of Paddle's time.
+    xp: Any = np if _is_on_host(place) else paddle
+    inputs = {k: as_array(k, v, dtype) for k, v in given.items()} if xp is np else _tensors(**given)
     _check_shapes(inputs, min_steps=1)
     rewards, values, next_values, terminated, truncated = inputs.values()
-    zeros, terminated = paddle.zeros_like(values), terminated.astype("bool")
-    errors = rewards + gamma * paddle.where(terminated, zeros, next_values) - values
-    ended = paddle.logical_or(terminated, truncated.astype("bool"))
-    advantages = _reverse_scan(errors, paddle.where(ended, zeros, zeros + gamma * lam), zeros[0])
-    return advantages, advantages + values
+    with np.errstate(all="ignore"):
+        zeros, terminated = xp.zeros_like(values), terminated.astype("bool")
+        errors = rewards + gamma * xp.where(terminated, zeros, next_values) - values
+        ended = xp.logical_or(terminated, truncated.astype("bool"))
+        decay = xp.where(ended, zeros, zeros + gamma * lam)
+        advantages = _reverse_scan(errors, decay, zeros[0], xp)
+        returns = advantages + values
+    return as_tensor("gae", advantages, dtype, place), as_tensor("gae", returns, dtype, place)
 
 
 def discounted_return(
@@ -121,20 +124,28 @@ def generalized_advantage_estimation(
     return _swap(_reverse_scan(x, c, zeros[0]), time_major)
 
 
-def _reverse_scan(x: Tensor, c: Tensor, y: Tensor) -> Tensor:
+def _reverse_scan(x: Tensor, c: Tensor, y: Tensor, xp: Any = paddle) -> Tensor:
     """Solve ``y[t] = x[t] + c[t] * y[t+1]`` backwards; ``y`` is the row after the last."""
-    rows = []
-    for x_t, c_t in zip(x.unbind()[::-1], c.unbind()[::-1], strict=True):
+    rows_of, rows = list if xp is np else paddle.unbind, []
+    for x_t, c_t in zip(rows_of(x)[::-1], rows_of(c)[::-1], strict=True):
         y = x_t + c_t * y
         rows.append(y)
-    return paddle.stack(rows[::-1])
+    return xp.stack(rows[::-1])
 
 
-def _tensors(**inputs: Any) -> dict[str, Tensor]:
+def _dtype_and_place(inputs: dict[str, Any]) -> tuple[str, Any]:
     given = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     place = next((tensor.place for tensor in given.values()), None)
     double = any(given[name].dtype == paddle.float64 for name in {"rewards", "values"} & set(given))
-    dtype = "float64" if double else "float32"
+    return "float64" if double else "float32", place
+
+
+def _is_on_host(place: Any) -> bool:
+    return paddle.in_dynamic_mode() and (place is None or place.is_cpu_place())
+
+
+def _tensors(**inputs: Any) -> dict[str, Tensor]:
+    dtype, place = _dtype_and_place(inputs)
     return {name: as_tensor(name, value, dtype, place).detach() for name, value in inputs.items()}
 
 
