@@ -30,9 +30,14 @@ def tune_process() -> dict[str, str]:
     return dict(_tune())
 
 
+def is_tuned() -> bool:
+    """Say whether the user allows tuning."""
+    return os.environ.get("PARL_ALGOS_TUNE") != "0"
+
+
 @functools.cache
 def _tune() -> dict[str, str]:
-    if os.environ.get("PARL_ALGOS_TUNE") == "0":
+    if not is_tuned():
         return {}
     wanted = {"KMP_BLOCKTIME": "3", "MKL_DEBUG_CPU_TYPE": mkl_cpu_type(_cpu_info())}
     changed = {name: value for name, value in wanted.items() if value and name not in os.environ}

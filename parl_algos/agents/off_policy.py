@@ -9,7 +9,6 @@ from gymnasium import spaces
 from parl_algos._checks import check_count, check_number
 from parl_algos.agents.exploration import Noise
 from parl_algos.agents.policy import PolicyAgent
-from parl_algos.core._one_backward import one_backward
 from parl_algos.data import ArraySpec, Experience, as_experience
 from parl_algos.data._nest import pack
 from parl_algos.env._scaling import ActionScaler
@@ -224,10 +223,9 @@ class OffPolicyAgent(PolicyAgent):
             self._tensors(batch.next_obs),
             self._tensor(batch.last, np.bool_),
         )
-        with one_backward():
-            losses, td_error = self.alg.update(
-                tensors, None if weights is None else self._tensor(weights)
-            )
+        losses, td_error = self.alg.update(
+            tensors, None if weights is None else self._tensor(weights)
+        )
         return {name: loss.item() for name, loss in losses.items()}, td_error
 
     def _explore(self, obs: Any, rng: np.random.Generator) -> np.ndarray:

@@ -12,7 +12,7 @@ from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
 from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience
-from parl_algos.data._nest import map_nest, take_rows
+from parl_algos.data._nest import join_rows, take_rows
 from parl_algos.ops import gae
 
 _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
@@ -74,7 +74,7 @@ class OnPolicyAgent(StochasticAgent):
         if not self._keeps_graph:
             return super().act(obs)
         memory = [self._state_for(obs)] if self.state_size else []
-        with one_backward(self._notes):
+        with one_backward(self.alg, self._notes):
             policy, value, *memory = self.alg.model.policy_and_value(self._tensors(obs), *memory)
         self._state = memory[0] if memory else None
         self._outputs[len(self._steps) :] = [(policy, value, self._state)]
@@ -101,8 +101,8 @@ class OnPolicyAgent(StochasticAgent):
             policy, values = join_outputs([output[:2] for output in outputs])
             self._state = None if self._state is None else self._state.detach()
         else:
-            obs = _join([step.obs for step in steps])
-            with one_backward():
+            obs = join_rows([step.obs for step in steps])
+            with one_backward(self.alg):
                 policy, values = self.alg.model.policy_and_value(self._tensors(obs))
         estimates = values.numpy().reshape(reward.shape)
         advantages, returns = gae(
@@ -119,7 +119,7 @@ class OnPolicyAgent(StochasticAgent):
         losses = self.alg.learn_from_outputs(
             policy,
             values,
-            _join([step.action for step in steps]),
+            join_rows([step.action for step in steps]),
             advantages.flatten(),
             returns.flatten(),
             self._lr * (1 - progress) if self._lr_decay else self._lr,
@@ -127,7 +127,7 @@ class OnPolicyAgent(StochasticAgent):
         )
         # Only now, so that the whole rollout was normalised alike.
         if self._observations.normalizes:
-            self._observations.measure(_join([step.obs for step in steps]))
+            self._observations.measure(join_rows([step.obs for step in steps]))
         return _named(losses)
 
     def learn(
@@ -164,7 +164,9 @@ class OnPolicyAgent(StochasticAgent):
         unseen &= discount != 0
         if unseen.any():
             obs = self._tensors(
-                _join([take_rows(s.next_obs, rows) for s, rows in zip(steps, unseen, strict=True)])
+                join_rows(
+                    [take_rows(s.next_obs, rows) for s, rows in zip(steps, unseen, strict=True)]
+                )
             )
             with self._inference():
                 if self.state_size:
@@ -177,10 +179,6 @@ class OnPolicyAgent(StochasticAgent):
 
     def _policy(self, obs: Any) -> Any:
         return self.alg.model.policy(obs)
-
-
-def _join(batches: list[Any]) -> Any:
-    return map_nest(lambda *parts: np.concatenate(parts), *batches)
 
 
 def _named(losses: tuple[Tensor, ...]) -> dict[str, float]:

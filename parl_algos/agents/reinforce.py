@@ -13,7 +13,7 @@ from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
 from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience, StepType, Trajectory
-from parl_algos.data._nest import leaves, map_nest, pack, take_rows
+from parl_algos.data._nest import leaves, map_nest, pack, stack_rows, take_rows
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops import gae
 
@@ -78,8 +78,8 @@ class ReinforceAgent(StochasticAgent):
         episodes, self._finished = self._finished, []
         lengths = np.array([[len(episode)] for episode in episodes])
         times = np.arange(lengths.max())
-        padded = [_stack(steps + steps[-1:] * (len(times) - len(steps))) for steps in episodes]
-        obs, action, reward = _stack(padded)
+        padded = [stack_rows(steps + steps[-1:] * (len(times) - len(steps))) for steps in episodes]
+        obs, action, reward = stack_rows(padded)
         last = times == lengths - 1
         losses = self.learn(Experience(obs, action, reward, 1.0 - last, obs, last))
         self._observations.measure(take_rows(obs, times < lengths))
@@ -112,7 +112,7 @@ class ReinforceAgent(StochasticAgent):
             gae(reward, zeros, zeros, last, stop, self._gamma, 1.0)[1].numpy()[counts]
         )
 
-        with one_backward({}):
+        with one_backward(self.alg, {}):
             policy, values = self._outputs(obs, first, counts)
         advantages = returns if values is None else returns - values.detach().flatten()
         if self._normalize_returns:
@@ -129,7 +129,7 @@ class ReinforceAgent(StochasticAgent):
         """Return all that acting and learning depend on, the episodes not yet used included."""
         episodes = {"running": self._running, "finished": self._finished}
         stored = {
-            name: [leaves(_stack(steps)) if steps else [] for steps in group]
+            name: [leaves(stack_rows(steps)) if steps else [] for steps in group]
             for name, group in episodes.items()
         }
         return {**super().state_dict(), **stored}
@@ -165,10 +165,6 @@ class ReinforceAgent(StochasticAgent):
         index = self._tensor(np.flatnonzero(counts), np.int64)
         policy, values = map_nest(lambda x: paddle.gather(x, index), join_outputs(outputs))
         return policy, values if self._baseline else None
-
-
-def _stack(items: list[Any]) -> Any:
-    return map_nest(lambda *parts: np.stack(parts), *items)
 
 
 def _windows(batch: Any) -> tuple[Any, ...]:

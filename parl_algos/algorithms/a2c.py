@@ -64,7 +64,7 @@ class A2C(Algorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        with one_backward():
+        with one_backward(self):
             policy, values = self.model.policy_and_value(obs)
         return self.learn_from_outputs(
             policy, values, actions, advantages, target_values, learning_rate, entropy_coeff

@@ -10,6 +10,7 @@ from parl_algos._checks import check_number
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
 from parl_algos.core._device import place_of
+from parl_algos.core._one_backward import differentiates_once
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.ops import DiagonalNormal, mean_squared_error
@@ -61,6 +62,7 @@ class SAC(OffPolicyAlgorithm):
         )
         return action, log_prob.unsqueeze(1)
 
+    @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics, the actor and any learned temperature, and then the targets."""
         alpha = self.alpha

@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from parl_algos._checks import check_count, check_number
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.core._one_backward import differentiates_once
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
 
@@ -52,6 +53,7 @@ class TD3(OffPolicyAlgorithm):
         """As :meth:`OffPolicyAlgorithm.learn`, but return only the scalar critic loss."""
         return super().learn(obs, action, reward, next_obs, terminal)[0]
 
+    @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics and, on every ``policy_freq``-th call, the actor and the targets."""
         critic_loss, td_error = self._critic_loss(batch, weights)

@@ -6,26 +6,51 @@ layer uses them only where it has this promise.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 _Notes = dict[Any, Any]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _promise: contextvars.ContextVar[Callable[[], _Notes] | None] = contextvars.ContextVar(
     "promise", default=None
 )
 
 
 @contextlib.contextmanager
-def one_backward(notes: _Notes | None = None) -> Iterator[None]:
-    """Make the promise. Forward passes with the same ``notes`` must share their backward pass."""
-    token = _promise.set(lambda: {} if notes is None else notes)
+def one_backward(algorithm: Any, notes: _Notes | None = None) -> Iterator[None]:
+    """Make the promise for ``algorithm``, unless a user's class has replaced any of its methods.
+
+    Forward passes with the same ``notes`` must share their backward pass.
+    """
+    kept = _is_ours(type(algorithm))  # type: ignore[arg-type]
+    token = _promise.set((lambda: {} if notes is None else notes) if kept else None)
     try:
         yield
     finally:
         _promise.reset(token)
 
 
+def differentiates_once(method: _Method) -> _Method:
+    """Run an algorithm's method under :func:`one_backward`."""
+
+    @functools.wraps(method)
+    def promised(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with one_backward(self):
+            return method(self, *arguments, **keywords)
+
+    return cast(_Method, promised)
+
+
 def backward_notes() -> _Notes | None:
     """Return where a layer may keep what such passes share, or None if nothing was promised."""
     promise = _promise.get()
     return promise() if promise else None
+
+
+@functools.lru_cache(maxsize=64)
+def _is_ours(kind: type) -> bool:
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("parl_algos.algorithms.")]
+    names = [name for base in ours for name in vars(base) if not name.startswith("__")]
+    methods = [name for name in names if callable(getattr(ours[0], name))]
+    return bool(ours) and all(getattr(kind, name) is getattr(ours[0], name) for name in methods)

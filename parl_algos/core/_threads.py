@@ -30,7 +30,7 @@ def use_threads(count: int, model: paddle.nn.Layer) -> Iterator[None]:
     shares_out = any(getattr(layer, "_shares_out_work", False) for layer in layers)
     is_small = all(math.prod(p.shape) < _LARGE_MATRIX for p in model.parameters())
     before = os.environ.get("OMP_NUM_THREADS", "")
-    with ThreadPoolExecutor(max(1, count - 1), "parl-algos") as pool:
+    with ThreadPoolExecutor(max(1, count - 1), "parl-algos", set_matrix_threads, (1,)) as pool:
         token = _helpers.set((pool, count - 1) if shares_out else None)
         set_matrix_threads(1 if shares_out or is_small else count)
         try:

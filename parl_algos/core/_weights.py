@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops._paddle_private import move_toward
+from parl_algos.ops._mkl import Pairs
 
 
 def get_weights(layer: paddle.nn.Layer) -> dict[str, np.ndarray]:
@@ -58,7 +58,7 @@ class Blend:
         self._all = [(ours, theirs) for ours, theirs in pairs if ours is not theirs]
         self._counters = [pair for pair in self._all if not paddle.is_floating_point(pair[1])]
         floats = [pair for pair in self._all if paddle.is_floating_point(pair[1])]
-        self._sources, self._targets = [pair[0] for pair in floats], [pair[1] for pair in floats]
+        self._floats = Pairs([pair[0] for pair in floats], [pair[1] for pair in floats])
 
     def __call__(self, decay: float) -> None:
         """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
@@ -66,7 +66,7 @@ class Blend:
             for source, target in self._counters if decay else self._all:
                 target.set_value(source.numpy())
             if decay:
-                move_toward(self._targets, self._sources, 1 - decay)
+                self._floats.move(1 - decay)
 
 
 def _numpy_dtype(tensor: Tensor) -> np.dtype:

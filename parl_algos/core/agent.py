@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 
 from parl_algos.core import _weights
-from parl_algos.core._export import save_paddle_model
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.files._atomic import StrPath
@@ -151,6 +150,8 @@ class Agent:
             )
         pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
         inputs = {f"input_{i}": pair for i, pair in pairs}
+        from parl_algos.core._export import save_paddle_model  # Training need not load it.
+
         save_paddle_model(model, model, inputs, save_path)
 
     def _load_all_or_nothing(self, state: Mapping[str, Any], path: StrPath) -> None:

@@ -1,12 +1,10 @@
-"""Initial weights, and the dense layer's two passes, which the tuned networks share."""
+"""What the ready networks share: initial weights, and the choice of path."""
 
 import math
 
 import numpy as np
 import paddle
 from paddle import Tensor
-
-from parl_algos.ops._paddle_private import column_sums
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
@@ -31,11 +29,6 @@ def linear(
     else:
         layer.weight.set_value(orthogonal(rng, inputs, outputs, gain))
     return layer
-
-
-def weight_gradients(inputs: Tensor, gradient: Tensor) -> list[Tensor]:
-    """Return the gradients of a dense layer's weight and bias, from that of its output."""
-    return [paddle.matmul(inputs, gradient, True), column_sums(gradient)]
 
 
 def runs_tuned(x: Tensor) -> bool:

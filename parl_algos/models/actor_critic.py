@@ -24,6 +24,7 @@ class ActorCritic(Model):
         observation_space: What :class:`ObservationEncoder` takes.
         action_space: ``Discrete``, or a ``Box`` of D numbers.
         hidden_sizes: The tanh layers of each head. By default 64 and 64, and none after a CNN.
+        center_frames: Passed to each :class:`NatureCNN`.
         seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
 
     Raises:
@@ -39,6 +40,7 @@ class ActorCritic(Model):
         action_space: spaces.Space,
         hidden_sizes: Sequence[int] | None = None,
         *,
+        center_frames: bool = False,
         seed: Any = None,
     ) -> None:
         super().__init__()
@@ -51,7 +53,7 @@ class ActorCritic(Model):
             self.log_std = self.create_parameter([outputs], default_initializer=zero)
         else:
             raise InputError(f"action_space must be Discrete or a Box, got {action_space}")
-        self.encoder = ObservationEncoder(observation_space, seed=rng)
+        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64, 64)
         sizes = [self.encoder.size, *hidden_sizes]

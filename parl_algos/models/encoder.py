@@ -30,6 +30,7 @@ class ObservationEncoder(paddle.nn.Layer):
 
     Args:
         space: The observation space; dicts and tuples may be nested.
+        center_frames: Passed to each :class:`NatureCNN`.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
@@ -40,11 +41,15 @@ class ObservationEncoder(paddle.nn.Layer):
         InputError: The space is of a kind that has no fixed size.
     """
 
-    def __init__(self, space: spaces.Space, *, seed: Any = None) -> None:
+    def __init__(
+        self, space: spaces.Space, *, center_frames: bool = False, seed: Any = None
+    ) -> None:
         super().__init__()
         space_to_json(space)  # Refuses the spaces that a run could not save.
         rng = np.random.default_rng(seed)
-        self.parts = paddle.nn.LayerList([_encoder(leaf, rng) for leaf in _leaf_spaces(space)])
+        self.parts = paddle.nn.LayerList(
+            [_encoder(leaf, center_frames, rng) for leaf in _leaf_spaces(space)]
+        )
         self.size = sum(part.size for part in self.parts)
         self.has_images = any(isinstance(part, _Image) for part in self.parts)
         self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
@@ -58,12 +63,12 @@ class ObservationEncoder(paddle.nn.Layer):
         return codes[0] if len(codes) == 1 else paddle.concat(codes, axis=1)
 
 
-def _encoder(space: Any, rng: np.random.Generator) -> paddle.nn.Layer:
+def _encoder(space: Any, center_frames: bool, rng: np.random.Generator) -> paddle.nn.Layer:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start)
     shape, is_bytes = space.shape, space.dtype == np.uint8
     if is_bytes and len(shape) == 3 and sorted(shape)[1] >= _SMALLEST_SIDE:
-        return _Image(shape, rng)
+        return _Image(shape, center_frames, rng)
     return _Flat(math.prod(shape), 1 / max(1, int(space.high.max())) if is_bytes else 1.0)
 
 
@@ -92,10 +97,13 @@ class _OneHot(paddle.nn.Layer):
 class _Image(paddle.nn.Layer):
     size = _FEATURES
 
-    def __init__(self, shape: tuple[int, ...], rng: np.random.Generator) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], center_frames: bool, rng: np.random.Generator
+    ) -> None:
         super().__init__()
         self._channels_last = shape[2] < shape[0] and shape[2] < shape[1]
-        self.cnn = NatureCNN((shape[2], *shape[:2]) if self._channels_last else shape, seed=rng)
+        shape = (shape[2], *shape[:2]) if self._channels_last else shape
+        self.cnn = NatureCNN(shape, center_frames=center_frames, seed=rng)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.cnn(x.astype("float32").transpose([0, 3, 1, 2]) if self._channels_last else x)

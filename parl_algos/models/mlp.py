@@ -1,4 +1,4 @@
-"""A stack of dense layers that avoids Paddle's slow gradient of a bias."""
+"""A stack of dense layers, tuned for CPUs."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,10 @@ from paddle.nn import functional
 
 from parl_algos._checks import check_count
 from parl_algos.errors import InputError
+from parl_algos.models._chain import Chain
 from parl_algos.models._layers import linear, runs_tuned
-from parl_algos.ops._paddle_private import affine, affine_for_training, relu, weights_and_biases
+from parl_algos.models._stages import Dense
+from parl_algos.ops._paddle_private import affine, relu, weights_and_biases
 
 _ACTIVATIONS = {"relu": relu, "tanh": paddle.tanh}
 
@@ -55,6 +57,7 @@ class MLP(paddle.nn.Layer):
             [linear(rng, *shape, gain) for shape, gain in zip(shapes, gains, strict=True)]
         )
         self._width = shapes[0][0]
+        self._chain = Chain(*(Dense(*s, activation) for s in shapes[:-1]), Dense(*shapes[-1]))
 
     def forward(self, x: Tensor) -> Tensor:
         """Map float32 ``[..., sizes[0]]`` to ``[..., sizes[-1]]``.
@@ -65,10 +68,11 @@ class MLP(paddle.nn.Layer):
         shape = x.shape
         if shape[-1] not in (self._width, -1):
             raise InputError(f"x must have shape [..., {self._width}], got {list(shape)}")
-        activate, parameters = _ACTIVATIONS[self._activation], weights_and_biases(self.layers)
-        dense = functional.linear
-        if len(shape) == 2 and runs_tuned(x):
-            dense = affine_for_training if paddle.is_grad_enabled() else affine
+        parameters = weights_and_biases(self.layers)
+        if len(shape) == 2 and (result := self._chain(x, parameters)) is not None:
+            return result
+        activate = _ACTIVATIONS[self._activation]
+        dense = affine if len(shape) == 2 and runs_tuned(x) else functional.linear
         for i in range(0, len(parameters), 2):
             x = dense(activate(x) if i else x, parameters[i], parameters[i + 1])
         return x

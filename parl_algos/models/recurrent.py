@@ -28,6 +28,7 @@ class RecurrentActorCritic(Model):
         action_space: ``Discrete``, or a ``Box``.
         hidden_sizes: The tanh layers of each head; by default 64, and none after a CNN.
         lstm_size: The cell's width.
+        center_frames: Passed to each :class:`NatureCNN`.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
@@ -47,12 +48,13 @@ class RecurrentActorCritic(Model):
         hidden_sizes: Sequence[int] | None = None,
         lstm_size: int = 64,
         *,
+        center_frames: bool = False,
         seed: Any = None,
     ) -> None:
         super().__init__()
         rng, size = np.random.default_rng(seed), check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
-        self.encoder = ObservationEncoder(observation_space, seed=rng)
+        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
         self.cell = paddle.nn.LSTMCell(self.encoder.size, size)
         for weight in (self.cell.weight_ih, self.cell.weight_hh):
             gates = [orthogonal(rng, size, weight.shape[1], 1.0) for _ in range(4)]

@@ -4,7 +4,10 @@ Private signatures change between releases, so they are used only on the series 
 compare them on.
 """
 
+import ctypes
 import functools
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,35 +16,61 @@ from paddle import Tensor
 
 ENABLED = paddle.__version__.startswith("3.3.")
 _FEW_TO_SUM = 4096
+_CPU = paddle.CPUPlace()
+_ADDRESSABLE: Any = ctypes.c_char * sys.maxsize
 
 
 def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     """Copy an array to ``place``, without the dozens of checks of ``paddle.to_tensor``."""
     if ENABLED and place is not None:
+        if array.dtype == np.float32 and array.size and _is_cpu(place):
+            tensor = empty(list(array.shape))
+            writable_array(tensor, array.shape)[...] = array
+            return tensor
         tensor = Tensor.__new__(Tensor)
         paddle.original_init(tensor, array, place)
         return tensor
     return paddle.to_tensor(array, place=place)
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Return ``x @ weight + bias``, where ``bias`` is a row or a whole matrix."""
+def empty(shape: list[int]) -> Tensor:
+    """Return a float32 tensor on the CPU whose values are yet to be written."""
     if ENABLED:
-        return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
-    return paddle.matmul(x, weight) + bias
+        return paddle._C_ops.empty(shape, paddle.float32, _CPU)
+    return paddle.to_tensor(np.empty(shape, np.float32), place=_CPU)
 
 
-def affine_for_training(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """As ``affine``, with the bias spread by a product, so that its gradient is one too."""
+def writable_array(tensor: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a view of what :func:`empty` gave for ``shape``. The caller keeps the tensor alive."""
+    return np.ndarray(shape, np.float32, _ADDRESSABLE.from_address(tensor.data_ptr()))
+
+
+def _is_cpu(place: Any) -> bool:
+    return isinstance(place, paddle.CPUPlace) or getattr(place, "is_cpu_place", bool)()
+
+
+def native_libraries() -> dict[str, Path]:
+    """Return the wheel's oneDNN and MKL, and the module that loads them; all three or none."""
+    names = {
+        "onednn": "libs/libdnnl.so.3",
+        "mkl": "libs/libmklml_intel.so",
+        "loader": "base/libpaddle.so",
+    }
+    found = {key: Path(paddle.__file__).parent / name for key, name in names.items()}
+    return found if all(path.exists() for path in found.values()) else {}
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return ``x @ weight + bias``. A product spreads the bias, so that its gradient is one too."""
     if not ENABLED:
         return paddle.nn.functional.linear(x, weight, bias)
     if bias.stop_gradient or weight.stop_gradient:  # addmm's backward pass crashes on these.
         return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
     rows = x.shape[0]
-    if rows * bias.shape[0] < _FEW_TO_SUM:
-        return affine(x, weight, bias)
-    row = paddle._C_ops.reshape(bias, [1, -1])
-    return affine(x, weight, paddle._C_ops.matmul(_ones((rows, 1), x.dtype), row, False, False))
+    if rows * bias.shape[0] >= _FEW_TO_SUM:
+        row = paddle._C_ops.reshape(bias, [1, -1])
+        bias = paddle._C_ops.matmul(_ones((rows, 1), x.dtype), row, False, False)
+    return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -51,29 +80,9 @@ def relu(x: Tensor) -> Tensor:
     return paddle.nn.functional.relu(x)
 
 
-def column_sums(x: Tensor) -> Tensor:
-    """Sum a matrix over its rows. Paddle's ``sum`` is a hundred times slower than this product."""
-    if ENABLED:
-        return paddle._C_ops.matmul(_ones((x.shape[0],), x.dtype), x, False, False)
-    return paddle.matmul(paddle.ones_like(x[:, 0]), x)
-
-
 @functools.lru_cache(maxsize=64)
 def _ones(shape: tuple[int, ...], dtype: Any) -> Tensor:
     return paddle._C_ops.full(list(shape), 1.0, dtype, paddle.CPUPlace())
-
-
-def move_toward(targets: list[Tensor], sources: list[Tensor], share: float) -> None:
-    """Set each target to ``(1 - share) * target + share * source``, in place."""
-    if _on_cpu(targets):
-        # A step of gradient descent at the rate -share is one pass, with no temporary.
-        rate = _scalar(-share)
-        for target, source in zip(targets, sources, strict=True):
-            paddle._C_ops.scale_(target, 1 - share, 0.0, True)
-            paddle._C_ops.sgd_(target, rate, source, None, False)
-        return
-    for target, source in zip(targets, sources, strict=True):
-        target.scale_(1 - share).add_(source * share)
 
 
 def squared_norm(tensors: list[Tensor]) -> float:
@@ -121,13 +130,6 @@ def adam_step(
         parameter.add_(mean / (square.sqrt() + epsilon) * -step_size)
 
 
-def relu_gradient(output: Tensor, gradient: Tensor) -> Tensor:
-    """Return ``gradient`` where the ReLU's ``output`` is positive, and 0 elsewhere."""
-    if ENABLED:
-        return paddle._C_ops.relu_grad(output, gradient)
-    return gradient * paddle.sign(output)
-
-
 def set_matrix_threads(count: int) -> None:
     """Set the threads of Paddle's matrix products. Without the hook they stay as they are."""
     core = getattr(getattr(paddle, "base", None), "core", None)
@@ -146,3 +148,24 @@ def weights_and_biases(layers: paddle.nn.LayerList) -> list[Tensor]:
 def buffer_table(layer: paddle.nn.Layer) -> dict[str, Any]:
     """Return the layer's own live table of buffers, or an empty one if Paddle has moved it."""
     return getattr(layer, "_buffers", {})
+
+
+def plain_convolution_geometry(layer: Any) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """Return a ``Conv2D``'s stride and padding, or None if it uses any further option."""
+    if not ENABLED:
+        return None
+    options = layer._groups, list(layer._dilation), layer._data_format, layer._padding_mode
+    stride, padding = layer._stride, layer._updated_padding
+    if options != (1, [1, 1], "NCHW", "zeros") or layer._padding_algorithm != "EXPLICIT":
+        return None
+    return ((stride[0], stride[1]), (padding[0], padding[1])) if len(padding) == 2 else None
+
+
+def has_hooks(layer: paddle.nn.Layer) -> bool:
+    """Say whether calling the layer may do more than its ``forward``."""
+    return not ENABLED or bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def sublayers_in_order(layer: paddle.nn.Sequential) -> list[paddle.nn.Layer]:
+    """Return a ``Sequential``'s layers, with the repeats that ``children`` leaves out."""
+    return list(layer._sub_layers.values()) if ENABLED else []

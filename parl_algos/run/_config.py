@@ -81,6 +81,8 @@ def read_config_file(
         found = about.get("algo", algo or "").lower()
         if algo is not None and found != algo:
             raise InputError(f"it is for {found}, not {algo}; train {found}, or use another file")
+        if "versions" in about and hasattr(find_recipe(found), "center_frames"):
+            content.setdefault("center_frames", False)  # A run's own file, older than the setting.
         return about, read_settings(found, content)
     except UserError as error:
         raise InputError(f"{path}: {error}") from error

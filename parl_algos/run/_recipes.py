@@ -23,14 +23,16 @@ def _agent_options(recipe: Recipe, rng: Any) -> dict[str, Any]:
 class _OnPolicyRecipe(Recipe):
     recurrent: bool = setting(False, "Give the ready network an LSTM.")
     lstm_size: int = setting(64, "The width of that LSTM.", count())
+    center_frames: bool = setting(False, "Let the ready CNN subtract the game's background.")
 
     def build_model(self, observation_space: Any, action_space: Any, rng: Any) -> Any:
         from parl_algos.models import ActorCritic, RecurrentActorCritic
 
         layout = observation_space, action_space, self.hidden_sizes
+        options = {"center_frames": self.center_frames, "seed": rng}
         if self.recurrent:
-            return RecurrentActorCritic(*layout, self.lstm_size, seed=rng)
-        return ActorCritic(*layout, seed=rng)
+            return RecurrentActorCritic(*layout, self.lstm_size, **options)
+        return ActorCritic(*layout, **options)
 
 
 @register_recipe("a2c")
@@ -52,7 +54,9 @@ class A2CRecipe(_OnPolicyRecipe):
         "atari": {
             "steps": 10_000_000,
             "num_envs": 16,
+            "center_frames": True,
             "lr_decay": False,
+            "adam_epsilon": 3e-3,
             "entropy_coeff": -0.01,
             "clip_rewards": True,
             "life_ends_return": True,

@@ -26,6 +26,15 @@ def new_recipe(
     return recipe(**{**defaults, **settings})
 
 
+def inherited_settings(algo: str, init_from: Any) -> dict[str, Any]:
+    """Return the settings that a run takes from the run whose weights it starts with."""
+    if init_from is None or not hasattr(find_recipe(algo), "center_frames"):
+        return {}
+    folder = RunFolder(init_from)
+    folder.check_holds_run()
+    return {"center_frames": getattr(Config.read(folder.config).recipe, "center_frames", False)}
+
+
 def _kinds(env: Any, env_kwargs: Mapping[str, Any]) -> list[str]:
     with make_env(env, env_kwargs=env_kwargs) as trial:
         inner = getattr(trial, "envs", [trial])[0].unwrapped

@@ -15,6 +15,7 @@ from parl_algos.env._make import check_env_kwargs
 from parl_algos.env._spaces import space_to_json
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.files._atomic import StrPath
+from parl_algos.models._plain import tuned_layers
 from parl_algos.run._build import build_agent, check_model_named, generator, label
 from parl_algos.run._callbacks import Checkpoints, Curves, Evaluation, Progress
 from parl_algos.run._collectors import build_with_collectors, check_cluster, share_out
@@ -24,7 +25,7 @@ from parl_algos.run._folder import RunFolder
 from parl_algos.run._load import read_policy
 from parl_algos.run._loop import Callback, Run, run_loop
 from parl_algos.run._recipe import read_settings
-from parl_algos.run._settle import new_recipe, resumed_config
+from parl_algos.run._settle import inherited_settings, new_recipe, resumed_config
 
 
 def train(
@@ -93,6 +94,7 @@ def train(
             if folder is not None:
                 folder.check_is_free()
             env_kwargs = check_env_kwargs(env_kwargs)
+            settings = {**inherited_settings(algo, init_from), **settings}
             stored, atari = storable(env_kwargs), is_atari(env, env_kwargs)
             recipe = share_out(new_recipe(algo, env, env_kwargs, atari, settings), settings)
             start = None if init_from is None else str(init_from)
@@ -140,6 +142,9 @@ def train(
         saving = Checkpoints(folder, curves, feed), Evaluation(folder, curves, evaluate)
         hooks = [curves, *hooks, *saving]
         stack.enter_context(use_threads(threads, agent.alg.model))
+        if model is not None:
+            networks = agent.alg.model, getattr(agent.alg, "target_model", agent.alg.model)
+            stack.enter_context(tuned_layers(networks))
         run = Run(agent, recipe, folder.path, feed.steps, seconds)
         run_loop(run, feed, [*hooks, Progress(stack)] if progress else hooks)
     return agent

@@ -1,21 +1,35 @@
 """The tuned layers against plain Paddle layers that hold the same weights."""
 
+import copy
+
 import numpy as np
 import paddle
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
 
-from parl_algos.core._one_backward import one_backward
+from parl_algos.algorithms import A2C
+from parl_algos.core._one_backward import backward_notes, one_backward
 from parl_algos.core._threads import use_threads
 from parl_algos.errors import InputError
-from parl_algos.models import MLP, NatureCNN
-from parl_algos.ops import _paddle_private
+from parl_algos.models import MLP, ActorCritic, NatureCNN, _chain
+from parl_algos.ops import _onednn, _paddle_private
+
+READY = A2C.__new__(A2C)  # The promise of one backward pass asks only for the class.
 
 
-@pytest.fixture(params=[True, False], ids=["private", "public"])
+@pytest.fixture(params=["private", "public", "private, no kernels", "public, no kernels"])
 def either_api(request, monkeypatch):
-    monkeypatch.setattr(_paddle_private, "ENABLED", request.param and _paddle_private.ENABLED)
+    if "public" in request.param:
+        monkeypatch.setattr(_paddle_private, "ENABLED", False)
+    if "no kernels" in request.param:
+        monkeypatch.setattr(_onednn, "library", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(monkeypatch):
+    monkeypatch.setattr(_chain, "_FEWEST_PRODUCTS", 1)
 
 
 def close(actual, expected):
@@ -25,7 +39,7 @@ def close(actual, expected):
 def outputs_and_gradients(layer, x, weights):
     for parameter in layer.parameters():
         parameter.clear_gradient(False)
-    with one_backward():
+    with one_backward(READY):
         output = layer(x)
     (output * paddle.to_tensor(weights)).sum().backward()
     return output.numpy(), [None if p.grad is None else p.grad.numpy() for p in layer.parameters()]
@@ -157,7 +171,7 @@ def test_several_calls_add_up_in_one_backward_pass_or_in_several(together):
     batches = [paddle.to_tensor(rng.integers(0, 256, (n, 1, 36, 36), "uint8")) for n in (3, 9, 2)]
     for layer in (tuned, plain):
         # The third call's graph is never used, and must add nothing.
-        with one_backward({} if together else None):
+        with one_backward(READY, {} if together else None):
             first, second, _ = (layer(x).square().sum() for x in batches)
         for loss in [first + 2 * second] if together else [first, 2 * second]:
             loss.backward()
@@ -175,3 +189,62 @@ def test_a_users_own_autograd_calls_work(build):
     loss.backward(retain_graph=True)
     loss.backward()
     close(bias.grad.numpy(), 2 * once)
+
+
+@pytest.mark.parametrize("sizes", [(17, 256, 256, 6), (23, 300, 1)])
+def test_products_that_threads_split_by_rows_equal_paddles(sizes):
+    rng = np.random.default_rng(0)
+    mlp, weights = MLP(sizes, seed=1), rng.normal(size=(256, sizes[-1])).astype("float32")
+    x = paddle.to_tensor(rng.normal(size=(256, sizes[0])).astype("float32"))
+    with use_threads(2, MLP((256, 256))):
+        output, gradients = outputs_and_gradients(mlp, x, weights)
+    mlp.clear_gradients(False)
+    expected = mlp(x)  # Nothing is promised, so this pass is Paddle's.
+    (expected * paddle.to_tensor(weights)).sum().backward()
+    close(output, expected.numpy())
+    for ours, parameter in zip(gradients, mlp.parameters(), strict=True):
+        close(ours, parameter.grad.numpy())
+
+
+def test_mlp_reads_views_and_follows_changed_layers():
+    mlp, block = MLP((4, 8, 2), seed=0), paddle.randn([9, 8])
+
+    def by_hand(x):
+        first, second = ((x.weight.numpy(), x.bias.numpy()) for x in mlp.layers)
+        return np.maximum(x.numpy() @ first[0] + first[1], 0) @ second[0] + second[1]
+
+    with paddle.no_grad():
+        for x in (block[2:7, :4], block[:4].T, block[:, ::2], block.reshape([18, 4])[5:]):
+            close(mlp(x).numpy(), by_hand(x))
+        mlp.layers[1] = nn.Linear(8, 3)
+        close(mlp(x).numpy(), by_hand(x))
+        mlp.to(dtype="float64")
+        close(mlp(x.astype("float64")).numpy(), by_hand(x))
+
+
+def test_a_copy_of_an_mlp_reads_its_own_weights():
+    mlp, x = MLP((4, 8, 2), seed=0), paddle.randn([3, 4])
+    with paddle.no_grad():
+        before, twin = mlp(x).numpy(), copy.deepcopy(mlp)
+        twin.layers[1].bias.set_value(twin.layers[1].bias + 1)
+        close(twin(x).numpy(), before + 1)
+        assert_array_equal(mlp(x).numpy(), before)
+
+
+def test_a_subclass_that_replaces_a_method_may_differentiate_twice():
+    class Twice(A2C):
+        def learn_from_outputs(self, policy, values, *rest):
+            values.sum().backward(retain_graph=True)
+            return super().learn_from_outputs(policy, values, *rest)
+
+    class Renamed(A2C):
+        pass
+
+    space, losses = spaces.Box(0, 255, (1, 36, 36), np.uint8), []
+    for kind in (Twice, Renamed):
+        algorithm = kind(ActorCritic(space, spaces.Discrete(2), (8,), seed=0))
+        with one_backward(algorithm):
+            assert (backward_notes() is None) == (kind is Twice)
+        obs = paddle.to_tensor(np.full((2, 1, 36, 36), 99, "uint8"))
+        losses.append(algorithm.learn(obs, [0, 1], [1.0, 2.0], [0.0, 1.0], 1e-3, -0.01)[0].item())
+    assert_allclose(*losses, rtol=1e-4)

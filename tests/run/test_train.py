@@ -389,3 +389,18 @@ def test_only_the_lstm_remembers_a_cue(tmp_path, algo, steps):
 
     assert accuracy(True) > 0.9
     assert 0.4 < accuracy(False) < 0.6
+
+
+def test_atari_centres_frames_unless_it_follows_a_run_that_did_not(tmp_path):
+    def centres(name, **settings):
+        agent = train("a2c", "pong", tmp_path / name, num_envs=2, steps=10, **settings)
+        return any(key.endswith("background") for key in agent.get_weights())
+
+    assert centres("new")
+    assert not centres("old", center_frames=False)
+    config = tmp_path / "old" / "config.json"
+    older = {k: v for k, v in json.loads(config.read_text()).items() if k != "center_frames"}
+    config.write_text(json.dumps(older))
+    assert not centres("repeated", config=config)
+    assert not centres("from-old", init_from=tmp_path / "old")
+    assert centres("from-new", init_from=tmp_path / "new")
