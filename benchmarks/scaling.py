@@ -33,9 +33,9 @@ def measure() -> dict[str, Any]:
         checkpoints[size], peak = _probe("full_memory", size)
         rows[f"TD3, a full memory of {size:,} rows"] = Sample(checkpoints[size]["rate"], peak)
     long_runs = [
-        ("a2c", "pong", 20_000),
-        ("a2c", "CartPole-v1", 100_000),
-        ("td3", "Pendulum-v1", 3000),
+        ("a2c", "pong", 50_000),
+        ("a2c", "CartPole-v1", 500_000),
+        ("td3", "Pendulum-v1", 10_000),
     ]
     resident = {", ".join(map(str, each)): _probe("resident", *each)[0] for each in long_runs}
     return {"rows": rows, "checkpoints": checkpoints, "resident_mb": resident}

@@ -17,15 +17,16 @@ from paddle import Tensor
 ENABLED = paddle.__version__.startswith("3.3.")
 _FEW_TO_SUM = 4096
 _CPU = paddle.CPUPlace()
+_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "int64", "uint8", "bool")}
 _ADDRESSABLE: Any = ctypes.c_char * sys.maxsize
 
 
 def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     """Copy an array to ``place``, without the dozens of checks of ``paddle.to_tensor``."""
     if ENABLED and place is not None:
-        if array.dtype == np.float32 and array.size and _is_cpu(place):
-            tensor = empty(list(array.shape))
-            writable_array(tensor, array.shape)[...] = array
+        if array.dtype in _DTYPES and array.size and _is_cpu(place):
+            tensor = paddle._C_ops.empty(list(array.shape), _DTYPES[array.dtype], _CPU)
+            writable_array(tensor, array.shape, array.dtype)[...] = array
             return tensor
         tensor = Tensor.__new__(Tensor)
         paddle.original_init(tensor, array, place)
@@ -40,9 +41,9 @@ def empty(shape: list[int]) -> Tensor:
     return paddle.to_tensor(np.empty(shape, np.float32), place=_CPU)
 
 
-def writable_array(tensor: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """Return a view of what :func:`empty` gave for ``shape``. The caller keeps the tensor alive."""
-    return np.ndarray(shape, np.float32, _ADDRESSABLE.from_address(tensor.data_ptr()))
+def writable_array(tensor: Tensor, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Return a view of a new CPU tensor of this shape and dtype, which the caller keeps alive."""
+    return np.ndarray(shape, dtype, _ADDRESSABLE.from_address(tensor.data_ptr()))
 
 
 def _is_cpu(place: Any) -> bool:

@@ -178,3 +178,13 @@ for layer, shape, count in cases:
 def test_signals_in_the_middle_of_a_kernel_change_nothing():
     done = subprocess.run([sys.executable, "-c", STORM], capture_output=True, timeout=120)
     assert done.stdout.split() == [b"1", b"1"], done.stderr
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8", "bool", "float64"])
+def test_arrays_of_any_layout_become_tensors_of_their_own(dtype):
+    block = (np.arange(24).reshape(4, 6) % 5).astype(dtype)
+    for array in (block, block.T, block[::-1, ::2], block[1, 1, ...], block[:0]):
+        tensor = _paddle_private.to_tensor(array, paddle.CPUPlace())
+        assert tensor.stop_gradient
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+        assert tensor.data_ptr() != array.ctypes.data
