@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,8 +23,8 @@ def tuned_layers(models: Iterable[nn.Layer]) -> Iterator[None]:
     forwards = _FORWARDS if is_tuned() else {}
     found = {id(layer): layer for model in models for layer in model.sublayers(include_self=True)}
     layers = [x for x in found.values() if type(x) in forwards and "forward" not in vars(x)]
-    for layer in layers:
-        vars(layer)["forward"] = types.MethodType(forwards[type(layer)], layer)
+    for layer in layers:  # Not a bound method, which could not be pickled.
+        vars(layer)["forward"] = functools.partial(forwards[type(layer)], layer)
     try:
         yield
     finally:
@@ -60,7 +59,7 @@ def _dense_layers(owner: Any, layers: Iterable[Any], x: Any) -> Tensor | None:
 
 def _is_unchanged(layer: nn.Layer) -> bool:
     own = vars(layer).get("forward")
-    return own is None or getattr(own, "__func__", None) is _linear
+    return own is None or getattr(own, "func", None) is _linear
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:

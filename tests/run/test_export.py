@@ -122,6 +122,7 @@ CASES = {
     "unbounded": ("a2c", spaces.Box(-3, 9, (4,), np.float64), HALF_BOUNDED, None, {}),
     "whole": ("a2c", spaces.Discrete(9), spaces.Box(0, 20, (2, 2), np.int64), None, {}),
     "atari": ("a2c", pixels(4, 84, 84), spaces.Discrete(6), None, {}),
+    "centred": ("a2c", pixels(2, 36, 36), BOUNDED, None, {"center_frames": True}),
     "ddpg": ("ddpg", box(3), BOUNDED, None, {}),
     "nested": ("td3", NESTED, BOUNDED, None, {}),
     "sac": ("sac", box(3), BOUNDED, None, {}),
@@ -133,7 +134,7 @@ CASES = {
     "branching": ("a2c", box(3), BOUNDED, Branching, {}),
 }
 # Each conversion starts a process, so ONNX leaves out the cases that add no operation.
-ONNX_CASES = ["unbounded", "whole", "atari", "nested", "sac", "reinforce_lstm", "typed_in"]
+ONNX_CASES = ["unbounded", "whole", "centred", "nested", "sac", "reinforce_lstm", "typed_in"]
 SIZES = (1, 7)
 
 
@@ -153,6 +154,8 @@ def make_agent(name, model=None):
     for key, value in weights.items():
         if value.ndim == 2 and value.size < 1000:
             weights[key] = value + rng.normal(0, 0.3, value.shape)
+        elif key.endswith("background"):
+            weights[key] = rng.uniform(100, 150, value.shape)
     agent.set_weights(weights)
     return agent
 

@@ -1,6 +1,7 @@
 import csv
 import errno
 import json
+import pickle
 import struct
 
 import paddle
@@ -78,6 +79,7 @@ class WithDropout(ActorCritic):
         ("td3", Nested, {**SMALL, "num_envs": 3, "n_step": 3, "priority_exponent": 0.6}),
         ("td3", "HalfCheetah-v5", {**SMALL, "normalize_obs": True, "normalize_reward": True}),
         ("sac", "Pendulum-v1", {**SMALL, "n_step": 2, "priority_exponent": 0.6}),
+        ("td3", "Pendulum-v1", {"warmup_steps": 130, "threads": 2}),  # Large enough for kernels.
     ],
 )
 def test_a_crashed_run_resumes_to_the_bits_of_an_unbroken_one(tmp_path, algo, env, settings):
@@ -404,3 +406,31 @@ def test_atari_centres_frames_unless_it_follows_a_run_that_did_not(tmp_path):
     assert not centres("repeated", config=config)
     assert not centres("from-old", init_from=tmp_path / "old")
     assert centres("from-new", init_from=tmp_path / "new")
+
+
+class OrdinaryLayers(ActorCritic):
+    def __init__(self, observation_space, action_space):
+        super().__init__(observation_space, action_space, seed=0)
+        nn = paddle.nn
+        self.actor = nn.Sequential(nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh())
+        self.actor.append(nn.Linear(128, 2))
+
+
+def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_path, monkeypatch):
+    def learned(name):
+        seen = []
+
+        def watch(run):
+            actor = pickle.loads(pickle.dumps(run.agent.alg.model.actor))
+            seen.append("forward" in vars(actor))
+
+        settings = {"model": OrdinaryLayers, "steps": 120, "callbacks": [watch]}
+        agent = train("a2c", "CartPole-v1", tmp_path / name, **settings)
+        assert seen == [name == "tuned"] * 3
+        assert not any("forward" in vars(layer) for layer in agent.alg.model.sublayers())
+        return agent.get_weights()
+
+    tuned = learned("tuned")
+    monkeypatch.setenv("PARL_ALGOS_TUNE", "0")
+    for name, value in learned("plain").items():
+        assert tuned[name] == pytest.approx(value, abs=1e-5)
