@@ -39,7 +39,7 @@ def passes(monkeypatch):
 
 
 def results(layer, x):
-    layer.clear_gradients(False)
+    layer.clear_gradients()
     x = paddle.to_tensor(x, stop_gradient=False)
     with one_backward(READY):
         output = layer(x)
@@ -166,7 +166,7 @@ for layer, shape, count in cases:
     with use_threads(2, layer):
         signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
         for _ in range(count):
-            layer.clear_gradients(False)
+            layer.clear_gradients()
             with one_backward(A2C.__new__(A2C)):
                 layer(x).sum().backward()
             seen.add(layer.parameters()[0].grad.numpy().tobytes())

@@ -198,7 +198,7 @@ def test_products_that_threads_split_by_rows_equal_paddles(sizes):
     x = paddle.to_tensor(rng.normal(size=(256, sizes[0])).astype("float32"))
     with use_threads(2, MLP((256, 256))):
         output, gradients = outputs_and_gradients(mlp, x, weights)
-    mlp.clear_gradients(False)
+    mlp.clear_gradients()
     expected = mlp(x)  # Nothing is promised, so this pass is Paddle's.
     (expected * paddle.to_tensor(weights)).sum().backward()
     close(output, expected.numpy())

@@ -412,8 +412,8 @@ class OrdinaryLayers(ActorCritic):
     def __init__(self, observation_space, action_space):
         super().__init__(observation_space, action_space, seed=0)
         nn = paddle.nn
-        self.actor = nn.Sequential(nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh())
-        self.actor.append(nn.Linear(128, 2))
+        hidden = nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh()
+        self.actor = nn.Sequential(*hidden, nn.Linear(128, 2))
 
 
 def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_path, monkeypatch):
