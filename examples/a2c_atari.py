@@ -22,7 +22,7 @@ class ShowLayers(Callback):
         agent = run.agent  # Explores, and turns arrays into tensors.
         algorithm = agent.alg  # Holds the loss and the optimiser.
         model = algorithm.model  # A Nature CNN with a policy head and a value head.
-        weights = sum(array.size for array in model.get_weights().values())
+        weights = sum(parameter.numpy().size for parameter in model.parameters())
         layers = " > ".join(type(layer).__name__ for layer in (agent, algorithm, model))
         print(f"{layers} with {weights:,} weights, on {run.settings.num_envs} games at once")
 

@@ -1,6 +1,5 @@
 """The kernels that take addresses: that they are used, what they refuse, and signals."""
 
-import platform
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from paddle import nn
 
+from parl_algos._tuning import _cpu_info
 from parl_algos.algorithms import A2C
 from parl_algos.core._one_backward import one_backward
 from parl_algos.models import MLP, NatureCNN, _chain
@@ -18,8 +18,7 @@ from parl_algos.models._stages import Dense
 from parl_algos.ops import _onednn, _paddle_private
 
 pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
-    reason="only Paddle's x86 Linux wheels carry these libraries",
+    "avx2" not in _cpu_info().split(), reason="the kernels need Linux and a CPU with AVX2"
 )
 on_known_paddle = pytest.mark.skipif(not _paddle_private.ENABLED, reason="reads private attributes")
 READY = A2C.__new__(A2C)

@@ -421,7 +421,9 @@ def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_pa
         seen = []
 
         def watch(run):
-            actor = pickle.loads(pickle.dumps(run.agent.alg.model.actor))
+            actor = run.agent.alg.model.actor
+            if not paddle.__version__.startswith("2."):  # There, no parameter can be pickled.
+                actor = pickle.loads(pickle.dumps(actor))
             seen.append("forward" in vars(actor))
 
         settings = {"model": OrdinaryLayers, "steps": 120, "callbacks": [watch]}
