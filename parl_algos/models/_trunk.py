@@ -77,7 +77,7 @@ class _Group:
         trunk, x = network.trunk, prepare(images)
         self.flat, hidden = trunk.convolutions.plan(self.size).forward(x, network.first)
         self.features, _ = trunk.dense.plan(self.size).forward(self.flat, network.last)
-        self._kept = x, hidden, self.flat
+        self._kept = hidden, hidden, self.flat  # No gradient needs the first stage's input.
 
     def backward(self, gradient: Tensor, wanted: list[bool]) -> list[Tensor]:
         """Return the convolutions' gradients, from that of ``flat``."""

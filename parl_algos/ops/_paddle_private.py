@@ -65,6 +65,8 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Return ``x @ weight + bias``. A product spreads the bias, so that its gradient is one too."""
     if not ENABLED:
         return paddle.nn.functional.linear(x, weight, bias)
+    if not paddle.is_grad_enabled():
+        return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
     if bias.stop_gradient or weight.stop_gradient:  # addmm's backward pass crashes on these.
         return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
     rows = x.shape[0]
