@@ -248,3 +248,17 @@ def test_a_subclass_that_replaces_a_method_may_differentiate_twice():
         obs = paddle.to_tensor(np.full((2, 1, 36, 36), 99, "uint8"))
         losses.append(algorithm.learn(obs, [0, 1], [1.0, 2.0], [0.0, 1.0], 1e-3, -0.01)[0].item())
     assert_allclose(*losses, rtol=1e-4)
+
+
+def test_a_network_may_take_gradients_inside_its_own_methods():
+    class Sensitive(ActorCritic):
+        def policy_and_value(self, obs):
+            x = obs.detach()
+            x.stop_gradient = False
+            self.slope = paddle.grad(self.critic(x).sum(), x)[0].numpy()
+            return super().policy_and_value(obs)
+
+    model = Sensitive(spaces.Box(-1, 1, (4,)), spaces.Discrete(2), (), seed=0)
+    weight = model.critic.layers[0].weight.numpy()
+    A2C(model).learn(paddle.ones([2, 4]), [0, 1], [1.0, 2.0], [0.0, 1.0], 1e-3, -0.01)
+    close(model.slope, np.tile(weight.T, (2, 1)))
