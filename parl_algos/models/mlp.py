@@ -1,5 +1,6 @@
 """A stack of dense layers, tuned for CPUs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,6 +12,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._checks import check_count
+from parl_algos.core._one_backward import backward_notes
 from parl_algos.errors import InputError
 from parl_algos.models._chain import Chain
 from parl_algos.models._layers import linear, runs_tuned
@@ -72,7 +74,9 @@ class MLP(paddle.nn.Layer):
         if len(shape) == 2 and (result := self._chain(x, parameters)) is not None:
             return result
         activate = _ACTIVATIONS[self._activation]
-        dense = affine if len(shape) == 2 and runs_tuned(x) else functional.linear
+        dense: Any = functional.linear
+        if len(shape) == 2 and runs_tuned(x):
+            dense = functools.partial(affine, promised=backward_notes() is not None)
         for i in range(0, len(parameters), 2):
             x = dense(activate(x) if i else x, parameters[i], parameters[i + 1])
         return x

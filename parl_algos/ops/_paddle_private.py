@@ -61,19 +61,22 @@ def native_libraries() -> dict[str, Path]:
     return found if all(path.exists() for path in found.values()) else {}
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Return ``x @ weight + bias``. A product spreads the bias, so that its gradient is one too."""
+def affine(x: Tensor, weight: Tensor, bias: Tensor, promised: bool) -> Tensor:
+    """Return ``x @ weight + bias``. If ``promised``, only ``backward`` will differentiate it."""
     if not ENABLED:
         return paddle.nn.functional.linear(x, weight, bias)
     if not paddle.is_grad_enabled():
         return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
-    if bias.stop_gradient or weight.stop_gradient:  # addmm's backward pass crashes on these.
-        return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
+    # addmm's backward pass crashes when it is not asked for every parameter's gradient.
+    all_wanted = promised and not (bias.stop_gradient or weight.stop_gradient)
     rows = x.shape[0]
-    if rows * bias.shape[0] >= _FEW_TO_SUM:
+    # Spread by a product, the bias gets its gradient from one too, which is far quicker than a sum.
+    if not bias.stop_gradient and rows * bias.shape[0] >= _FEW_TO_SUM:
         row = paddle._C_ops.reshape(bias, [1, -1])
         bias = paddle._C_ops.matmul(_ones((rows, 1), x.dtype), row, False, False)
-    return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
+    if all_wanted:
+        return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
+    return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
 
 
 def relu(x: Tensor) -> Tensor:

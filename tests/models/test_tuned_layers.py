@@ -262,3 +262,11 @@ def test_a_network_may_take_gradients_inside_its_own_methods():
     weight = model.critic.layers[0].weight.numpy()
     A2C(model).learn(paddle.ones([2, 4]), [0, 1], [1.0, 2.0], [0.0, 1.0], 1e-3, -0.01)
     close(model.slope, np.tile(weight.T, (2, 1)))
+
+
+@pytest.mark.parametrize("rows", [2, 600])
+def test_the_gradient_of_an_mlps_input_alone_can_be_taken(rows):
+    mlp, x = MLP((4, 8), seed=0), paddle.rand([rows, 4])
+    x.stop_gradient = False
+    expected = np.tile(mlp.layers[0].weight.numpy().sum(1), (rows, 1))
+    close(paddle.grad(mlp(x).sum(), x)[0].numpy(), expected)
