@@ -139,3 +139,12 @@ def test_bad_input_is_named(call, message):
 def test_text_is_not_a_reward():
     with pytest.raises(InputTypeError, match="rewards"):
         gae(["1"], [1], [1], [0], [0], 0.9, 1)
+
+
+def test_gae_in_paddle_as_on_a_gpu_equals_gae_in_numpy(monkeypatch):
+    rng = np.random.default_rng(0)
+    inputs = *rng.normal(size=(3, 7, 4)), *(rng.random((2, 7, 4)) < 0.3)
+    expected = gae(*inputs, 0.9, 0.8)
+    monkeypatch.setattr("parl_algos.ops.returns._is_on_host", lambda place: False)
+    for ours, theirs in zip(gae(*inputs, 0.9, 0.8), expected, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
