@@ -1,0 +1,82 @@
+"""Every name, argument and flag of a release is still there, and means the same in a call."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+from parl_algos.cli._main import build_parser
+from tests.released.interface import REQUIRED, describe, flags
+
+RECORDS = sorted(Path(__file__).parent.glob("interface-*.jsonl"))
+ROWS = [json.loads(line) for record in RECORDS for line in record.read_text().splitlines()]
+MODULES = [(name, content) for section, name, content in ROWS if section == "modules"]
+COMMANDS = [(name, content) for section, name, content in ROWS if section == "commands"]
+# These bases were never exported, though their names lack an underscore.
+INTERNAL_BASES = {"StochasticAgent"}
+
+
+def broken_calls(then, now):
+    """Yield the ways in which a call that fitted ``then`` would not fit ``now``."""
+    by_name = {name: (kind, default) for name, kind, default in now}
+    kinds = {kind for _, kind, _ in now}
+    for position, (name, kind, default) in enumerate(then):
+        if kind.startswith("VAR_"):
+            if kind not in kinds:
+                yield f"no longer takes *{name}"
+        elif name not in by_name:
+            yield f"lost {name}"
+        elif kind != "KEYWORD_ONLY" and now[position][:2] != [name, kind]:
+            yield f"moved {name}"
+        elif default not in (REQUIRED, by_name[name][1]):
+            yield f"changed the default of {name}"
+    known = {name for name, _, _ in then}
+    for name, kind, default in now:
+        if name not in known and default == REQUIRED and not kind.startswith("VAR_"):
+            yield f"now requires {name}"
+
+
+def breaks(path, then, now):
+    for fault in broken_calls(then.get("parameters", []), now.get("parameters", [])):
+        yield f"{path} {fault}"
+    for base in set(then.get("bases", ())) - set(now.get("bases", ())) - INTERNAL_BASES:
+        yield f"{path} is no longer a {base}"
+    if then.get("fields") != now.get("fields"):
+        yield f"{path} unpacks differently"
+    for name, member in then.get("members", {}).items():
+        if name not in now["members"]:
+            yield f"{path} lost {name}"
+        else:
+            yield from breaks(f"{path}.{name}", member, now["members"][name])
+
+
+@pytest.mark.parametrize(("name", "released"), MODULES, ids=[name for name, _ in MODULES])
+def test_a_module_keeps_its_names_and_signatures(name, released):
+    module = importlib.import_module(name)
+    found = [
+        fault
+        for each, then in released.items()
+        for fault in breaks(each, then, describe(getattr(module, each)))
+    ]
+    assert found == []
+
+
+def test_every_command_keeps_its_flags():
+    now = flags(build_parser())
+    assert len(COMMANDS) > 10
+    for command, released in COMMANDS:
+        assert set(released) <= set(now[command]), command
+
+
+@pytest.mark.parametrize(
+    ("now", "fault"),
+    [
+        (lambda a: 0, "lost b"),
+        (lambda b, a=1: 0, "moved a"),
+        (lambda a, b=2: 0, "changed the default of b"),
+        (lambda a, b=1, *, c: 0, "now requires c"),
+    ],
+)
+def test_the_comparison_sees_a_break(now, fault):
+    assert f"f {fault}" in breaks("f", describe(lambda a, b=1: 0), describe(now))
