@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.timing import ROOT, TRAIN, Sample, printed_rate, run, train
-from parl_algos._tuning import cpu_name, default_threads
-from parl_algos.run._config import versions
+from parl_algos._base.tuning import cpu_name, default_threads
+from parl_algos._runs.config import versions
 
 OURS, PLAIN, SB3 = "parl-algos", "parl-algos, paddle.nn layers", "SB3"
 PROBE = (sys.executable, "-m", "benchmarks.probes")

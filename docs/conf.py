@@ -8,9 +8,9 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 import parl_algos
+from parl_algos._recipes.base import recipes
 from parl_algos.cli._main import build_parser
 from parl_algos.cli._train import describe_default
-from parl_algos.run._recipe import recipes
 
 project = "parl-algos"
 author = "the parl-algos contributors"

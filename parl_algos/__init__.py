@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parl_algos._tuning import tune_process
+    from parl_algos._base.tuning import tune_process
     from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
     from parl_algos.run import evaluate, load, train
@@ -32,7 +32,7 @@ _HOMES = {
     "load": "run",
     "remote_class": "cluster",
     "train": "run",
-    "tune_process": "_tuning",
+    "tune_process": "_base.tuning",
 }
 _PACKAGES = (
     *("agents", "algorithms", "cluster", "collect", "compat", "core", "data", "env"),

@@ -12,7 +12,7 @@ import threading
 import warnings
 from typing import Any
 
-from parl_algos._tuning import tune_process
+from parl_algos._base.tuning import tune_process
 from parl_algos.errors import MissingPackageError
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.testing import assert_array_equal
 
-from parl_algos.data._nest import named_leaves
+from parl_algos._base.nest import named_leaves
 
 
 class Counter(gymnasium.Env):

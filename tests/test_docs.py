@@ -43,8 +43,10 @@ def test_every_command_in_the_docs_parses():
 
 
 def test_the_reference_covers_every_package():
-    packages = {f"parl_algos.{path.parent.name}" for path in ROOT.glob("parl_algos/*/__init__.py")}
-    assert packages - set(MODULES) == {"parl_algos.files"}
+    packages = {
+        f"parl_algos.{path.parent.name}" for path in ROOT.glob("parl_algos/[!_]*/__init__.py")
+    }
+    assert packages <= set(MODULES)
 
 
 @pytest.mark.parametrize("name", MODULES)

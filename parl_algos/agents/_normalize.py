@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos.core._weights import check_same_shapes
+from parl_algos._base.checks import check_same_shapes
 
 _CLIP, _EPSILON = 10.0, 1e-8
 

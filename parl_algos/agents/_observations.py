@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
+from parl_algos._envs.spaces import space_to_json
+from parl_algos._paddle.private_api import to_tensor
 from parl_algos.agents._normalize import RunningMoments
-from parl_algos.data._nest import leaves, map_nest, named_leaves, pack
-from parl_algos.env._spaces import space_to_json
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops._paddle_private import to_tensor
 
 
 def _nest_of(space: spaces.Space) -> Any:

@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.nest import map_nest
 from parl_algos.agents.policy import PolicyAgent
-from parl_algos.data._nest import map_nest
 from parl_algos.errors import InputError
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.nest import pack
+from parl_algos._envs.scaling import ActionScaler
 from parl_algos.agents.exploration import Noise
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.data import ArraySpec, Experience, as_experience
-from parl_algos.data._nest import pack
-from parl_algos.env._scaling import ActionScaler
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
 

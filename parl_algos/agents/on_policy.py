@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.nest import join_rows, take_rows
+from parl_algos._kernels.one_backward import one_backward
 from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
-from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience
-from parl_algos.data._nest import join_rows, take_rows
 from parl_algos.ops import gae
 
 _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")

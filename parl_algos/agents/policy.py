@@ -10,14 +10,14 @@ import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
+from parl_algos._envs.scaling import ActionScaler
+from parl_algos._paddle.device import place_of
+from parl_algos._paddle.private_api import to_tensor
 from parl_algos.agents._normalize import RewardScaler
 from parl_algos.agents._observations import Observations
 from parl_algos.core import Agent
-from parl_algos.core._device import place_of
 from parl_algos.data import Experience
-from parl_algos.env._scaling import ActionScaler
 from parl_algos.errors import InputError
-from parl_algos.ops._paddle_private import to_tensor
 
 
 class PolicyAgent(Agent):

@@ -8,12 +8,12 @@ import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.nest import leaves, map_nest, pack, stack_rows, take_rows
+from parl_algos._kernels.one_backward import one_backward
 from parl_algos.agents._normalize import standardized
 from parl_algos.agents._stochastic import StochasticAgent, join_outputs
-from parl_algos.core._one_backward import one_backward
 from parl_algos.data import Experience, StepType, Trajectory
-from parl_algos.data._nest import leaves, map_nest, pack, stack_rows, take_rows
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops import gae
 

@@ -5,11 +5,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
+from parl_algos._kernels.one_backward import one_backward
+from parl_algos._paddle.tensors import as_rows
 from parl_algos.core import Adam, Algorithm
-from parl_algos.core._one_backward import one_backward
 from parl_algos.ops import Categorical, policy_distribution
-from parl_algos.ops._tensors import as_rows
 
 
 class A2C(Algorithm):

@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from parl_algos._kernels.one_backward import differentiates_once
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
-from parl_algos.core._one_backward import differentiates_once
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
 

@@ -6,12 +6,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
+from parl_algos._base.nest import leaves, map_nest
+from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos.core import Adam, Algorithm, TargetNetwork
 from parl_algos.data import Experience
-from parl_algos.data._nest import leaves, map_nest
 from parl_algos.errors import InputTypeError
-from parl_algos.ops._tensors import as_rows, as_tensor
 
 
 class Update(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from parl_algos._paddle.tensors import as_rows
 from parl_algos.core import Adam, Algorithm
 from parl_algos.errors import InputTypeError
 from parl_algos.ops import mean_squared_error, policy_distribution
-from parl_algos.ops._tensors import as_rows
 
 _SMALLEST_PROBABILITY = 1e-30
 

@@ -6,11 +6,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
+from parl_algos._kernels.one_backward import differentiates_once
+from parl_algos._paddle.device import place_of
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
-from parl_algos.core._device import place_of
-from parl_algos.core._one_backward import differentiates_once
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.ops import DiagonalNormal, mean_squared_error

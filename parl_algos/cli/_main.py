@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import parl_algos
-from parl_algos._checks import suggestion
+from parl_algos._base.checks import suggestion
 from parl_algos.cli import _policies, _tools, _train
 from parl_algos.errors import InputError, NonFiniteError, UserError
 

@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from parl_algos import run as runs
+from parl_algos._recipes.values import count
+from parl_algos._runs.config import Config, env_of
+from parl_algos._runs.folder import RunFolder
 from parl_algos.cli._train import MODEL_HELP, add_env_kwargs
-from parl_algos.run._config import Config
-from parl_algos.run._folder import RunFolder
-from parl_algos.run._values import count
 
 
 def add_commands(commands: Any) -> None:
@@ -55,8 +55,6 @@ def _with_policy(commands: Any, name: str, summary: str, command: Any) -> Any:
 def _eval(
     run_dir: str, checkpoint: str, model: Any, env: Any, device: str, as_json: bool, **options: Any
 ) -> None:
-    from parl_algos.run._build import env_of
-
     for name, low in (("episodes", 1), ("seed", 0)):
         options[name] = count(low)(name, options[name])
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.

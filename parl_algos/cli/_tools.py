@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parl_algos._tuning import cpu_name, default_threads, tune_process
+from parl_algos._base.tuning import cpu_name, default_threads, tune_process
+from parl_algos._recipes.values import count
+from parl_algos._runs.config import versions
 from parl_algos.cli._train import ENV_HELP, add_env_kwargs
 from parl_algos.errors import InputError
-from parl_algos.run._config import versions
-from parl_algos.run._values import count
 
 
 def add_commands(commands: Any) -> None:
@@ -49,7 +49,7 @@ def _check(env: str, episodes: Any, seed: Any, env_kwargs: Any) -> None:
 
 
 def _info() -> None:
-    from parl_algos.core._device import resolve_device
+    from parl_algos._paddle.device import resolve_device
 
     tuning = ", ".join(f"{name}={value}" for name, value in tune_process().items())
     machine = {"device": resolve_device("auto"), "cpu": cpu_name(), "threads": default_threads()}

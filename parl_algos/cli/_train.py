@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 import parl_algos
-from parl_algos.run._recipe import Recipe, recipes
+from parl_algos._recipes.base import Recipe, recipes
 
 ENV_HELP = "A Gymnasium id, module:id, or an Atari game such as pong."
 MODEL_HELP = "Your own network: a class or function of (observation_space, action_space)."

@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
-from parl_algos._checks import check_count, check_number
-from parl_algos.cluster._actors import IN_ACTOR, outcome, start_actor
-from parl_algos.cluster._session import connected_ray
-from parl_algos.collect._calls import CREATE, request
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._ray.actors import IN_ACTOR, outcome, start_actor
+from parl_algos._ray.session import connected_ray
+from parl_algos._workers.calls import CREATE, request
 from parl_algos.errors import InputError, InputTypeError
 
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from parl_algos._checks import check_count, check_number
-from parl_algos.cluster._actors import outcome, start_actor
-from parl_algos.cluster._session import NAMESPACE, connected_ray
-from parl_algos.collect._calls import CREATE, request
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._ray.actors import outcome, start_actor
+from parl_algos._ray.session import NAMESPACE, connected_ray
+from parl_algos._workers.calls import CREATE, request
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.files._atomic import StrPath
 from parl_algos.memory import ReplayMemory
 
 _POLL_SECONDS = 0.02

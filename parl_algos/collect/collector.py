@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos.collect.feed import Episode
 from parl_algos.data import Experience
-from parl_algos.data._nest import map_nest, named_leaves
 from parl_algos.errors import NonFiniteError
 
 _log = logging.getLogger(__name__)

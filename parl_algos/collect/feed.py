@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from parl_algos.errors import UserError
+
 
 class Episode(NamedTuple):
     """A finished episode: a whole game, at its true score."""
@@ -60,3 +62,7 @@ class OfflineFeed:
 
     def close(self) -> None:
         """Do nothing: there is no environment."""
+
+
+class CollectorError(UserError, RuntimeError):
+    """A collector in another process keeps dying."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from parl_algos.env._lacking import lacking
+from parl_algos._base.lacking import lacking
 from parl_algos.errors import MissingPackageError
 
 PARL_FOLDER = str(Path(__file__).with_name("_as_parl"))

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import parl_algos
-from parl_algos._checks import require
+from parl_algos._base.checks import require
 from parl_algos.compat._aliases import is_parl_alias
 from parl_algos.errors import InputError, MissingPackageError
 from parl_algos.utils.machine_info import get_ip_address

@@ -8,9 +8,9 @@ import gymnasium
 from gymnasium.envs.registration import get_env_id, parse_env_id
 from gymnasium.utils import seeding
 
-from parl_algos.env._atari import silence_ale
-from parl_algos.env._mujoco import mujoco_warnings_logged
-from parl_algos.env._wrapper import ForwardingWrapper
+from parl_algos._envs.atari import silence_ale
+from parl_algos._envs.mujoco import mujoco_warnings_logged
+from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.env.compat_wrappers import CompatWrapper
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from parl_algos._tuning import tune_process
+from parl_algos._base.tuning import tune_process
+from parl_algos._envs.legacy_gym import restore_numpy_aliases
 from parl_algos.compat._aliases import GYM_FOLDER, PARL_FOLDER, is_parl_alias
-from parl_algos.env._legacy_gym import restore_numpy_aliases
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 
 

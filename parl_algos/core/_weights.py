@@ -7,8 +7,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops._mkl import Pairs
+from parl_algos._base.checks import check_same_shapes
+from parl_algos._kernels.mkl import Pairs
+from parl_algos.errors import InputTypeError
 
 
 def get_weights(layer: paddle.nn.Layer) -> dict[str, np.ndarray]:
@@ -30,22 +31,6 @@ def assign(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
     arrays = {name: array.astype(_numpy_dtype(tensors[name])) for name, array in arrays.items()}
     for name, array in arrays.items():
         tensors[name].set_value(array)
-
-
-def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Raise an error that names the first tensor that is missing, extra or of another shape."""
-    remedy = "they belong to another architecture"
-    for name, tensor in expected.items():
-        if name not in given:
-            raise InputError(f"the weights lack the tensor {name!r}: {remedy}")
-        if list(given[name].shape) != list(tensor.shape):
-            raise InputError(
-                f"the tensor {name!r} must have shape {list(tensor.shape)}, "
-                f"got {list(given[name].shape)}: the weights belong to another architecture"
-            )
-    for name in given:
-        if name not in expected:
-            raise InputError(f"the weights hold a tensor {name!r} that the model lacks: {remedy}")
 
 
 class Blend:

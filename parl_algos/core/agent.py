@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
+from parl_algos._base.state_files import load_state, save_state
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.files._atomic import StrPath
-from parl_algos.files._parl_pickle import is_pickle, load_parl_weights
-from parl_algos.files._state import load_state, save_state
 
 _KIND, _VERSION = "agent", 1
 
@@ -150,7 +150,7 @@ class Agent:
             )
         pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
         inputs = {f"input_{i}": pair for i, pair in pairs}
-        from parl_algos.core._export import save_paddle_model  # Training need not load it.
+        from parl_algos._paddle.tracing import save_paddle_model  # Training need not load it.
 
         save_paddle_model(model, model, inputs, save_path)
 

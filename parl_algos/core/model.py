@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
 from parl_algos.core import _weights
 from parl_algos.errors import InputError, InputTypeError
 

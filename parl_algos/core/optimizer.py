@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
+from parl_algos._paddle.private_api import adam_step, squared_norm
 from parl_algos.core._weights import assign
 from parl_algos.errors import InputError, NonFiniteError
-from parl_algos.ops._paddle_private import adam_step, squared_norm
 
 _BETAS = (0.9, 0.999)
 # The moments of a unit that gets no gradient decay into denormal numbers, on which some CPUs are

@@ -4,7 +4,7 @@ import copy
 
 import paddle
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
 from parl_algos.core._weights import Blend
 
 

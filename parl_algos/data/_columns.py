@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import suggestion
-from parl_algos.data._fit import (
+from parl_algos._base.checks import suggestion
+from parl_algos._base.fit import (
     FLAG,
     SCALAR,
     as_numbers,
@@ -15,7 +15,7 @@ from parl_algos.data._fit import (
     fit_discount,
     fit_leaves,
 )
-from parl_algos.data._nest import leaves, map_nest, named_leaves, pack
+from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
 from parl_algos.data.experience import Experience
 from parl_algos.data.specs import ArraySpec
 from parl_algos.errors import InputError

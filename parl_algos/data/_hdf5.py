@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import require
-from parl_algos.data._nest import map_nest, named_leaves
-from parl_algos.data._ram import check_room
+from parl_algos._base.checks import require
+from parl_algos._base.nest import map_nest, named_leaves
+from parl_algos._base.ram import check_room
 from parl_algos.errors import DamagedFileError, InputError, UserError
 
 _DEEPEST_NEST = 32

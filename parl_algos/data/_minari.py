@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array, naming
+from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos.data import _hdf5
 from parl_algos.data._columns import checked, common_length, require_columns, row_specs
-from parl_algos.data._fit import FLAG, SCALAR, count_rows, fit_array, naming
-from parl_algos.data._nest import map_nest, named_leaves
 from parl_algos.data.experience import Experience
 from parl_algos.errors import DamagedFileError, InputError
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.fit import FLAG, SCALAR, fit_array, fit_discount
+from parl_algos._base.nest import leaves
 from parl_algos.data._columns import checked, common_length, row_specs
-from parl_algos.data._fit import FLAG, SCALAR, fit_array, fit_discount
-from parl_algos.data._nest import leaves
 from parl_algos.data.experience import Experience
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 

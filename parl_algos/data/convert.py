@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_count, check_number
-from parl_algos.data._fit import FLAG, SCALAR, as_numbers, fit_array, fit_discount, select
-from parl_algos.data._n_step import fold_steps
-from parl_algos.data._nest import leaves, map_nest, named_leaves, pack
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.fit import FLAG, SCALAR, as_numbers, fit_array, fit_discount, select
+from parl_algos._base.n_step import fold_steps
+from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
 from parl_algos.data.experience import Experience
-from parl_algos.data.specs import ArraySpec, _check_specs
+from parl_algos.data.specs import ArraySpec, check_specs
 from parl_algos.data.timestep import PolicyStep, StepType, TimeStep, Trajectory, Transition
 from parl_algos.errors import InputError, InputTypeError
 
@@ -38,9 +38,9 @@ class DataContext:
                 f"time_step_spec must be a TimeStep of specs, got {time_step_spec!r}"
             )
         step = TimeStep(*time_step_spec)
-        _check_specs("time_step_spec", step)
-        _check_specs("action_spec", action_spec)
-        _check_specs("info_spec", info_spec)
+        check_specs("time_step_spec", step)
+        check_specs("action_spec", action_spec)
+        check_specs("info_spec", info_spec)
         self.time_step_spec, self.action_spec, self.info_spec = step, action_spec, info_spec
         self.trajectory_spec = Trajectory(
             step_type=step.step_type,

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_number
+from parl_algos._base.atomic import StrPath, atomic_path
+from parl_algos._base.checks import check_number
+from parl_algos._base.fit import SCALAR, fit_array, naming
+from parl_algos._base.nest import map_nest
+from parl_algos._base.npz import is_npz, read_npz
 from parl_algos.data import _columns, _hdf5, _minari, _own_format
-from parl_algos.data._fit import SCALAR, fit_array, naming
-from parl_algos.data._nest import map_nest
-from parl_algos.data._npz import is_npz, read_npz
 from parl_algos.data.convert import DataContext
 from parl_algos.data.experience import Experience
 from parl_algos.data.specs import BoundedArraySpec
 from parl_algos.data.timestep import Trajectory, Transition, time_step_spec
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
-from parl_algos.files._atomic import StrPath, atomic_path
 
 __all__ = ["load_dataset", "save_dataset", "spec_from_dataset"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_count
-from parl_algos.data._nest import map_nest, named_leaves
+from parl_algos._base.checks import check_count
+from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos.errors import InputError, InputTypeError
 
 __all__ = ["ArraySpec", "BoundedArraySpec", "sample_spec", "spec_from_space"]
@@ -153,7 +153,7 @@ def sample_spec(spec: Any, outer_dims: Any = (), seed: Any = None) -> Any:
     Raises:
         InputTypeError: A leaf is not a spec.
     """
-    _check_specs("spec", spec)
+    check_specs("spec", spec)
     outer, rng = _as_shape("outer_dims", outer_dims), np.random.default_rng(seed)
     return map_nest(lambda leaf: _sample_leaf(leaf, outer + leaf.shape, rng), spec)
 
@@ -174,7 +174,8 @@ def _sample_leaf(spec: ArraySpec, shape: tuple[int, ...], rng: np.random.Generat
     return np.asarray(np.clip(values, low, high), spec.dtype)
 
 
-def _check_specs(name: str, nest: Any) -> None:
+def check_specs(name: str, nest: Any) -> None:
+    """Raise an ``InputTypeError`` that names the first leaf of ``nest`` that is not a spec."""
     for path, leaf in named_leaves(nest, name):
         if not isinstance(leaf, ArraySpec):
             raise InputTypeError(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parl_algos.data.specs import ArraySpec, BoundedArraySpec, _check_specs
+from parl_algos.data.specs import ArraySpec, BoundedArraySpec, check_specs
 
 __all__ = ["PolicyStep", "StepType", "TimeStep", "Trajectory", "Transition", "time_step_spec"]
 
@@ -81,7 +81,7 @@ def time_step_spec(observation_spec: Any) -> TimeStep:
     Raises:
         InputTypeError: ``observation_spec`` is not a spec or a nest of specs.
     """
-    _check_specs("observation_spec", observation_spec)
+    check_specs("observation_spec", observation_spec)
     return TimeStep(
         step_type=BoundedArraySpec((), np.int32, StepType.FIRST, StepType.LAST),
         reward=ArraySpec((), np.float32),

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from parl_algos._base.lacking import lacking as _lacking
 from parl_algos.env import atari_wrappers  # noqa: F401
 from parl_algos.env._check import check_env
-from parl_algos.env._lacking import lacking as _lacking
 from parl_algos.env._make import is_atari, make_env
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.env.continuous_wrappers import ActionMappingWrapper

@@ -9,10 +9,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._checks import check_count
-from parl_algos.env._make import check_env_kwargs, make_env
-from parl_algos.env._source import EnvLike, Source, resolve
-from parl_algos.env._vector import check_seed
+from parl_algos._base.checks import check_count
+from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
+from parl_algos._envs.vector import check_seed
+from parl_algos.env._make import make_env
 from parl_algos.errors import InputError
 
 

@@ -5,14 +5,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from parl_algos._checks import check_count
-from parl_algos.env._atari import AtariGames
-from parl_algos.env._journal import Journal
-from parl_algos.env._render import check_frame
-from parl_algos.env._source import EnvLike, Source, resolve
-from parl_algos.env._subprocesses import SubprocessVectorEnv
-from parl_algos.env._vector import InProcessVectorEnv, ResumableVectorEnv, check_seed
-from parl_algos.errors import InputTypeError, UserError
+from parl_algos._base.checks import check_count
+from parl_algos._envs.atari import AtariGames
+from parl_algos._envs.journal import Journal
+from parl_algos._envs.render import check_frame
+from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
+from parl_algos._envs.subprocesses import SubprocessVectorEnv
+from parl_algos._envs.vector import InProcessVectorEnv, ResumableVectorEnv, check_seed
+from parl_algos.errors import UserError
 
 _DEFAULT_FPS = 30
 
@@ -92,15 +92,6 @@ def is_atari(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> bool:
             return hasattr(made.unwrapped, "ale")
     except UserError:
         return False
-
-
-def check_env_kwargs(env_kwargs: Any) -> dict[str, Any]:
-    """Return ``env_kwargs`` as a dict of keyword arguments."""
-    if env_kwargs is None:
-        return {}
-    if not isinstance(env_kwargs, Mapping) or not all(isinstance(k, str) for k in env_kwargs):
-        raise InputTypeError(f"env_kwargs must be a dict with string keys, got {env_kwargs!r:.80}")
-    return dict(env_kwargs)
 
 
 def _copy(source: Source, env_kwargs: dict[str, Any], render: bool, index: int) -> Journal:

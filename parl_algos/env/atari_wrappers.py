@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from PIL import Image
 
-from parl_algos._checks import check_count
-from parl_algos.env._legacy_gym import as_gymnasium, layers
-from parl_algos.env._wrapper import ForwardingWrapper
+from parl_algos._base.checks import check_count
+from parl_algos._envs.legacy_gym import as_gymnasium, layers
+from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.errors import InputError
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from parl_algos.env._legacy_gym import LegacyGymAdapter
-from parl_algos.env._render import prepare_rendering
-from parl_algos.env._vector import check_seed
-from parl_algos.env._wrapper import ForwardingWrapper
+from parl_algos._envs.legacy_gym import LegacyGymAdapter
+from parl_algos._envs.render import prepare_rendering
+from parl_algos._envs.vector import check_seed
+from parl_algos._envs.wrapper import ForwardingWrapper
 
 __all__ = ["CompatWrapper"]
 

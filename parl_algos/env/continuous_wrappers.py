@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos.env._legacy_gym import convert_space
-from parl_algos.env._scaling import ActionScaler
-from parl_algos.env._wrapper import ForwardingWrapper
+from parl_algos._envs.legacy_gym import convert_space
+from parl_algos._envs.scaling import ActionScaler
+from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.errors import InputError
 
 __all__ = ["ActionMappingWrapper"]

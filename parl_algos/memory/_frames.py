@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from parl_algos._base.ram import check_room
 from parl_algos.data import ArraySpec
-from parl_algos.data._ram import check_room
 from parl_algos.memory._arena import Arena
 from parl_algos.memory._ring import Ring
 

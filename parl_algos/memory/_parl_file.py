@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._fit import FLAG, SCALAR, count_rows, fit_array
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory._frames import same_bits
 from parl_algos.memory._saved import SavedLane

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos.data._fit import naming
-from parl_algos.data._npz import is_npz, read_npz
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.fit import naming
+from parl_algos._base.npz import is_npz, read_npz
+from parl_algos._base.state_files import load_state
 from parl_algos.errors import DamagedFileError, InputError, UserError
-from parl_algos.files._atomic import StrPath
-from parl_algos.files._state import load_state
 from parl_algos.memory import _parl_file, _saved
 from parl_algos.memory._priorities import Priorities
 from parl_algos.memory._storage import Storage

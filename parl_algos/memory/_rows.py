@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_count
+from parl_algos._base.checks import check_count
+from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array, fit_discount, fit_leaves
+from parl_algos._base.nest import leaves
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._fit import FLAG, SCALAR, count_rows, fit_array, fit_discount, fit_leaves
-from parl_algos.data._nest import leaves
-from parl_algos.data.specs import _check_specs
+from parl_algos.data.specs import check_specs
 from parl_algos.errors import InputError, InputTypeError
 
 
 def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> Any:
     """Return a float32 spec for a size or a shape, and a nest of specs as it is."""
     if isinstance(dim, Mapping) or any(isinstance(leaf, ArraySpec) for leaf in leaves(dim)):
-        _check_specs(name, dim)
+        check_specs(name, dim)
         if not leaves(dim):
             raise InputError(f"{name} must hold at least one spec, got {dim!r}")
         return dim

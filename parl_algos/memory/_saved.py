@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.fit import FLAG, SCALAR, fit_array, fit_discount
+from parl_algos._base.nest import named_leaves
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._fit import FLAG, SCALAR, fit_array, fit_discount
-from parl_algos.data._nest import named_leaves
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory._priorities import Priorities, bounded_power
 from parl_algos.memory._storage import Storage, cut_rows

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.fit import FLAG, SCALAR
+from parl_algos._base.nest import leaves, pack
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._fit import FLAG, SCALAR
-from parl_algos.data._nest import leaves, pack
 from parl_algos.memory._arena import Arena
 from parl_algos.memory._frames import Frames, bytes_per_row
 from parl_algos.memory._ring import Ring

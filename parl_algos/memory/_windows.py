@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from parl_algos._base.n_step import fold_steps
 from parl_algos.data import Experience
-from parl_algos.data._n_step import fold_steps
 from parl_algos.errors import InputError
 from parl_algos.memory._storage import Storage
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
+from parl_algos._base.ram import check_room
+from parl_algos._base.state_files import save_state
 from parl_algos.data import Experience, load_dataset
-from parl_algos.data._fit import SCALAR, fit_array, fit_leaves
-from parl_algos.data._ram import check_room
 from parl_algos.errors import InputError
-from parl_algos.files._atomic import StrPath
-from parl_algos.files._state import save_state
 from parl_algos.memory import _persistence, _priorities, _saved, _windows
 from parl_algos.memory._arena import Arena, SharedArena
 from parl_algos.memory._rows import as_spec, check_flag, check_indices, check_rows

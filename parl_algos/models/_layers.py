@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import paddle
-from paddle import Tensor
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
@@ -29,8 +28,3 @@ def linear(
     else:
         layer.weight.set_value(orthogonal(rng, inputs, outputs, gain))
     return layer
-
-
-def runs_tuned(x: Tensor) -> bool:
-    """Say whether to take the tuned path: Paddle's own layers serve GPUs and exports."""
-    return paddle.in_dynamic_mode() and x.place.is_cpu_place()

@@ -10,13 +10,13 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos.core._one_backward import backward_notes
+from parl_algos._kernels.chain import Chain, runs_tuned
+from parl_algos._kernels.one_backward import backward_notes
+from parl_algos._kernels.stages import Convolution, Dense, Stage, Transpose
+from parl_algos._kernels.trunk import Trunk
+from parl_algos._paddle.private_api import empty, weights_and_biases, writable_array
 from parl_algos.errors import InputError
-from parl_algos.models._chain import Chain
-from parl_algos.models._layers import linear, orthogonal, runs_tuned
-from parl_algos.models._stages import Convolution, Dense, Stage, Transpose
-from parl_algos.models._trunk import Trunk
-from parl_algos.ops._paddle_private import empty, weights_and_biases, writable_array
+from parl_algos.models._layers import linear, orthogonal
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
 _FEATURES = 512

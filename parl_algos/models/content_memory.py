@@ -9,9 +9,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._paddle.tensors import as_tensor
 from parl_algos.errors import InputError
-from parl_algos.ops._tensors import as_tensor
 
 _COSINE_SCALE = 5.0
 _SMALLEST_SQUARED_NORM = 1e-12

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos.data._nest import leaves
-from parl_algos.env._spaces import space_to_json
+from parl_algos._base.nest import leaves
+from parl_algos._envs.spaces import space_to_json
 from parl_algos.models.atari import _FEATURES, _SMALLEST_SIDE, NatureCNN
 
 

@@ -11,13 +11,13 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos._checks import check_count
-from parl_algos.core._one_backward import backward_notes
+from parl_algos._base.checks import check_count
+from parl_algos._kernels.chain import Chain, runs_tuned
+from parl_algos._kernels.one_backward import backward_notes
+from parl_algos._kernels.stages import Dense
+from parl_algos._paddle.private_api import affine, relu, weights_and_biases
 from parl_algos.errors import InputError
-from parl_algos.models._chain import Chain
-from parl_algos.models._layers import linear, runs_tuned
-from parl_algos.models._stages import Dense
-from parl_algos.ops._paddle_private import affine, relu, weights_and_biases
+from parl_algos.models._layers import linear
 
 _ACTIVATIONS = {"relu": relu, "tanh": paddle.tanh}
 

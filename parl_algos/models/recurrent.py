@@ -8,7 +8,7 @@ import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._checks import check_count
+from parl_algos._base.checks import check_count
 from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models._layers import orthogonal

@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
+from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos.errors import InputError
-from parl_algos.ops._tensors import as_rows, as_tensor
 
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 

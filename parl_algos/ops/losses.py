@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from parl_algos.ops._tensors import as_rows, as_tensor
+from parl_algos._paddle.tensors import as_rows, as_tensor
 
 
 def mean_squared_error(prediction: Any, target: Any, weights: Any = None) -> Tensor:

@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._checks import check_number
+from parl_algos._base.checks import check_number
+from parl_algos._paddle.tensors import as_array, as_tensor
 from parl_algos.errors import InputError
-from parl_algos.ops._tensors import as_array, as_tensor
 
 _LAST = 2  # StepType.LAST
 

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._paddle.tensors import as_tensor
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops._tensors import as_tensor
 
 
 def scatter_rows(target: Any, indices: Any, updates: Any) -> Tensor:

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from parl_algos._recipes.base import Recipe, register_recipe, setting
+    from parl_algos._recipes.ready import OffPolicyRecipe
+    from parl_algos._tools.export import export
+    from parl_algos._tools.plot import plot
     from parl_algos.run._evaluate import evaluate
-    from parl_algos.run._export import export
     from parl_algos.run._load import load
     from parl_algos.run._loop import Callback, Run
-    from parl_algos.run._plot import plot
-    from parl_algos.run._recipe import Recipe, register_recipe, setting
-    from parl_algos.run._recipes import OffPolicyRecipe
     from parl_algos.run._train import train
 
 __all__ = [
@@ -29,17 +29,24 @@ __all__ = [
 
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
-    **{name: f"_{name}" for name in ("evaluate", "export", "load", "plot", "train")},
-    **dict.fromkeys(("Callback", "Run"), "_loop"),
-    **dict.fromkeys(("Recipe", "register_recipe", "setting"), "_recipe"),
-    "OffPolicyRecipe": "_recipes",
+    "Callback": "run._loop",
+    "OffPolicyRecipe": "_recipes.ready",
+    "Recipe": "_recipes.base",
+    "Run": "run._loop",
+    "evaluate": "run._evaluate",
+    "export": "_tools.export",
+    "load": "run._load",
+    "plot": "_tools.plot",
+    "register_recipe": "_recipes.base",
+    "setting": "_recipes.base",
+    "train": "run._train",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"parl_algos.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

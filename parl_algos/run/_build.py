@@ -3,16 +3,15 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from parl_algos._backend import paddle
-from parl_algos.core._device import place_of
+from parl_algos._paddle.device import place_of
+from parl_algos._recipes.base import Recipe
+from parl_algos._runs.config import FACTORY
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run._config import FACTORY, Config
-from parl_algos.run._recipe import Recipe
 
 _STREAMS = ("model", "agent", "feed", "evaluation", "paddle")
 
@@ -53,18 +52,6 @@ def check_model_named(recorded: str | None, model: Any, where: Any) -> None:
             f"{where} used a network of its own, and nothing is imported because a file says so. "
             f"Name it again: --model {name}, or model= in Python."
         )
-
-
-def env_of(config: Config, env: Any) -> tuple[Any, Mapping[str, Any]]:
-    """Return the environment to play a run's policy in, and its keyword arguments."""
-    if env is None and config.needs_env_named:
-        name = "module:id" if config.env == FACTORY else config.env
-        raise InputError(
-            "the run used an environment of its own, and nothing is imported because a file says "
-            f"so. Name it again: --env {name}"
-        )
-    same = env is None or config.env in (env, FACTORY)
-    return env or config.env, config.env_kwargs if same else {}
 
 
 def _import(name: str) -> Any:

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from parl_algos._tuning import release_free_memory
+from parl_algos._base.nest import named_leaves
+from parl_algos._base.state_files import State
+from parl_algos._base.tuning import release_free_memory
+from parl_algos._envs.spaces import space_to_json
+from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.metrics import Scalars, Table
 from parl_algos.collect import Feed
-from parl_algos.data._nest import named_leaves
-from parl_algos.env._spaces import space_to_json
 from parl_algos.errors import DamagedFileError, NonFiniteError
-from parl_algos.files._state import State
-from parl_algos.run._folder import RunFolder
 from parl_algos.run._loop import Callback, Run
-from parl_algos.run._metrics import Scalars, Table
 
 _log = logging.getLogger(__name__)
 _SCALARS_EVERY = 1000

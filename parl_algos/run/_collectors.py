@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
-from parl_algos.cluster._actors import RayWorker
-from parl_algos.cluster._session import joined
-from parl_algos.collect._calls import Host
-from parl_algos.collect._groups import split, stop
-from parl_algos.collect._in_step import Copies, HostedVectorEnv, InStepCollector
-from parl_algos.collect._processes import ProcessWorker
-from parl_algos.collect._run_ahead import Player, RunAheadCollector
-from parl_algos.core._device import use_device
+from parl_algos._envs.source import Source, resolve
+from parl_algos._hosted.groups import split, stop
+from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
+from parl_algos._hosted.run_ahead import Player, RunAheadCollector
+from parl_algos._paddle.device import use_device
+from parl_algos._ray.actors import RayWorker
+from parl_algos._ray.session import joined
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.ready import OffPolicyRecipe
+from parl_algos._workers.calls import Host
+from parl_algos._workers.processes import ProcessWorker
 from parl_algos.env import make_env
-from parl_algos.env._source import Source, resolve
 from parl_algos.errors import InputError
 from parl_algos.run._build import _import, build_agent, generator
-from parl_algos.run._recipe import Recipe
-from parl_algos.run._recipes import OffPolicyRecipe
 
 _USUAL_LAG = 256
 # A checkpoint waits for the chunk under way, and longer ones would save next to nothing.

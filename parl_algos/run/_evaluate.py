@@ -8,16 +8,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from parl_algos._checks import check_count
-from parl_algos._tuning import default_threads
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.checks import check_count
+from parl_algos._base.nest import take_rows
+from parl_algos._base.tuning import default_threads
+from parl_algos._kernels.threads import use_threads
+from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
-from parl_algos.core._threads import use_threads
-from parl_algos.data._nest import take_rows
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.files._atomic import StrPath
-from parl_algos.run._watchers import Recorder, Video
 
 _log = logging.getLogger(__name__)
 _MOST_COPIES, _MOST_STEPS = 16, 100_000

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from parl_algos.core._device import resolve_device, use_device
-from parl_algos.env._spaces import space_from_json
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.state_files import State
+from parl_algos._envs.spaces import space_from_json
+from parl_algos._paddle.device import resolve_device, use_device
+from parl_algos._runs.config import Config
+from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import InputError
-from parl_algos.files._atomic import StrPath
-from parl_algos.files._state import State
 from parl_algos.run._build import build_agent, check_model_named
-from parl_algos.run._config import Config
-from parl_algos.run._folder import RunFolder
 
 
 def load(

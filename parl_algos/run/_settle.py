@@ -6,13 +6,13 @@ from typing import Any
 
 from gymnasium import spaces
 
+from parl_algos._envs.source import Source, resolve
+from parl_algos._recipes.base import Recipe, find_recipe
+from parl_algos._runs.config import FACTORY, Config, storable
+from parl_algos._runs.folder import RunFolder
 from parl_algos.env import make_env
-from parl_algos.env._source import Source, resolve
 from parl_algos.errors import InputError
 from parl_algos.run._build import check_model_named, label
-from parl_algos.run._config import FACTORY, Config, storable
-from parl_algos.run._folder import RunFolder
-from parl_algos.run._recipe import Recipe, find_recipe
 
 
 def new_recipe(

@@ -7,24 +7,24 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parl_algos._tuning import default_threads
-from parl_algos.core._device import resolve_device, use_device
-from parl_algos.core._threads import use_threads
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.tuning import default_threads
+from parl_algos._envs.source import check_env_kwargs
+from parl_algos._envs.spaces import space_to_json
+from parl_algos._kernels.plain import tuned_layers
+from parl_algos._kernels.threads import use_threads
+from parl_algos._paddle.device import resolve_device, use_device
+from parl_algos._recipes.base import read_settings
+from parl_algos._runs.config import Config, read_config_file, storable
+from parl_algos._runs.folder import RunFolder
 from parl_algos.env import is_atari, make_env
-from parl_algos.env._make import check_env_kwargs
-from parl_algos.env._spaces import space_to_json
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.files._atomic import StrPath
-from parl_algos.models._plain import tuned_layers
 from parl_algos.run._build import build_agent, check_model_named, generator, label
 from parl_algos.run._callbacks import Checkpoints, Curves, Evaluation, Progress
 from parl_algos.run._collectors import build_with_collectors, check_cluster, share_out
-from parl_algos.run._config import Config, read_config_file, storable
 from parl_algos.run._evaluate import play
-from parl_algos.run._folder import RunFolder
 from parl_algos.run._load import read_policy
 from parl_algos.run._loop import Callback, Run, run_loop
-from parl_algos.run._recipe import read_settings
 from parl_algos.run._settle import inherited_settings, new_recipe, resumed_config
 
 

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parl_algos._checks import check_count, check_number
+from parl_algos._base.checks import check_count, check_number
 from parl_algos.errors import InputError
 
 __all__ = ["LinearDecayScheduler", "PiecewiseScheduler"]

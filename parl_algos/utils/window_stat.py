@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._checks import check_count
+from parl_algos._base.checks import check_count
 
 __all__ = ["WindowStat"]
 

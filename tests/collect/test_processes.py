@@ -19,11 +19,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from parl_algos import Model, train
+from parl_algos._runs.folder import RunFolder
+from parl_algos._workers.calls import Server, surroundings
 from parl_algos.collect import CollectorError
-from parl_algos.collect._calls import Server, surroundings
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run import _collectors
-from parl_algos.run._folder import RunFolder
 from tests.cluster.toys import LIMIT, Marked, survivors
 from tests.env.processes import ROOT, environment
 

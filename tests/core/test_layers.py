@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos import Agent, Algorithm, Model
+from parl_algos._paddle.device import gpu_count, resolve_device
 from parl_algos.algorithms import TD3
-from parl_algos.core._device import gpu_count, resolve_device
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 from parl_algos.models import ActorQCritic
 from tests.tasks import Counter, Nested, assert_same_state

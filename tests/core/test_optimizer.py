@@ -5,14 +5,14 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose
 
+from parl_algos._paddle import private_api
 from parl_algos.core import Adam, TargetNetwork
 from parl_algos.errors import NonFiniteError
-from parl_algos.ops import _paddle_private
 
 
 @pytest.fixture(params=[True, False], ids=["private", "public"], autouse=True)
 def either_api(request, monkeypatch):
-    monkeypatch.setattr(_paddle_private, "ENABLED", request.param and _paddle_private.ENABLED)
+    monkeypatch.setattr(private_api, "ENABLED", request.param and private_api.ENABLED)
 
 
 @pytest.mark.parametrize(("epsilon", "limit"), [(1e-8, None), (1e-3, 0.5)])

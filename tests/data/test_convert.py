@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
+from parl_algos._base.nest import map_nest
 from parl_algos.data import (
     ArraySpec,
     DataContext,
@@ -15,7 +16,6 @@ from parl_algos.data import (
     sample_spec,
     time_step_spec,
 )
-from parl_algos.data._nest import map_nest
 
 FIRST, MID, LAST = StepType
 STEP_SPEC = time_step_spec({"x": ArraySpec(1)})

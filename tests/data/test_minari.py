@@ -9,8 +9,8 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from numpy.testing import assert_array_equal
 
+from parl_algos._base.nest import leaves, map_nest
 from parl_algos.data import load_dataset
-from parl_algos.data._nest import leaves, map_nest
 from parl_algos.errors import DamagedFileError, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

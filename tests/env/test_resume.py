@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
-from parl_algos.env import _journal, make_env
+from parl_algos._base.state_files import load_state, save_state
+from parl_algos._envs import journal as _journal
+from parl_algos.env import make_env
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.files._state import load_state, save_state
 from tests.env.toys import Counter, Walk
 
 

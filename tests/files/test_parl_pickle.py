@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
 from parl_algos.errors import DamagedFileError, InputError
-from parl_algos.files._parl_pickle import is_pickle, load_parl_weights
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "parl-2.2.1-linear.ckpt"
 

@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 
+from parl_algos._base.nest import leaves, map_nest
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._nest import leaves, map_nest
 
 OBS_SPEC = {
     "stack": ArraySpec((3, 4, 8), np.uint8),

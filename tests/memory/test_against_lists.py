@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from parl_algos.data._nest import map_nest
+from parl_algos._base.nest import map_nest
 from parl_algos.errors import InputError
 from parl_algos.memory import ReplayMemory
 from tests.memory.oracle import OBS_SPEC, ListMemory, Streams, row_of, same, stack

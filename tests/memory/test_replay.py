@@ -8,8 +8,8 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from parl_algos._base.nest import leaves
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data._nest import leaves
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory, _frames
 from tests.memory.oracle import counting, rewards, same

@@ -9,8 +9,8 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
+from parl_algos._base.state_files import load_state, save_state
 from parl_algos.errors import InputError
-from parl_algos.files._state import load_state, save_state
 from parl_algos.models import ContentMemory
 
 LN3 = math.log(3)  # softmax([ln 3, 0]) is [0.75, 0.25].

@@ -9,31 +9,32 @@ import pytest
 from numpy.testing import assert_allclose
 from paddle import nn
 
-from parl_algos._tuning import _cpu_info
+from parl_algos._base.tuning import _cpu_info
+from parl_algos._kernels import chain, onednn
+from parl_algos._kernels.one_backward import one_backward
+from parl_algos._kernels.plain import tuned_layers
+from parl_algos._kernels.stages import Dense
+from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
-from parl_algos.core._one_backward import one_backward
-from parl_algos.models import MLP, NatureCNN, _chain
-from parl_algos.models._plain import tuned_layers
-from parl_algos.models._stages import Dense
-from parl_algos.ops import _onednn, _paddle_private
+from parl_algos.models import MLP, NatureCNN
 
 pytestmark = pytest.mark.skipif(
     "avx2" not in _cpu_info().split(), reason="the kernels need Linux and a CPU with AVX2"
 )
-on_known_paddle = pytest.mark.skipif(not _paddle_private.ENABLED, reason="reads private attributes")
+on_known_paddle = pytest.mark.skipif(not private_api.ENABLED, reason="reads private attributes")
 READY = A2C.__new__(A2C)
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """The shape of each result that went back through the kernels."""
-    seen, backward = [], _chain.Plan.backward
+    seen, backward = [], chain.Plan.backward
 
     def counted(plan, kept, weights, gradient, wanted):
         seen.append(list(gradient.shape))
         return backward(plan, kept, weights, gradient, wanted)
 
-    monkeypatch.setattr(_chain.Plan, "backward", counted)
+    monkeypatch.setattr(chain.Plan, "backward", counted)
     return seen
 
 
@@ -103,7 +104,7 @@ IMAGES = (3, 4, 12, 16)
     ],
 )
 def test_ordinary_layers_give_the_same_results(build, shape, tuned, passes, monkeypatch):
-    monkeypatch.setattr(_chain, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(chain, "_FEWEST_PRODUCTS", 1)
     rng, layer = np.random.default_rng(0), build()
     for parameter in layer.parameters():
         parameter.set_value(rng.normal(0, 0.3, parameter.shape).astype("float32"))
@@ -146,15 +147,15 @@ def test_a_change_in_place_is_refused(changed):
     [("ref:any", True), ("x64:gemm:jit", True), ("gemm:jit:f32", True), ("brgemm:avx2", False)],
 )
 def test_slow_kernels_and_those_that_signals_corrupt_are_refused(name, refused, monkeypatch):
-    monkeypatch.setattr(_onednn, "kernel_name", lambda _: name)
-    assert (_chain._build_plan((Dense(3, 4),), 2, _chain.Need.RESULT, 1) is None) == refused
+    monkeypatch.setattr(onednn, "kernel_name", lambda _: name)
+    assert (chain._build_plan((Dense(3, 4),), 2, chain.Need.RESULT, 1) is None) == refused
 
 
 STORM = """
 import signal
 from parl_algos.algorithms import A2C
-from parl_algos.core._one_backward import one_backward
-from parl_algos.core._threads import use_threads
+from parl_algos._kernels.one_backward import one_backward
+from parl_algos._kernels.threads import use_threads
 from parl_algos.models import MLP, NatureCNN
 import paddle
 
@@ -183,7 +184,7 @@ def test_signals_in_the_middle_of_a_kernel_change_nothing():
 def test_arrays_of_any_layout_become_tensors_of_their_own(dtype):
     block = (np.arange(24).reshape(4, 6) % 5).astype(dtype)
     for array in (block, block.T, block[::-1, ::2], block[1, 1, ...], block[:0]):
-        tensor = _paddle_private.to_tensor(array, paddle.CPUPlace())
+        tensor = private_api.to_tensor(array, paddle.CPUPlace())
         assert tensor.stop_gradient
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
         assert tensor.data_ptr() != array.ctypes.data

@@ -9,12 +9,13 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
 
+from parl_algos._kernels import chain, onednn
+from parl_algos._kernels.one_backward import backward_notes, one_backward
+from parl_algos._kernels.threads import use_threads
+from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
-from parl_algos.core._one_backward import backward_notes, one_backward
-from parl_algos.core._threads import use_threads
 from parl_algos.errors import InputError
-from parl_algos.models import MLP, ActorCritic, NatureCNN, _chain
-from parl_algos.ops import _onednn, _paddle_private
+from parl_algos.models import MLP, ActorCritic, NatureCNN
 
 READY = A2C.__new__(A2C)  # The promise of one backward pass asks only for the class.
 
@@ -22,14 +23,14 @@ READY = A2C.__new__(A2C)  # The promise of one backward pass asks only for the c
 @pytest.fixture(params=["private", "public", "private, no kernels", "public, no kernels"])
 def either_api(request, monkeypatch):
     if "public" in request.param:
-        monkeypatch.setattr(_paddle_private, "ENABLED", False)
+        monkeypatch.setattr(private_api, "ENABLED", False)
     if "no kernels" in request.param:
-        monkeypatch.setattr(_onednn, "library", lambda: None)
+        monkeypatch.setattr(onednn, "library", lambda: None)
 
 
 @pytest.fixture(autouse=True)
 def kernels_at_any_size(monkeypatch):
-    monkeypatch.setattr(_chain, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(chain, "_FEWEST_PRODUCTS", 1)
 
 
 def close(actual, expected):

@@ -10,14 +10,14 @@ from gymnasium.vector.utils import batch_space
 from numpy.testing import assert_allclose, assert_equal
 
 from parl_algos import Agent, Algorithm, train
+from parl_algos._base.nest import map_nest, named_leaves
+from parl_algos._paddle import tracing
+from parl_algos._recipes.base import find_recipe
 from parl_algos.cli import main
-from parl_algos.core import _export
-from parl_algos.data._nest import map_nest, named_leaves
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.models import MLP
 from parl_algos.run import export
 from parl_algos.run._build import build_agent
-from parl_algos.run._recipe import find_recipe
 
 needs_onnx = pytest.mark.skipif(sys.version_info >= (3, 13), reason="paddle2onnx ends at 3.12")
 
@@ -333,6 +333,6 @@ def test_an_operation_that_onnx_lacks_is_an_error_and_not_a_crash(tmp_path):
 def test_onnx_without_its_converter_gives_the_remedy(tmp_path, monkeypatch, version, remedy):
     agent = make_agent("discrete")
     monkeypatch.setitem(sys.modules, "paddle2onnx", None)
-    monkeypatch.setattr(_export, "_PYTHON", version)
+    monkeypatch.setattr(tracing, "_PYTHON", version)
     with pytest.raises(MissingPackageError, match=remedy):
         export(agent, tmp_path / "policy.onnx")

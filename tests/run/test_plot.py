@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from parl_algos._runs.tables import read_curve
+from parl_algos._tools.plot import _figure, _read_runs
 from parl_algos.errors import InputError
 from parl_algos.run import plot
-from parl_algos.run._plot import _figure, _read_runs
-from parl_algos.run._tables import read_curve
 
 HEADER = "step,seconds,episode_return,episode_length\n"
 

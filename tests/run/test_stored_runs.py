@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import parl_algos
-from parl_algos.run._folder import RunFolder
+from parl_algos._runs.folder import RunFolder
 from tests.tasks import assert_same_state
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

@@ -10,10 +10,10 @@ from gymnasium import spaces
 from tensorboardX.proto.event_pb2 import Event
 
 import parl_algos
+from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import DamagedFileError, InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
 from parl_algos.run import Callback
-from parl_algos.run._folder import RunFolder
 from tests.tasks import Counter, Cue, Nested, assert_same_state, same_weights
 
 SMALL = {"hidden_sizes": 16, "warmup_steps": 50, "batch_size": 8, "memory_size": 120}

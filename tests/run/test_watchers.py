@@ -9,10 +9,11 @@ from numpy.testing import assert_allclose, assert_equal
 from PIL import Image, ImageSequence
 
 from parl_algos import evaluate
+from parl_algos._tools import watchers
 from parl_algos.data import load_dataset
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, MissingPackageError
-from parl_algos.run import _evaluate, _watchers
+from parl_algos.run import _evaluate
 
 
 class Counter(gymnasium.Env):
@@ -63,7 +64,7 @@ def test_a_gif_shows_the_first_episode_only_and_in_real_time(tmp_path):
 
 
 def test_a_fast_or_long_episode_skips_frames_evenly(tmp_path, monkeypatch):
-    monkeypatch.setattr(_watchers, "_GIF_FRAMES", 4)
+    monkeypatch.setattr(watchers, "_GIF_FRAMES", 4)
     evaluate(Policy(), Counter, 1, env_kwargs={"length": 12, "fps": 50}, video=tmp_path / "a.gif")
     frames, durations = gif(tmp_path / "a.gif")
     assert (frames[:, 0, 0, 0].tolist(), durations) == ([20, 100, 180], [80, 80, 80])

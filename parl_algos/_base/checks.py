@@ -1,0 +1,67 @@
+"""Argument checks whose errors name the argument, what was expected and what came."""
+
+import difflib
+import importlib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+from parl_algos.errors import InputError, InputTypeError, MissingPackageError
+
+
+def check_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Return ``value`` as a finite float in [low, high], or in (low, high] with ``above``."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputTypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise InputError(f"{name} must be finite, got {value!r}")
+    if number < low or number > high or (above and number == low):
+        limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+        limits += [f"at most {high:g}"] if high < math.inf else []
+        raise InputError(f"{name} must be {' and '.join(limits)}, got {value!r}")
+    return number
+
+
+def check_count(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    """Return ``value`` as an int in [low, high]. Whole floats such as ``1e6`` pass."""
+    if not check_number(name, value, low, high).is_integer():
+        raise InputError(f"{name} must be a whole number, got {value!r}")
+    return int(value)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the closest known word, or an empty string."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"{purpose} needs the package {module!r} ({error}). "
+            f'In the parl-algos folder, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Raise an error that names the first tensor that is missing, extra or of another shape."""
+    remedy = "they belong to another architecture"
+    for name, tensor in expected.items():
+        if name not in given:
+            raise InputError(f"the weights lack the tensor {name!r}: {remedy}")
+        if list(given[name].shape) != list(tensor.shape):
+            raise InputError(
+                f"the tensor {name!r} must have shape {list(tensor.shape)}, "
+                f"got {list(given[name].shape)}: the weights belong to another architecture"
+            )
+    for name in given:
+        if name not in expected:
+            raise InputError(f"the weights hold a tensor {name!r} that the model lacks: {remedy}")

@@ -1,0 +1,112 @@
+"""State files: one safetensors file whose header holds a JSON tree that points at the arrays."""
+
+import json
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from parl_algos._base.atomic import StrPath, atomic_path
+from parl_algos.errors import DamagedFileError, InputError, InputTypeError
+
+State = dict[str, Any]
+_ARRAY = "__array__"
+
+
+def save_state(path: StrPath, state: Mapping[str, Any], *, kind: str, version: int) -> None:
+    """Write a tree of dicts, lists, arrays and JSON values atomically. Tuples become lists.
+
+    Raises:
+        OSError: The file could not be written; whatever was at ``path`` is still there.
+    """
+    arrays: dict[str, np.ndarray] = {}
+    tree = json.dumps(_encode(state, "", arrays))
+    header = {
+        "format": f"parl-algos/{kind}",
+        "version": str(version),
+        "tree": tree,
+        "crc32": str(zlib.crc32(tree.encode())),
+    }
+    with atomic_path(path) as scratch:
+        try:
+            save_file(arrays, str(scratch), header)
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from error
+
+
+def load_state(
+    path: StrPath, *, kind: str, version: int, only: Collection[str] | None = None
+) -> State:
+    """Read what ``save_state`` wrote, or ``only`` some top-level keys, and verify the checksums.
+
+    ``version`` is the newest that the caller understands.
+
+    Raises:
+        DamagedFileError: The file is cut off, altered or not a state file.
+        InputError: It is absent, of another kind, or of a later version.
+    """
+    if not Path(path).is_file():
+        raise InputError(f"there is no {kind} file at {path}; check the path")
+    try:
+        with safe_open(str(path), framework="np") as file:
+            header = file.metadata() or {}
+            if zlib.crc32(header["tree"].encode()) != int(header["crc32"]):
+                raise ValueError("the header fails its checksum")
+            found_kind, found_version = header["format"], int(header["version"])
+            if found_kind == f"parl-algos/{kind}" and found_version <= version:
+                tree = json.loads(header["tree"])
+                return {k: _decode(v, file) for k, v in tree.items() if only is None or k in only}
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFileError(
+            f"{path} is damaged, or is not a parl-algos {kind} file ({error}); use another copy"
+        ) from error
+    if found_kind != f"parl-algos/{kind}":
+        raise DamagedFileError(f"{path} holds {found_kind!r}, expected 'parl-algos/{kind}'")
+    raise InputError(
+        f"{path} has format version {found_version}, and this release reads up to {version}; "
+        "upgrade parl-algos"
+    )
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
+def _encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(node, np.ndarray):
+        name = path[1:]
+        while name in arrays:  # Keys that hold a slash can spell one path twice.
+            name += "'"
+        array = arrays[name] = np.asarray(node, order="C")
+        described = {"dtype": array.dtype.name, "shape": array.shape, "crc32": _checksum(array)}
+        return {_ARRAY: name, **described}
+    if isinstance(node, Mapping) and all(isinstance(key, str) for key in node):
+        return {key: _encode(value, f"{path}/{key}", arrays) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_encode(value, f"{path}/{i}", arrays) for i, value in enumerate(node)]
+    if isinstance(node, np.generic):
+        return node.item()
+    if node is None or isinstance(node, str | int | float):
+        return node
+    raise InputTypeError(
+        f"state{path} must be an array, a JSON value or a dict with string keys, "
+        f"got {type(node).__name__}"
+    )
+
+
+def _decode(node: Any, file: Any) -> Any:
+    if isinstance(node, list):
+        return [_decode(value, file) for value in node]
+    if not isinstance(node, dict):
+        return node
+    if _ARRAY not in node:
+        return {key: _decode(value, file) for key, value in node.items()}
+    array = file.get_tensor(node[_ARRAY])
+    found = (array.dtype.name, list(array.shape), _checksum(array))
+    if found != (node["dtype"], node["shape"], node["crc32"]):
+        raise ValueError(f"the array {node[_ARRAY]!r} fails its checksum")
+    return array

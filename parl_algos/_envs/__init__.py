@@ -1,0 +1,1 @@
+"""What ``make_env`` is built from. No Paddle here."""

@@ -1,0 +1,181 @@
+"""Atari games on ALE's threaded stepper."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import ale_py
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from parl_algos._base.checks import check_count, check_number, suggestion
+from parl_algos._base.tuning import default_threads
+from parl_algos._envs.vector import ResumableVectorEnv
+from parl_algos.errors import InputError, InputTypeError
+
+# The stepper's own options that would break what make_env promises.
+_FIXED = {
+    "autoreset_mode": "copies always reset in the step that ends their game",
+    "batch_size": "all copies step together",
+    "episodic_life": "games are whole; find lost lives in info['lives']",
+    "life_loss_info": "games are whole; find lost lives in info['lives']",
+    "reward_clipping": "rewards are true scores; clip them where you learn",
+}
+_LOWEST = {"noop_max": 0, "num_threads": 0, "thread_affinity_offset": -1}
+_ID_OPTIONS = {
+    "frameskip",
+    "full_action_space",
+    "game",
+    "max_num_frames_per_episode",
+    "repeat_action_probability",
+}
+_SCREEN: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+
+
+def silence_ale() -> None:
+    """Turn off the banner that ALE prints for each emulator."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def find_game(name: str) -> tuple[str, float] | None:
+    """Return the ROM and the chance of a sticky action for a game's name, else ``None``."""
+    if name in gymnasium.registry and not _is_game(gymnasium.registry[name]):
+        return None
+    wanted = _plain(name)
+    for spec in filter(_is_game, gymnasium.registry.values()):
+        game = spec.kwargs["game"]
+        if wanted == _plain(spec.id):
+            return game, spec.kwargs["repeat_action_probability"]
+        if wanted == _plain(game):
+            return game, 0.0
+    return None
+
+
+def game_names() -> list[str]:
+    """Return the bare name of every game, such as ``SpaceInvaders``."""
+    return [s.name for s in gymnasium.registry.values() if _is_game(s) and s.namespace == "ALE"]
+
+
+class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[misc]
+    """Whole games at true scores, with the usual preprocessing of frames."""
+
+    def __init__(
+        self,
+        game: tuple[str, float],
+        num_envs: int,
+        seed: int | None,
+        env_kwargs: Mapping[str, Any],
+        threads: int | None,
+        render: bool,
+    ) -> None:
+        rom, sticky = game
+        options: dict[str, Any] = {
+            "num_threads": min(num_envs, threads or default_threads()),
+            "repeat_action_probability": sticky,
+            **_checked_options(env_kwargs),
+            "autoreset_mode": AutoresetMode.SAME_STEP,
+            "reward_clipping": False,
+        }
+        silence_ale()
+        # Set first, because ALE writes to the dict that all vector environments share.
+        self.metadata = {
+            "render_modes": ["rgb_array"],
+            "render_fps": 60 / options.get("frameskip", 4),
+        }
+        super().__init__(rom, num_envs, **options)
+        # The stepper cannot show its screens. A second one, given the same seeds and actions,
+        # plays the same games in colour, and the observations stay exactly those of training.
+        self._camera = ale_py.AtariVectorEnv(rom, num_envs, **options | _SCREEN) if render else None
+        self._screens: np.ndarray | None = None
+        self.render_mode = "rgb_array" if render else None
+        self._close_at_exit()
+        self._start(seed)
+
+    def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        self._check_open()
+        if seeds is not None:
+            seeds = np.array([seed % 2**31 for seed in seeds])
+            if options and "reset_mask" in options:
+                seeds = seeds[options["reset_mask"]]
+        if self._camera is not None:
+            self._screens = self._camera.reset(seed=seeds, options=options)[0]
+        return super()._reset(seeds, options)
+
+    def step(self, actions: Any) -> Any:
+        self._check_open()
+        if self._first_seed is not None:
+            raise gymnasium.error.ResetNeeded("call reset() before step()")
+        actions = self._checked_actions(np.asarray(actions))
+        if self._camera is not None:
+            self._screens = self._camera.step(actions)[0]
+        obs, reward, terminated, truncated, info = super().step(actions)
+        if "final_obs" in info:
+            info["_final_obs"] = terminated | truncated
+        return obs, reward.astype(np.float64), terminated, truncated, info
+
+    def render(self) -> Any:
+        if self._screens is None:
+            raise InputError("there is nothing to show: pass render=True, then call reset()")
+        return tuple(self._screens[:, 0].copy())
+
+    def close_extras(self, **_: Any) -> None:
+        # Dropping a stepper is the only way to end its threads.
+        self.ale = self._camera = None  # type: ignore[assignment]
+
+    def _journals(self) -> list[Any]:
+        return [None] * self.num_envs
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise gymnasium.error.ClosedEnvironmentError("the environment was closed")
+
+    def _checked_actions(self, actions: np.ndarray) -> np.ndarray:
+        """Refuse what would make the stepper wait for ever."""
+        space: Any = self.single_action_space
+        if actions.shape == self.action_space.shape:
+            if self.continuous and np.isfinite(actions).all():
+                return np.clip(actions, space.low, space.high).astype(np.float32)
+            if actions.dtype.kind in "iu" and actions.min() >= 0 and actions.max() < space.n:
+                return actions.astype(np.int64, copy=False)
+        raise InputError(
+            f"actions must be {self.num_envs} values from {space}, one for each copy, got {actions}"
+        )
+
+
+def _is_game(spec: Any) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.keys() == _ID_OPTIONS
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def _checked_options(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Check options here, since the C++ behind them crashes on some wrong values."""
+    parameters = inspect.signature(ale_py.AtariVectorEnv).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    defaults["max_episode_steps"] = 1
+    options: dict[str, Any] = {}
+    for key, value in env_kwargs.items():
+        name = f"env_kwargs[{key!r}]"
+        if key in _FIXED:
+            if value:
+                raise InputError(f"{name} cannot be set: {_FIXED[key]}")
+        elif key not in defaults:
+            known = sorted(defaults.keys() - _FIXED.keys())
+            hint = suggestion(key, known) or f" They take: {', '.join(known)}."
+            raise InputError(f"{name} is not an option of Atari games.{hint}")
+        elif isinstance(defaults[key], bool):
+            if not isinstance(value, bool | np.bool_):
+                raise InputTypeError(f"{name} must be true or false, got {value!r}")
+            options[key] = bool(value)
+        elif isinstance(defaults[key], float):
+            options[key] = check_number(name, value, 0, 1)
+        else:
+            options[key] = check_count(name, value, _LOWEST.get(key, 1), 2**31 - 1)
+    if "max_episode_steps" in options:
+        frames = options.pop("max_episode_steps") * options.get("frameskip", 4)
+        options["max_num_frames_per_episode"] = min(frames, 2**31 - 1)
+    return options

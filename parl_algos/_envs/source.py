@@ -1,0 +1,185 @@
+"""Find out what an id or a factory stands for, and build one copy of it."""
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import find_highest_version, load_env_creator, parse_env_id
+
+from parl_algos._base.checks import suggestion
+from parl_algos._envs.atari import find_game, game_names, silence_ale
+from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
+from parl_algos._envs.mujoco import mujoco_warnings_logged
+from parl_algos._envs.render import prepare_rendering
+from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
+
+EnvLike = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A way to build copies of an environment, here or in another process.
+
+    Attributes:
+        name: What to call it in messages.
+        factory: Takes the environment's keyword arguments.
+        spec: Its entry in Gymnasium's registry, if it has one.
+    """
+
+    name: str
+    factory: Callable[..., Any]
+    spec: Any = None
+
+    def build(self, env_kwargs: Mapping[str, Any], render: bool = False) -> gymnasium.Env:
+        """Make one copy, with Gymnasium's interface."""
+        silence_ale()
+        if legacy_gym():
+            restore_numpy_aliases()
+        try:
+            with mujoco_warnings_logged():
+                named = render and "render_mode" in self._keywords()
+                mode = {"render_mode": "rgb_array"} if named else {}
+                made = self.factory(**{**env_kwargs, **mode})
+        except UserError:
+            raise
+        except Exception as error:
+            explained = self._explain(error, env_kwargs)
+            if explained is None:
+                raise
+            raise explained from error
+        env = as_gymnasium(made)
+        if render:
+            prepare_rendering(env)
+        return env
+
+    def _keywords(self) -> list[str]:
+        creator = self.factory if self.spec is None else self.spec.entry_point
+        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+        try:
+            parameters = inspect.signature(creator).parameters.values()
+        except (TypeError, ValueError):
+            return []
+        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        return named if self.spec is None else [*named, "max_episode_steps"]
+
+    def _explain(self, error: Exception, env_kwargs: Mapping[str, Any]) -> UserError | None:
+        """Return a short error for the caller's mistakes. A bug keeps its traceback."""
+        reason = str(error).split(" was raised from the environment creator")[0]
+        backend = os.environ.get("MUJOCO_GL")
+        if backend and _raised_by_opengl(error):
+            return MissingPackageError(
+                f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
+            )
+        if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
+            missing = getattr(error.__cause__ or error, "name", None) or ""
+            mujoco = "envs.mujoco" in str(getattr(self.spec, "entry_point", ""))
+            if missing == "mujoco" or (mujoco and missing):
+                return MissingPackageError(
+                    f"{self.name} needs the package {missing!r}. "
+                    'In the parl-algos folder, run: pip install ".[mujoco]"'
+                )
+            return MissingPackageError(f"{self.name} needs a package that is missing: {reason}")
+        if isinstance(error, gymnasium.error.UnregisteredEnv | gymnasium.error.DeprecatedEnv):
+            return InputError(f"{self.name} cannot be made: {reason}")
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", reason)
+        if unknown and unknown[1] in env_kwargs:
+            known = self._keywords()
+            hint = suggestion(unknown[1], known) or f" It takes: {', '.join(known) or 'none'}."
+            return InputError(f"env_kwargs[{unknown[1]!r}] is not an option of {self.name}.{hint}")
+        if env_kwargs or re.search(r"missing \d+ required .*argument", reason):
+            return InputError(
+                f"{self.name} cannot be made with env_kwargs={dict(env_kwargs)!r:.200} "
+                f"({type(error).__name__}: {reason}); check them against its constructor"
+            )
+        return None
+
+
+def resolve(env: EnvLike) -> Source | tuple[str, float]:
+    """Return the source of ``env``, or for an Atari game what ``find_game`` gives."""
+    if not isinstance(env, str):
+        if not callable(env):
+            raise InputTypeError(
+                "env must be an id such as 'CartPole-v1', or a function that makes a new "
+                f"environment, such as `lambda: MyEnv()`; got {env!r:.80}"
+            )
+        return Source(getattr(env, "__name__", "the environment"), env)
+    module_name, _, name = env.strip().rpartition(":")
+    module = _import(module_name, env) if module_name else None
+    gym = legacy_gym()
+    in_gym = gym is not None and name in _legacy_ids(gym)
+    if not (in_gym and module is gym):
+        if game := find_game(name):
+            return game
+        if spec := _find_spec(name):
+            # The checker costs time at each step; check_env does its job, and more.
+            return Source(
+                name, functools.partial(gymnasium.make, spec, disable_env_checker=True), spec
+            )
+    if in_gym:
+        return Source(name, functools.partial(_make_legacy, module_name, name))
+    if callable(getattr(module, name, None)):
+        return Source(env, getattr(module, name))
+    known = {each.lower(): each for each in [*gymnasium.registry, *game_names()]}
+    close = suggestion(name.lower(), known)
+    hint = re.sub(r"'(.*)'", lambda match: repr(known[match[1]]), close) or (
+        " Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', or "
+        "'module:id' for an environment that a module registers."
+    )
+    raise InputError(f"there is no environment or Atari game {env!r}.{hint}")
+
+
+def _raised_by_opengl(error: Exception) -> bool:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return any(name.startswith("mujoco.") and name.endswith("gl_context") for name in modules)
+
+
+def _import(module_name: str, env: str) -> Any:
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise InputError(f"env must be 'module:id' with a module's dotted name, got {env!r}")
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"the module of {env!r} cannot be imported ({error}); install it, or add its folder "
+            "to PYTHONPATH"
+        ) from error
+
+
+def _find_spec(name: str) -> Any:
+    try:
+        namespace, bare, version = parse_env_id(name)
+    except gymnasium.error.Error:
+        return None
+    if name not in gymnasium.registry and version is None:
+        name = f"{name}-v{find_highest_version(namespace, bare)}"
+    return gymnasium.registry.get(name)
+
+
+def _legacy_ids(gym: Any) -> Any:
+    registry = gym.envs.registry
+    return registry.keys() if isinstance(registry, dict) else {s.id for s in registry.all()}
+
+
+def _make_legacy(module_name: str, name: str, /, **env_kwargs: Any) -> Any:
+    if module_name:  # A new process has yet to register the id.
+        importlib.import_module(module_name)
+    restore_numpy_aliases()
+    return importlib.import_module("gym").make(name, **env_kwargs)
+
+
+def check_env_kwargs(env_kwargs: Any) -> dict[str, Any]:
+    """Return ``env_kwargs`` as a dict of keyword arguments."""
+    if env_kwargs is None:
+        return {}
+    if not isinstance(env_kwargs, Mapping) or not all(isinstance(k, str) for k in env_kwargs):
+        raise InputTypeError(f"env_kwargs must be a dict with string keys, got {env_kwargs!r:.80}")
+    return dict(env_kwargs)

@@ -1,0 +1,143 @@
+"""What all our vector environments share: seeding, and saving and restoring their place."""
+
+import atexit
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from parl_algos._base.checks import check_count
+from parl_algos._envs.journal import REPLAY
+from parl_algos.errors import InputError, InputTypeError
+
+_VERSION = 1
+
+
+def check_seed(seed: Any) -> int:
+    """Return ``seed`` as a Python int, without the rounding that a float would bring."""
+    count = check_count("seed", seed, low=0)
+    return int(seed) if isinstance(seed, int | np.integer) else count
+
+
+class ResumableVectorEnv(VectorEnv):
+    """The type of ``make_env``'s result. It precedes Gymnasium's or ALE's class among the bases."""
+
+    _first_seed: int | None
+
+    def _start(self, seed: int | None) -> None:
+        """Finish construction."""
+        # Gymnasium lends out the first copy's space, which that copy may draw from itself.
+        self.single_action_space = copy.deepcopy(self.single_action_space)
+        self._first_seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed
+        self._spread(self._first_seed)
+
+    def _close_at_exit(self) -> None:
+        """Spare a program that forgets ``close()`` the noise of a late clean-up."""
+        atexit.register(_close_if_alive, weakref.ref(self))
+
+    def _spread(self, seed: int) -> list[int]:
+        """Seed the action spaces, and return a seed for each copy."""
+        # Not seed + i, or runs with seeds 0 and 1 would share most copies. ALE takes 31 bits.
+        words = np.random.SeedSequence(seed).generate_state(self.num_envs + 2) >> 1
+        batch_seed, single_seed, *seeds = words.tolist()
+        self.action_space.seed(batch_seed)
+        self.single_action_space.seed(single_seed)
+        return seeds
+
+    def reset(
+        self, *, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Start new episodes. One seed is spread over the copies; a list gives each its own."""
+        seed = self._first_seed if seed is None else seed
+        seeds = None
+        if isinstance(seed, Sequence | np.ndarray):
+            seeds = [check_seed(each) for each in seed]
+            if len(seeds) != self.num_envs:
+                raise InputError(f"seed must be one number or {self.num_envs}, got {len(seeds)}")
+        elif seed is not None:
+            seeds = self._spread(check_seed(seed))
+        result = self._reset(seeds, options)
+        self._first_seed = None
+        return result
+
+    def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        return super().reset(seed=seeds, options=options)
+
+    def _journals(self) -> list[Any]:
+        return list(self.call("journal"))  # type: ignore[attr-defined]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return how each copy came to its present place, as arrays and JSON values."""
+        return {
+            "version": _VERSION,
+            "copies": self._journals(),
+            "action_spaces": [rng.bit_generator.state for rng in self._action_generators()],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Any:
+        """Replay the stored episodes, and return the current batch of observations.
+
+        Returns ``None`` if some copy's place cannot be restored. Call ``reset`` then.
+
+        Raises:
+            InputError: The state is of a later version, or of another number of copies.
+        """
+        if not isinstance(state, Mapping) or {"version", "copies", "action_spaces"} - set(state):
+            raise InputTypeError(f"state must come from an env's state_dict(), got {state!r:.80}")
+        if state["version"] > _VERSION:
+            raise InputError(
+                f"the environment's state has version {state['version']}, and this release "
+                f"reads up to {_VERSION}; upgrade parl-algos"
+            )
+        copies = state["copies"]
+        if len(copies) != self.num_envs:
+            raise InputError(
+                f"the state holds {len(copies)} copies and the environment {self.num_envs}; "
+                f"make it with num_envs={len(copies)}"
+            )
+        if any(journal is None for journal in copies):
+            return None
+        obs, info = self._reset(None, {REPLAY: copies})
+        if not info[REPLAY].all():
+            return None
+        self._first_seed = None
+        for rng, stored in zip(self._action_generators(), state["action_spaces"], strict=True):
+            rng.bit_generator.state = stored
+        return obs
+
+    def _action_generators(self) -> list[np.random.Generator]:
+        return [*_generators(self.action_space), *_generators(self.single_action_space)]
+
+    def __enter__(self) -> "ResumableVectorEnv":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[misc]
+    """Copies that are stepped one after another in this process."""
+
+    def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
+        super().__init__(factories, autoreset_mode=AutoresetMode.SAME_STEP)
+        if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
+            raise InputError("env returned the same object twice; it must make a new environment")
+        if self.render_mode is not None:
+            self._close_at_exit()
+        self._start(seed)
+
+
+def _close_if_alive(reference: "weakref.ref[ResumableVectorEnv]") -> None:
+    if (env := reference()) is not None:
+        env.close()
+
+
+def _generators(space: gymnasium.Space) -> Iterator[np.random.Generator]:
+    yield space.np_random
+    parts = getattr(space, "spaces", ())
+    for part in parts.values() if isinstance(parts, Mapping) else parts:
+        yield from _generators(part)

@@ -1,0 +1,1 @@
+"""Collectors in other processes, on this machine or on Ray."""

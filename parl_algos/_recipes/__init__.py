@@ -1,0 +1,1 @@
+"""Settings, and how they become an agent. ``--help`` reads them without Paddle."""

@@ -1,0 +1,77 @@
+"""Readers of settings. Each takes a value as Python, JSON or a command line spells it."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parl_algos._base.checks import check_count, check_number, suggestion
+from parl_algos.errors import InputError, InputTypeError
+
+Reader = Callable[[str, Any], Any]
+
+
+def _numeric(value: Any) -> Any:
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    return value
+
+
+def count(low: int = 1, high: float = math.inf) -> Reader:
+    """Read a whole number in [low, high], such as ``1e6`` or ``1_000_000``."""
+    return lambda name, value: check_count(name, _numeric(value), low, high)
+
+
+def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Reader:
+    """Read a finite number in [low, high], or in (low, high] with ``above``."""
+    return lambda name, value: check_number(name, _numeric(value), low, high, above=above)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Read true or false."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} must be true or false, got {value!r}")
+    return bool(value)
+
+
+def text(name: str, value: Any) -> str:
+    """Read a string or a path."""
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise InputTypeError(f"{name} must be a name or a path, got {value!r:.80}")
+    return str(value)
+
+
+def choice(*words: str) -> Reader:
+    """Read one of some words."""
+
+    def read(name: str, value: Any) -> str:
+        if value not in words:
+            hint = suggestion(str(value), words)
+            raise InputError(f"{name} must be one of {', '.join(words)}, got {value!r}.{hint}")
+        return value
+
+    return read
+
+
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    """Read layer widths: a list, one number, or ``256,256``."""
+    if isinstance(value, str):
+        value = re.findall(r"[^\s,()\[\]]+", value)
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(count()(f"each of {name}", item) for item in values)
+
+
+def optional(read: Reader, word: str = "none") -> Reader:
+    """Also let None, or ``word``, through as None."""
+    return lambda name, value: (
+        None if value is None or str(value).lower() == word else read(name, value)
+    )

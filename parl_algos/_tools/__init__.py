@@ -1,0 +1,1 @@
+"""What is made from a run: plots, videos, data sets and exports."""

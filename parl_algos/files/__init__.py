@@ -1,1 +1,0 @@
-"""Versioned, atomic files of arrays and JSON. Internal: the formats are the interface."""
