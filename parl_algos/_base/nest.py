@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+
+from parl_algos._base.types import Nest
 
 
 def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
@@ -19,7 +22,7 @@ def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     return function(nest, *others)
 
 
-def named_leaves(nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def named_leaves(nest: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each leaf with its path, such as ``obs.goal`` or ``obs.0``."""
     if isinstance(nest, tuple):
         children = list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
@@ -32,29 +35,38 @@ def named_leaves(nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from named_leaves(child, f"{path}.{key}" if path else str(key))
 
 
-def leaves(nest: Any) -> list[Any]:
+def leaves(nest: object) -> list[Any]:
     """Return the leaves in the order that ``map_nest`` visits them."""
     found: list[Any] = []
     map_nest(found.append, nest)
     return found
 
 
-def pack(structure: Any, flat: Iterable[Any]) -> Any:
+def pack(structure: object, flat: Iterable[Any]) -> Any:
     """Undo ``leaves``: put ``flat`` into the shape of ``structure``."""
     remaining = iter(flat)
     return map_nest(lambda _: next(remaining), structure)
 
 
-def take_rows(nest: Any, index: Any) -> Any:
+def take_rows(nest: Nest, index: int | slice | np.ndarray) -> Any:
     """Apply one NumPy index to every leaf."""
     return map_nest(lambda leaf: leaf[index], nest)
 
 
-def join_rows(nests: Iterable[Any]) -> Any:
+def join_rows(nests: Iterable[Nest]) -> Any:
     """Concatenate the arrays that several nests hold in each place."""
     return map_nest(lambda *parts: np.concatenate(parts), *nests)
 
 
-def stack_rows(nests: Iterable[Any]) -> Any:
+def stack_rows(nests: Iterable[Nest]) -> Any:
     """Stack the arrays that several nests hold in each place, along a new first axis."""
     return map_nest(lambda *parts: np.stack(parts), *nests)
+
+
+def nest_of_space(space: spaces.Space) -> Any:
+    """Return the leaf spaces, in the nest that a sample has. Dicts keep the space's key order."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest_of_space(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest_of_space(part) for part in space)
+    return space
