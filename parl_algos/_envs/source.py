@@ -17,6 +17,7 @@ from parl_algos._base.checks import suggestion
 from parl_algos._envs.atari import find_game, game_names, silence_ale
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
 from parl_algos._envs.mujoco import mujoco_warnings_logged
+from parl_algos._envs.registry import portable, registry_of
 from parl_algos._envs.render import prepare_rendering
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
@@ -113,7 +114,7 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
     module_name, _, name = env.strip().rpartition(":")
     module = _import(module_name, env) if module_name else None
     gym = legacy_gym()
-    in_gym = gym is not None and name in _legacy_ids(gym)
+    in_gym = gym is not None and name in registry_of(gym)
     if not (in_gym and module is gym):
         if game := find_game(name):
             return game
@@ -161,12 +162,8 @@ def _find_spec(name: str) -> Any:
         return None
     if name not in gymnasium.registry and version is None:
         name = f"{name}-v{find_highest_version(namespace, bare)}"
-    return gymnasium.registry.get(name)
-
-
-def _legacy_ids(gym: Any) -> Any:
-    registry = gym.envs.registry
-    return registry.keys() if isinstance(registry, dict) else {s.id for s in registry.all()}
+    spec = gymnasium.registry.get(name)
+    return None if spec is None else portable(spec)
 
 
 def _make_legacy(module_name: str, name: str, /, **env_kwargs: Any) -> Any:

@@ -1,185 +1,341 @@
-"""Gymnasium's vector of processes, made safe to interrupt, to kill and to fail."""
+"""A vector environment with a process for each copy."""
 
-import contextlib
+import copy
 import multiprocessing
-import multiprocessing.resource_tracker
-import multiprocessing.util
 import os
-import pickle
-import signal
-import threading
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, SupportsFloat
 
-import cloudpickle
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from gymnasium.vector.async_vector_env import _async_worker
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import (
+    batch_space,
+    clear_mpi_env_vars,
+    concatenate,
+    create_empty_array,
+    iterate,
+)
 
+from parl_algos._base.nameless import nameless_file
+from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.registry import Registration, register_missing, registrations
+from parl_algos._envs.shared_batch import SharedBatch, can_share
+from parl_algos._envs.types import Info, Options
 from parl_algos._envs.vector import ResumableVectorEnv
+from parl_algos._workers.calls import CREATE, WorkerDiedError, request, result, stop_workers
+from parl_algos._workers.processes import ProcessWorker
 from parl_algos.errors import InputError, InputTypeError
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_GRACE_SECONDS = 3.0
+Factory = Callable[[], gymnasium.Env]
+StepResult = tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]
 
 
-class SubprocessVectorEnv(ResumableVectorEnv, AsyncVectorEnv):  # type: ignore[misc]
-    """One spawned process for each copy. Any failure in one of them closes them all."""
+class SubprocessVectorEnv(ResumableVectorEnv):
+    """Has the methods of Gymnasium's ``AsyncVectorEnv``. Any failure in a copy closes them all.
 
-    def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
-        try:
-            cloudpickle.dumps(factories[0])
-        except (pickle.PicklingError, RuntimeError, TypeError) as error:
-            raise InputTypeError(
-                f"env cannot be sent to a subprocess ({error}); create such objects inside the "
-                "factory, or leave subprocesses off"
-            ) from error
-        self.parent_pipes, self.processes = [], []
-        try:
-            super().__init__(
-                _StartedWithSignalsHeld(factories),
-                context="spawn",
-                worker=_work,  # type: ignore[arg-type]
-                autoreset_mode=AutoresetMode.SAME_STEP,
-            )
-        except BaseException as error:
-            _stop(self.parent_pipes, self.processes)
-            self.closed = True
-            if isinstance(error, EOFError | ConnectionError) and self.processes:
-                raise InputError(
-                    "an environment's process ended as it started. Each one imports the main "
-                    'script, so put the script\'s work under `if __name__ == "__main__":`'
-                ) from error
-            raise
-        # Errors come through the pipes. Kept, the queue's semaphores would leak after a kill.
-        del self.error_queue
-        # At exit, also that of a child process, multiprocessing sends SIGTERM and waits, which
-        # would hang. This runs before it.
-        multiprocessing.util.Finalize(
-            self, _stop, (self.parent_pipes, self.processes), exitpriority=10
-        )
-        self._close_at_exit()
-        self._start(seed)
-
-    def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        with self._watching():
-            return super()._reset(seeds, options)
-
-    def step(self, actions: Any) -> Any:
-        with self._watching():
-            return super().step(actions)
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with self._watching():
-            return super().call(name, *args, **kwargs)
-
-    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        _stop(self.parent_pipes, self.processes)
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError) as error:
-            if self.closed:  # The environment's own error, passed on.
-                raise
-            self.close()
-            codes = [process.exitcode for process in self.processes]
-            raise RuntimeError(f"an environment's process died; exit codes: {codes}") from error
-
-    def _raise_if_errors(self, successes: Iterable[bool]) -> None:
-        for index, success in enumerate(successes):
-            if not success:
-                pickled, summary, trace = self.parent_pipes[index].recv()
-                self.close()
-                try:
-                    error = pickle.loads(pickled)  # From our own child, not from a file.
-                except Exception:
-                    error = RuntimeError(summary)
-                raise error from _WorkerTraceback(f"in the process of copy {index}:\n{trace}")
-
-
-class _WorkerTraceback(Exception):
-    """Shows where, in another process, the error that follows it was raised."""
-
-
-class _StartedWithSignalsHeld(list):
-    """Holds signals back while Gymnasium loops over the factories to start the workers.
-
-    Workers inherit the mask, so a Ctrl-C cannot kill one before it has chosen to ignore it.
+    Attributes:
+        processes: The copies' workers, each with ``pid``, ``is_alive()`` and ``exitcode``.
     """
 
-    def __iter__(self) -> Iterator[Any]:
-        if os.name != "posix":
-            yield from super().__iter__()
-            return
-        multiprocessing.resource_tracker.ensure_running()  # Its start would clear the mask.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    autoreset_mode = AutoresetMode.SAME_STEP
+
+    def __init__(self, factories: Sequence[Factory], seed: int | None) -> None:
+        self.num_envs = len(factories)
+        self.processes: list[ProcessWorker] = []
+        self._pending: str | None = None
+        # Observations come through shared memory where they can, and else with the replies.
+        self._shared: SharedBatch | None = None
+        self._observations: list[Nest | None] = [None] * self.num_envs
+        # Also runs at exit, and when a program drops the environment without closing it.
+        self._stop = weakref.finalize(self, _stop_own, self.processes, os.getpid())
+        files = [nameless_file()] if os.name == "posix" else []
         try:
-            yield from super().__iter__()
+            self._create(_creation_requests(factories), files)
+            self._adopt(self._call_all("describe", [()] * self.num_envs))
+            if files and can_share(self.single_observation_space):
+                self._share_observations(files[0])
+        except BaseException:
+            self.close()
+            raise
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            for file in files:
+                os.close(file)
+        self._start(seed)
 
+    def _create(self, messages: list[bytes], files: list[int]) -> None:
+        with clear_mpi_env_vars():  # Or MPI would take each worker for one of its own processes.
+            for _ in messages:
+                worker = ProcessWorker(
+                    one_thread=False, share_stdout=True, share_files=files, read_ahead=False
+                )
+                self.processes.append(worker)
+        self._send("create", messages)
+        self._receive("create")
 
-class _ErrorPipe:
-    """Stands in for Gymnasium's error queue, which hangs on an error that pickle refuses."""
+    def _adopt(self, copies: list["_Description"]) -> None:
+        first = copies[0]
+        for index, other in enumerate(copies):
+            for name in ("observation_space", "action_space"):
+                if getattr(other, name) != getattr(first, name):
+                    raise RuntimeError(
+                        f"every copy must have the same {name}, but copy 0 has "
+                        f"{getattr(first, name)} and copy {index} has {getattr(other, name)}"
+                    )
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self.single_observation_space = first.observation_space
+        self.single_action_space = first.action_space
+        self.observation_space = batch_space(first.observation_space, self.num_envs)
+        self.action_space = batch_space(first.action_space, self.num_envs)
 
-    def __init__(self, pipe: Any) -> None:
-        self._pipe = pipe
+    def _share_observations(self, file: int) -> None:
+        count = self.num_envs
+        self._shared = SharedBatch(file, self.single_observation_space, count)
+        self._call_all("share_observations", [(file, count, index) for index in range(count)])
 
-    def put(self, report: tuple[int, type, BaseException, str]) -> None:
-        _, kind, error, trace = report
+    def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
+        self.reset_async(seeds, options)
+        return self.reset_wait()
+
+    def reset_async(
+        self, seed: int | Sequence[int | None] | None = None, options: Options = None
+    ) -> None:
+        """Begin Gymnasium's reset, of the copies in ``options["reset_mask"]`` if that is given."""
+        if seed is None:
+            seed = [None] * self.num_envs
+        elif isinstance(seed, int):
+            seed = range(seed, seed + self.num_envs)
+        self._check_one_each("seed", seed)
+        mask = np.ones(self.num_envs, bool)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = _check_reset_mask(options.pop("reset_mask"), self.num_envs)
+        messages = [
+            request("reset", own_seed, options, what="options") if chosen else request("skip")
+            for own_seed, chosen in zip(seed, mask, strict=True)
+        ]
+        self._send("reset", messages)
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Nest, Info]:
+        """Finish ``reset_async``."""
+        infos: Info = {}
+        for index, reply in enumerate(self._receive("reset", timeout)):
+            if reply is not None:
+                self._observations[index], info = reply
+                infos = self._add_info(infos, info, index)
+        return self._batched_observations(), infos
+
+    def step(self, actions: NestLike) -> StepResult:
+        """Step every copy, and reset those whose episode ends."""
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: NestLike) -> None:
+        """Begin a step."""
+        rows = list(iterate(self.action_space, actions))
+        self._check_one_each("actions", rows)
+        self._send("step", [request("step", action, what="an action") for action in rows])
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """Finish ``step_async``."""
+        replies = self._receive("step", timeout)
+        observations, rewards, terminated, truncated, own_infos = zip(*replies, strict=True)
+        self._observations = list(observations)
+        infos: Info = {}
+        for index, info in enumerate(own_infos):
+            infos = self._add_info(infos, info, index)
+        return (
+            self._batched_observations(),
+            np.array(rewards, np.float64),
+            np.array(terminated, np.bool_),
+            np.array(truncated, np.bool_),
+            infos,
+        )
+
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        """Call a method of each copy or of one of its wrappers, or read such an attribute."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: object, **kwargs: object) -> None:
+        """Begin a ``call``."""
+        if name in ("reset", "step", "close"):
+            raise InputError(f"call cannot reach {name!r}; use the environment's own {name}()")
+        self._send("call", [request("call", name, args, kwargs)] * self.num_envs)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Finish ``call_async``."""
+        return tuple(self._receive("call", timeout))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return an attribute of each copy."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute of each copy: to its own item of a list or tuple, or to one value."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        self._check_one_each("values", values)
+        self._call_all("set_attr", [(name, value) for value in values])
+
+    def render(self) -> tuple[Any, ...]:
+        """Return what each copy renders."""
+        return self.call("render")
+
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each copy's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each copy's generator."""
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, **_: object) -> None:
+        """End the processes, after a moment in which they close their copies."""
+        self._stop()
+
+    def _check_one_each(self, name: str, values: Sequence[object]) -> None:
+        if len(values) != self.num_envs:
+            raise InputError(
+                f"{name} must have one item for each of {self.num_envs} copies, got {len(values)}"
+            )
+
+    def _batched_observations(self) -> Nest:
+        if self._shared is not None:
+            return self._shared.read()
+        space = self.single_observation_space
+        batch = create_empty_array(space, self.num_envs)
+        # A copy that a reset mask has left out of the first reset shows zeros.
+        rows = [
+            next(iterate(self.observation_space, batch)) if obs is None else obs
+            for obs in self._observations
+        ]
+        return concatenate(space, rows, batch)
+
+    def _call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
+        self._send(method, [request(method, *own) for own in arguments])
+        return self._receive(method)
+
+    def _send(self, kind: str, messages: Sequence[bytes]) -> None:
+        self._check_open()
+        if self._pending is not None:
+            raise AlreadyPendingCallError(
+                f"cannot begin a {kind} before {self._pending}_wait() has returned", self._pending
+            )
+        self._pending = kind
+        for process, message in zip(self.processes, messages, strict=True):
+            process.send(message)
+
+    def _receive(self, kind: str, timeout: float | None = None) -> list[Any]:
+        self._check_open()
+        if self._pending != kind:
+            raise NoAsyncCallError(f"call {kind}_async() before {kind}_wait()", kind)
+        if timeout is not None:
+            deadline = time.monotonic() + timeout
+            if not all(each.has_reply(deadline - time.monotonic()) for each in self.processes):
+                raise multiprocessing.TimeoutError(f"the {kind} has not ended in {timeout:g} s")
         try:
-            pickled = cloudpickle.dumps(error)
+            replies = [process.receive() for process in self.processes]
+        except WorkerDiedError as death:
+            self.close()
+            codes = [process.exitcode for process in self.processes]
+            raise RuntimeError(f"an environment's process died; exit codes: {codes}") from death
+        self._pending = None
+        try:
+            return [result(reply, f"the process of copy {i}") for i, reply in enumerate(replies)]
         except Exception:
-            pickled = b""
-        self._pipe.send((None, False))
-        self._pipe.send((pickled, f"{kind.__name__}: {error}", trace))
+            self.close()
+            raise
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("the environment is closed; make a new one")
 
 
-def _work(
-    index: int, factory: Any, pipe: Any, parent_pipe: Any, memory: Any, _queue: Any, *rest: Any
-) -> None:
-    _ignore_signals()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    errors: Any = _ErrorPipe(pipe)
-    # A closed pipe is the order to stop.
-    with contextlib.suppress(EOFError, ConnectionError):
-        try:
-            env = factory()
-        except Exception as error:
-            parent_pipe.close()
-            pipe.recv()
-            errors.put((index, type(error), error, traceback.format_exc()))
-            return
-        _ignore_signals()  # Again: Paddle and SDL install handlers when they load.
-        _async_worker(index, lambda: env, pipe, parent_pipe, memory, errors, *rest)
+def _creation_requests(factories: Sequence[Factory]) -> list[bytes]:
+    ids = registrations()
+    try:
+        return [request(CREATE, _Copy, factory, ids) for factory in factories]
+    except InputTypeError as error:
+        raise InputTypeError(
+            f"env cannot be sent to a subprocess ({error.__cause__}); create such objects inside "
+            "the factory, or leave subprocesses off"
+        ) from error.__cause__
 
 
-def _ignore_signals() -> None:
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    if os.name == "posix":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+def _check_reset_mask(mask: object, count: int) -> np.ndarray:
+    name = "options['reset_mask']"
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise InputTypeError(f"{name} must be a NumPy array of bools, got {mask!r:.80}")
+    if mask.shape != (count,) or not mask.any():
+        raise InputError(f"{name} must have the shape ({count},) and a True, got {mask!r:.80}")
+    return mask
 
 
-def _exit_with_parent() -> None:
-    """End a worker that is stuck in its environment, and so misses the closing of its pipe."""
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        time.sleep(_GRACE_SECONDS)
-        os._exit(1)
+def _stop_own(processes: Sequence[ProcessWorker], parent: int) -> None:
+    if os.getpid() == parent:  # The exit of a fork must not end its parent's workers.
+        stop_workers(processes)
 
 
-def _stop(pipes: Sequence[Any], processes: Sequence[Any]) -> None:
-    for pipe in pipes:
-        pipe.close()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        if process.pid is not None:
-            process.join(max(0.0, deadline - time.monotonic()))
-            process.kill()
-            process.join()
+class _Description(NamedTuple):
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    metadata: Info
+    render_mode: str | None
+
+
+class _Copy:
+    """The worker's side: one copy of the environment."""
+
+    def __init__(self, factory: Factory, ids: list[Registration]) -> None:
+        register_missing(ids)
+        self._env = factory()
+        self._shared: SharedBatch | None = None
+        self._row = 0
+
+    def describe(self) -> _Description:
+        env = self._env
+        return _Description(env.observation_space, env.action_space, env.metadata, env.render_mode)
+
+    def share_observations(self, file: int, count: int, row: int) -> None:
+        self._shared = SharedBatch(file, self._env.observation_space, count)
+        self._row = row
+
+    def reset(self, seed: int | None, options: Options) -> "tuple[Nest | None, Info]":
+        obs, info = self._env.reset(seed=seed, options=options)
+        return self._hand_over(obs), info
+
+    def skip(self) -> None:
+        """Sit out a reset of other copies."""
+
+    def step(self, action: NestLike) -> "tuple[Nest | None, SupportsFloat, bool, bool, Info]":
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        if terminated or truncated:
+            # The reset may write to the same dict.
+            final = {"final_obs": obs, "final_info": copy.deepcopy(info)}
+            obs, info = self._env.reset()
+            info = {**final, **info}
+        return self._hand_over(obs), reward, terminated, truncated, info
+
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        found = self._env.get_wrapper_attr(name)
+        return found(*args, **kwargs) if callable(found) else found
+
+    def set_attr(self, name: str, value: object) -> None:
+        self._env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _hand_over(self, obs: Nest) -> "Nest | None":
+        """Put ``obs`` into shared memory, or else return it for the reply."""
+        if self._shared is None:
+            return obs
+        self._shared.write(self._row, obs)
+        return None

@@ -11,11 +11,12 @@ import os
 import pickle
 import socket
 import sys
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import cloudpickle
 
@@ -55,20 +56,32 @@ class Worker(Protocol):
 Host = Callable[[], Worker]
 
 
+class Surroundings(TypedDict):
+    """How a process finds modules and files, in JSON values."""
+
+    machine: str
+    folder: str
+    paths: list[str]
+    own_paths: list[str]
+    aliases: list[str]
+
+
 class Server:
     """Holds the object, and answers requests."""
 
-    def __init__(self, surroundings: dict[str, Any]) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         _adopt(**surroundings)
-        self._target: Any = None
+        self._target: object = None
 
     def handle(self, message: bytes) -> bytes:
         try:
             method, args = pickle.loads(message)
             if method == CREATE:
-                self._target = args[0](*args[1:])
+                factory, *args = args
+                self._target = factory(*args)
                 return _dumps((True, None))
-            return _dumps((True, getattr(self._target, method)(*args)))
+            value = getattr(self._target, method)(*args)
+            return _dumps_reply((True, value))
         except Exception as error:
             pickled = b""
             with contextlib.suppress(Exception):
@@ -81,7 +94,16 @@ class Server:
             self._target.close()
 
 
-def request(method: str, *args: Any, what: str = "an argument") -> bytes:
+def stop_workers(workers: Sequence[Worker]) -> None:
+    """End the workers, after a moment in which they all close their objects."""
+    for worker in workers:
+        worker.dismiss()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for worker in workers:
+        worker.kill(deadline)
+
+
+def request(method: str, *args: object, what: str = "an argument") -> bytes:
     """Return the message that calls ``method``."""
     try:
         return _dumps((method, args))
@@ -105,8 +127,8 @@ def result(reply: bytes, where: str) -> Any:
     raise error from RemoteTraceback(f"in {where}:\n{trace}")
 
 
-def surroundings() -> dict[str, Any]:
-    """Describe how this process finds modules and files, in JSON values."""
+def surroundings() -> Surroundings:
+    """Describe how this process finds modules and files."""
     paths = [Path(entry).absolute() for entry in sys.path]
     # The folders behind `import parl` and `import gym` lie elsewhere on another machine.
     own = [path for path in paths if _PACKAGE in path.parents]
@@ -131,7 +153,7 @@ def _adopt(
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         # cloudpickle knows only plain modules, which the stand-ins for PARL's are not.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return importlib.import_module, (value.__name__,)
@@ -140,7 +162,15 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
+
+
+def _dumps_reply(value: object) -> bytes:
+    """Prefer plain pickle, which is faster. The caller can import whatever a worker can name."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _dumps(value)

@@ -1,52 +1,102 @@
 """The host on this machine: a child process, reached through its standard input and output.
 
 Unlike ``multiprocessing`` it does not import the user's main script again, and it owns nothing
-that a kill could leave behind.
+that a kill could leave behind. The child's side is in ``serving``.
 """
 
 import contextlib
 import json
 import os
-import queue
+import select
 import signal
 import subprocess
 import sys
-import threading
 import time
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from parl_algos._workers.calls import (
-    GRACE_SECONDS,
-    ONE_THREAD,
-    Server,
-    WorkerDiedError,
-    surroundings,
-)
+from parl_algos._workers import serving
+from parl_algos._workers.calls import GRACE_SECONDS, ONE_THREAD, WorkerDiedError, surroundings
+from parl_algos._workers.pipes import read_message, widen, write_message
 
-_START = (
-    "import json, sys; found = json.loads(sys.argv.pop()); sys.path[:] = found['paths']; "
-    f"from {__name__} import serve; serve(found)"
-)
+_START = f"""
+import json, sys
+start = json.loads(sys.argv.pop())
+sys.path[:] = start["surroundings"]["paths"]
+sys.argv[:] = start.pop("argv")
+from {serving.__name__} import serve
+serve(**start)
+"""
 
 
 class ProcessWorker:
-    """A :class:`Worker` that ends when its input does, so also when the learner is killed."""
+    """A :class:`Worker` that ends when its input does, so also when its parent is killed.
 
-    def __init__(self) -> None:
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _START, json.dumps(surroundings())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **ONE_THREAD},
-            start_new_session=True,  # Ctrl-C must not end it: the last checkpoint needs it.
-        )
+    Args:
+        one_thread: Limit the maths libraries to one thread, whatever the user has set.
+        share_stdout: Let it print to this process's standard output. Otherwise, and always on
+            Windows, its prints go to standard error.
+        share_files: Descriptors that it inherits under the same numbers. Not on Windows.
+        read_ahead: Let requests queue up. Without that, calls are faster, but the caller must
+            receive each reply before it sends again.
+    """
+
+    def __init__(
+        self,
+        *,
+        one_thread: bool = True,
+        share_stdout: bool = False,
+        share_files: Sequence[int] = (),
+        read_ahead: bool = True,
+    ) -> None:
+        with _stdout_copy(share_stdout) as stdout, _signals_held():
+            start = {
+                "surroundings": surroundings(),
+                "argv": sys.argv,
+                "stdout": stdout,
+                "read_ahead": read_ahead,
+            }
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, json.dumps(start, default=str)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=share_files if stdout is None else (*share_files, stdout),
+                env={**os.environ, **ONE_THREAD} if one_thread else None,
+                start_new_session=True,  # Ctrl-C must not end it: the last checkpoint needs it.
+            )
+        self._requests, self._replies = filter(None, (self._process.stdin, self._process.stdout))
+        self._killed = False
+        widen(self._replies)
+
+    @property
+    def pid(self) -> int:
+        """The process's id."""
+        return self._process.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        """Its exit code, or minus the signal that ended it; ``None`` while it runs."""
+        return self._process.poll()
+
+    def is_alive(self) -> bool:
+        """Say whether the process still runs."""
+        return self.exitcode is None
+
+    def has_reply(self, timeout: float) -> bool:
+        """Wait until ``receive`` has something to return or raise. Windows cannot tell."""
+        if sys.platform == "win32" or self._replies.closed:
+            return True
+        watcher = select.poll()
+        watcher.register(self._replies, select.POLLIN)
+        return bool(watcher.poll(1000 * max(0.0, timeout)))
 
     def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):
-            _write(self._process.stdin, message)
+        if not self._requests.closed:
+            with contextlib.suppress(OSError):
+                write_message(self._requests, message)
 
     def receive(self) -> bytes:
-        reply = _read(self._process.stdout)
+        reply = None if self._replies.closed else read_message(self._replies)
         if reply is None:
             self.kill(time.monotonic() + GRACE_SECONDS)
             code = self._process.returncode
@@ -54,70 +104,42 @@ class ProcessWorker:
         return reply
 
     def dismiss(self) -> None:
-        for pipe in (self._process.stdin, self._process.stdout):
-            with contextlib.suppress(OSError):
-                pipe.close()
+        self._requests.close()
+        self._replies.close()
 
-    def kill(self, deadline: float) -> None:
-        if self._process.returncode is not None:
+    def kill(self, deadline: float = 0.0) -> None:
+        if self._killed:  # By now its id may be another process's.
             return
         self.dismiss()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0.0, deadline - time.monotonic()))
-        _kill_group(self._process.pid)
+        serving.kill_group(self.pid)
         self._process.wait()
+        self._killed = True
 
 
-def serve(found: dict[str, Any]) -> None:
-    """Answer requests until there are no more. This is the child's whole life."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # A job scheduler signals every process. A simulator would inherit SIG_IGN.
-        signal.signal(number, lambda *_: None)
-    requests, replies = _take_standard_streams()
-    waiting: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, waiting), daemon=True).start()
-    with contextlib.closing(Server(found)) as server, contextlib.suppress(BrokenPipeError):
-        while (message := waiting.get()) is not None:
-            _write(replies, server.handle(message))
-    sys.stdout.flush()
-    _kill_group(os.getpid())
+@contextlib.contextmanager
+def _stdout_copy(wanted: bool) -> Iterator[int | None]:
+    """Give a descriptor of standard output for a child to inherit, if that is possible."""
+    descriptor = None
+    if wanted and os.name == "posix":
+        with contextlib.suppress(OSError):  # A service may have closed it.
+            descriptor = os.dup(1)
+    try:
+        yield descriptor
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
-def _take_standard_streams() -> tuple[Any, Any]:
-    """Keep the two pipes from the environment, whose prints go to standard error."""
-    pipes, nothing = (os.dup(0), os.dup(1)), os.open(os.devnull, os.O_RDWR)
-    os.dup2(nothing, 0)
-    os.dup2(2, 1)
-    if os.name == "posix":  # A fork that held a pipe open would hide this process's death.
-        os.register_at_fork(after_in_child=lambda: os.dup2(nothing, pipes[1], inheritable=False))
-    return os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb")
-
-
-def _listen(requests: Any, waiting: "queue.SimpleQueue[bytes | None]") -> None:
-    """Read ahead, so that the end of the input is seen even while an environment hangs."""
-    while (message := _read(requests)) is not None:
-        waiting.put(message)
-    waiting.put(None)
-    time.sleep(GRACE_SECONDS)
-    _kill_group(os.getpid())
-
-
-def _kill_group(leader: int) -> None:
-    """End a worker, and whatever its environments started."""
-    with contextlib.suppress(OSError):
-        if os.name == "posix":
-            os.killpg(leader, signal.SIGKILL)
-        else:
-            os.kill(leader, signal.SIGTERM)
-
-
-def _write(pipe: Any, message: bytes) -> None:
-    pipe.write(len(message).to_bytes(8, "little") + message)
-    pipe.flush()
-
-
-def _read(pipe: Any) -> bytes | None:
-    header = pipe.read(8)
-    size = int.from_bytes(header, "little")
-    message = pipe.read(size)
-    return message if len(header) == 8 and len(message) == size else None
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Block the stop signals. A child inherits that, and so survives until it can ignore them."""
+    if os.name != "posix":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, serving.STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

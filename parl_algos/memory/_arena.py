@@ -5,7 +5,6 @@ import math
 import mmap
 import os
 import sys
-import tempfile
 import threading
 import weakref
 from multiprocessing import reduction
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.nameless import nameless_file
 from parl_algos.errors import InputError
 
 if sys.platform != "win32":
@@ -69,7 +69,7 @@ class SharedArena(Arena):
         if sys.platform == "win32":
             raise InputError("shared=True needs Linux or macOS; on Windows, use WSL")
         super().__init__()
-        self._file = _nameless_file() if handed_over is None else handed_over.detach()
+        self._file = nameless_file() if handed_over is None else handed_over.detach()
         os.set_inheritable(self._file, False)
         weakref.finalize(self, os.close, self._file)
         self._end = 0
@@ -84,13 +84,6 @@ class SharedArena(Arena):
         if os.fstat(self._file).st_size < self._end:
             os.ftruncate(self._file, self._end)
         return mmap.mmap(self._file, size, offset=start)
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # Unlike /dev/shm, containers do not cap it at 64 MB.
-        return os.memfd_create("parl-algos-memory")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class _FileLock:

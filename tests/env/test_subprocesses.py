@@ -8,14 +8,17 @@ import threading
 import time
 
 import gymnasium
+import numpy as np
 import psutil
 import pytest
-from numpy.testing import assert_array_equal
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from numpy.testing import assert_array_equal, assert_equal
 
 from parl_algos.env import make_env
-from parl_algos.errors import InputTypeError
+from parl_algos.errors import InputError, InputTypeError
+from tests.cluster.toys import survivors
 from tests.env.processes import environment, python
-from tests.env.toys import Counter, Faulty
+from tests.env.toys import Counter, Faulty, Walk
 
 
 def test_an_id_registered_at_run_time_plays_as_it_does_in_this_process():
@@ -49,10 +52,10 @@ def test_a_failure_arrives_with_its_traceback_and_ends_every_worker(fault, error
 
 def test_a_factory_that_fails_only_in_the_worker():
     parent = os.getpid()
-    before = set(multiprocessing.active_children())
+    before = set(psutil.Process().children())
     with pytest.raises(ZeroDivisionError):
         make_env(lambda: Counter(1 / (os.getpid() == parent)), subprocesses=True)
-    assert set(multiprocessing.active_children()) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_factory_that_cannot_be_sent():
@@ -61,11 +64,132 @@ def test_a_factory_that_cannot_be_sent():
         make_env(lambda: Counter(lock), subprocesses=True)
 
 
-def test_a_script_without_a_main_guard_is_told_so(tmp_path):
-    (tmp_path / "bare.py").write_text(
-        "from parl_algos.env import make_env\nmake_env('CartPole-v1', subprocesses=True)\n"
+def test_a_script_needs_no_main_guard_and_its_classes_and_ids_reach_the_workers(tmp_path):
+    (tmp_path / "plugin.py").write_text("""
+import gymnasium
+from tests.env.toys import Counter
+class Plugged(Counter): ...
+gymnasium.register("Plugged-v0", "plugin:Plugged")
+""")
+    (tmp_path / "bare.py").write_text("""
+import gymnasium, plugin, pytest
+from parl_algos.env import make_env
+from tests.env.toys import Counter
+
+class Jammed(Exception): ...
+
+class Mine(Counter):
+    def step(self, action):
+        raise Jammed
+
+gymnasium.register("Mine-v0", "__main__:Mine")
+for source in (Mine, "Mine-v0", lambda: gymnasium.make("Mine-v0")):
+    env = make_env(source, subprocesses=True)
+    env.reset()
+    with pytest.raises(Jammed):
+        env.step([0])
+print(make_env(lambda: gymnasium.make("Plugged-v0"), subprocesses=True).get_attr("limit"))
+""")
+    done = python("bare.py", cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("(3,)\n", "")
+
+
+class Chatty(Walk):
+    """Reuses one info dict, and has a key at some steps only."""
+
+    def reset(self, *, seed=None, options=None):
+        self.info = getattr(self, "info", {})
+        self.info.clear()
+        self.info["fresh"] = True
+        return super().reset(seed=seed)[0], self.info
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        self.info.clear()
+        if self.at[0] > 0:
+            self.info["height"] = self.at[0]
+        return *result, self.info
+
+
+def with_text():
+    """Its observations do not fit in shared memory."""
+    env = Chatty()
+    space = gymnasium.spaces.Dict(walk=env.observation_space, word=gymnasium.spaces.Text(9))
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda obs: {"walk": obs, "word": "a" * (1 + obs["rest"][0])}, space
     )
-    assert "__main__" in python("bare.py", cwd=tmp_path, status=1).stderr.splitlines()[-1]
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list) or getattr(value, "dtype", None) == np.dtype(object):
+        return [plain(item) for item in value]
+    return value
+
+
+@pytest.mark.parametrize("factory", [Chatty, with_text])
+def test_steps_infos_masked_resets_and_states_are_those_of_this_process(factory):
+    games = []
+    for subprocesses in (False, True):
+        with make_env(factory, 3, seed=0, subprocesses=subprocesses) as env:
+            game = [env.reset()]
+            game += [env.step(env.action_space.sample()) for _ in range(3)]
+            game += [env.reset(options={"reset_mask": np.array([False, True, False])})]
+            game += [env.step(env.action_space.sample()) for _ in range(8)]
+            games.append(plain([game, env.state_dict(), env.metadata, env.np_random_seed]))
+    assert_equal(*games)
+
+
+def test_calls_reach_wrappers_and_a_mistaken_one_leaves_the_copies_running():
+    class Doubling(gymnasium.Wrapper):
+        def double(self, number, plus=0):
+            return 2 * number + plus
+
+    with make_env(lambda: Doubling(Counter()), 2, subprocesses=True) as env:
+        env.set_attr("limit", [1, 5])
+        env.reset()
+        with pytest.raises(InputError, match="actions must have one item for each of 2"):
+            env.step([0])
+        with pytest.raises(InputError, match="reset_mask"):
+            env.reset(options={"reset_mask": np.zeros(2, bool)})
+        with pytest.raises(InputError, match="own step"):
+            env.call("step", 0)
+        with pytest.raises(NoAsyncCallError):
+            env.step_wait()
+        assert env.call("double", 3, plus=1) == (7, 7)
+        env.step_async([0, 0])
+        with pytest.raises(AlreadyPendingCallError):
+            env.get_attr("limit")
+        assert env.step_wait(timeout=60)[3].tolist() == [True, False]
+    with pytest.raises(ClosedEnvironmentError):
+        env.reset()
+
+
+def test_a_wait_can_time_out_and_close_ends_a_stuck_worker():
+    with make_env(Faulty, env_kwargs={"fault": "hang"}, subprocesses=True) as env:
+        env.reset()
+        env.step_async([1])
+        with pytest.raises(multiprocessing.TimeoutError):
+            env.step_wait(timeout=0.05)
+    assert not env.processes[0].is_alive()
+
+
+def test_workers_keep_the_users_threads_flush_their_files_and_leave_no_child(tmp_path, monkeypatch):
+    def factory():
+        env = Counter()
+        env.threads = os.environ["OMP_NUM_THREADS"]
+        env.log = open(tmp_path / "log", "w")  # noqa: SIM115
+        env.log.write("never closed")
+        env.simulator = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid
+        return env
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    with make_env(factory, subprocesses=True) as env:
+        assert env.get_attr("threads") == ("3",)
+        simulator = psutil.Process(*env.get_attr("simulator"))
+    assert (tmp_path / "log").read_text() == "never closed"
+    assert survivors([simulator]) == []
 
 
 @contextlib.contextmanager
