@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from parl_algos.errors import InputError, InputTypeError, MissingPackageError
+from parl_algos.errors import DamagedFileError, InputError, InputTypeError, MissingPackageError
 
 
 def check_number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> float:
     """Return ``value`` as a finite float in [low, high], or in (low, high] with ``above``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -27,11 +27,38 @@ def check_number(
     return number
 
 
-def check_count(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+def check_count(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
     """Return ``value`` as an int in [low, high]. Whole floats such as ``1e6`` pass."""
     if not check_number(name, value, low, high).is_integer():
         raise InputError(f"{name} must be a whole number, got {value!r}")
     return int(value)
+
+
+def check_version(what: str, found: object, newest: int) -> None:
+    """Refuse ``what``, a file or a state, if a later release wrote it."""
+    if isinstance(found, bool) or not isinstance(found, numbers.Real):
+        raise DamagedFileError(f"the format version of {what} must be a number, got {found!r:.80}")
+    if float(found) > newest:
+        raise InputError(
+            f"{what} has format version {found}, and this release reads up to {newest}; "
+            "upgrade parl-algos"
+        )
+
+
+def has_method(model: object, name: str) -> bool:
+    """Say whether ``model`` defines a method. Paddle's base ``forward``, which raises, is none."""
+    method = getattr(model, name, None)
+    is_paddles = str(getattr(method, "__module__", "")).startswith("paddle.")
+    is_placeholder = is_paddles and getattr(method, "__qualname__", "") == "Layer.forward"
+    return callable(method) and not is_placeholder
+
+
+def check_model_method(model: object, signature: str, needed_by: str) -> None:
+    """Refuse a model that lacks the method of ``signature``, such as ``"value(obs)"``."""
+    if not has_method(model, signature.partition("(")[0]):
+        raise InputTypeError(
+            f"{needed_by} needs model.{signature}, which {type(model).__name__} does not define"
+        )
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parl_algos._base.ram import check_room
+from parl_algos._base.ram import check_fits_in_ram
 from parl_algos.errors import DamagedFileError, InputError, UserError
 
 _DAMAGE = (
@@ -49,7 +49,7 @@ def read_npz(
                 place = f" at {name!r}"
                 size = _declared_size(name, archive, info)
                 total += copies * size
-                check_room(f"the data, with the column {name!r},", total, "use a part of it")
+                check_fits_in_ram(f"the data, with the column {name!r},", total, "use a part of it")
                 if size > info.file_size:
                     raise EOFError(f"{size} bytes declared, {info.file_size} present")
             arrays: dict[str, np.ndarray | None] = dict.fromkeys(members)

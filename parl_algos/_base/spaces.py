@@ -17,8 +17,6 @@ def kind_of(space: object) -> str | None:
     """Return ``"Box"``, ``"Dict"`` or the like, and ``None`` for any other kind of space."""
     # By name, since legacy gym's spaces are other classes with the same attributes.
     names = {kind.__name__ for kind in type(space).__mro__}
-    if "Space" not in names:
-        return None
     return next((kind for kind in _KINDS if kind in names), None)
 
 

@@ -11,9 +11,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from parl_algos._base.atomic import StrPath, atomic_path
+from parl_algos._base.checks import check_version
+from parl_algos._base.types import State
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
-State = dict[str, Any]
 _ARRAY = "__array__"
 
 
@@ -56,27 +57,26 @@ def load_state(
             header = file.metadata() or {}
             if zlib.crc32(header["tree"].encode()) != int(header["crc32"]):
                 raise ValueError("the header fails its checksum")
-            found_kind, found_version = header["format"], int(header["version"])
-            if found_kind == f"parl-algos/{kind}" and found_version <= version:
-                tree = json.loads(header["tree"])
-                return {k: _decode(v, file) for k, v in tree.items() if only is None or k in only}
+            if header["format"] != f"parl-algos/{kind}":
+                raise DamagedFileError(
+                    f"{path} holds {header['format']!r}, expected 'parl-algos/{kind}'"
+                )
+            check_version(str(path), int(header["version"]), version)
+            tree = json.loads(header["tree"])
+            return {key: _decode(tree[key], file) for key in tree if only is None or key in only}
+    except InputError:
+        raise
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedFileError(
             f"{path} is damaged, or is not a parl-algos {kind} file ({error}); use another copy"
         ) from error
-    if found_kind != f"parl-algos/{kind}":
-        raise DamagedFileError(f"{path} holds {found_kind!r}, expected 'parl-algos/{kind}'")
-    raise InputError(
-        f"{path} has format version {found_version}, and this release reads up to {version}; "
-        "upgrade parl-algos"
-    )
 
 
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+def _encode(node: object, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(node, np.ndarray):
         name = path[1:]
         while name in arrays:  # Keys that hold a slash can spell one path twice.
@@ -98,7 +98,7 @@ def _encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _decode(node: Any, file: Any) -> Any:
+def _decode(node: object, file: safe_open) -> Any:
     if isinstance(node, list):
         return [_decode(value, file) for value in node]
     if not isinstance(node, dict):

@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from parl_algos._base.cgroups import core_limit
+
 # glibc's names for mallopt's parameters: their numbers, and the values that we ask for.
 _MALLOC = {"TRIM_THRESHOLD": (-1, 1 << 30), "MMAP_THRESHOLD": (-3, 32 << 20), "ARENA_MAX": (-8, 1)}
 
@@ -79,10 +81,8 @@ def default_threads() -> int:
     if _USER_THREADS.isdigit() and int(_USER_THREADS) > 0:
         return int(_USER_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _read("/sys/fs/cgroup/cpu.max").split()
-    if quota and quota[0].isdigit():
-        return max(1, min(cores or 1, int(quota[0]) // int(quota[1])))
-    return cores or 1
+    cores = cores or 1
+    return min(cores, core_limit() or cores)
 
 
 def _read(path: str) -> str:

@@ -1,14 +1,19 @@
-"""Keep the way to a copy's present place, so that it can be played again without pickle."""
+"""Record a copy's episode so far, so that it can be played again without pickle."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from numpy.typing import ArrayLike
 
 from parl_algos._base.nest import leaves
+from parl_algos._base.spaces import as_sample, map_space, parts_of
+from parl_algos._base.types import Nest, NestLike, State
+from parl_algos._envs.types import Info, Options
 
 #: The key, in ``reset``'s options, of the journals to replay; in its info, of the outcome.
 REPLAY = "parl_algos_replay"
@@ -18,7 +23,7 @@ MAX_NUMBERS = 2_000_000
 
 
 class Journal(gymnasium.Wrapper):
-    """Note the generator's state at each reset, and the actions since.
+    """Record the generator's state at each reset, and the actions since.
 
     It also detaches final observations from the environment, whose reset may overwrite them.
     """
@@ -26,9 +31,9 @@ class Journal(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, index: int) -> None:
         super().__init__(env)
         self._index = index
-        self._start: dict[str, Any] = {}
-        self._actions: list[Any] | None = None
-        self._obs: Any = None
+        self._start: State = {}
+        self._actions: list[NestLike] | None = None
+        self._obs: Nest = ()
         self._copy_action = _copier(env.action_space)
         self._single_batch = batch_space(env.observation_space, 1)
         try:
@@ -39,9 +44,7 @@ class Journal(gymnasium.Wrapper):
         if hasattr(env.unwrapped, "ale"):  # The emulator has state that outlives a reset.
             self._limit = 0
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Nest, Info]:
         if options and REPLAY in options:
             restored = self._replay(options[REPLAY][self._index])
             return self._obs, {REPLAY: restored}
@@ -55,7 +58,7 @@ class Journal(gymnasium.Wrapper):
         self._obs, info = self.env.reset(seed=seed, options=options)
         return self._obs, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: NestLike) -> tuple[Nest, SupportsFloat, bool, bool, Info]:
         actions = self._actions
         if actions is not None:
             if len(actions) < self._limit:
@@ -68,7 +71,7 @@ class Journal(gymnasium.Wrapper):
         self._obs = obs
         return obs, reward, terminated, truncated, info
 
-    def journal(self) -> dict[str, Any] | None:
+    def journal(self) -> State | None:
         """Return the episode so far and where it led, or ``None`` if it was not kept."""
         if self._actions is None:
             return None
@@ -76,7 +79,7 @@ class Journal(gymnasium.Wrapper):
         end = {"obs": self._obs_arrays(), "generator": self._generator_state()}
         return {**self._start, "steps": len(self._actions), "actions": actions, "end": end}
 
-    def _replay(self, journal: dict[str, Any]) -> bool:
+    def _replay(self, journal: State) -> bool:
         if "seed" in journal:
             self.reset(seed=journal["seed"])
         else:
@@ -85,53 +88,52 @@ class Journal(gymnasium.Wrapper):
                 self.np_random.bit_generator.state = stored
             self.reset()
         for t in range(journal["steps"]):
-            _, _, terminated, truncated, _ = self.step(
-                _row(self.action_space, journal["actions"], t)
-            )
+            action = _row(self.action_space, journal["actions"], t)
+            _, _, terminated, truncated, _ = self.step(action)
             if terminated or truncated:
                 return False
         end = {"obs": self._obs_arrays(), "generator": self._generator_state()}
         return _same(end, journal["end"])
 
-    def _generator_state(self) -> Any:
+    def _generator_state(self) -> State | None:
         generator = getattr(self.np_random, "bit_generator", None)
         return None if generator is None else generator.state
 
-    def _batched(self, obs: Any) -> Any:
+    def _batched(self, obs: Nest) -> Nest:
         space = self.observation_space
-        out: Any = create_empty_array(space, 1)
-        return concatenate(space, [obs], out)
+        return concatenate(space, [obs], create_empty_array(space, 1))
 
-    def _obs_arrays(self) -> list[Any]:
+    def _obs_arrays(self) -> list[np.ndarray]:
         return leaves(self._batched(self._obs))
 
 
-def _copier(space: gymnasium.Space) -> Any:
+def _copier(space: gymnasium.Space) -> Callable[..., NestLike]:
     """Choose the cheapest way to detach an action from the caller's buffer."""
     if isinstance(space, spaces.Discrete):
         return int
-    return copy.deepcopy if isinstance(space, spaces.Dict | spaces.Tuple) else np.array
+    return np.array if parts_of(space) is None else copy.deepcopy
 
 
-def _stack(space: gymnasium.Space, actions: list[Any]) -> Any:
-    # Not cast to the space's dtype: a replay needs the very numbers that were given.
-    if isinstance(space, spaces.Dict):
-        return [_stack(part, [a[key] for a in actions]) for key, part in space.spaces.items()]
-    if isinstance(space, spaces.Tuple):
-        return [_stack(part, [a[i] for a in actions]) for i, part in enumerate(space.spaces)]
-    return actions.copy() if isinstance(space, spaces.Text) else np.array(actions)
+def _stack(space: gymnasium.Space, actions: list[NestLike]) -> np.ndarray | list:
+    """Return a column for each leaf of the space. A dict's or a tuple's parts form a list."""
+
+    def column(leaf: gymnasium.Space, *values: ArrayLike) -> np.ndarray | list:
+        # Not cast to the space's dtype: a replay needs the very numbers that were given.
+        return list(values) if isinstance(leaf, spaces.Text) else np.array(values)
+
+    return map_space(column, space, *actions, join=lambda _, parts: list(parts.values()))
 
 
-def _row(space: gymnasium.Space, stacked: Any, t: int) -> Any:
-    if isinstance(space, spaces.Dict):
-        parts = zip(space.spaces.items(), stacked, strict=True)
-        return {key: _row(part, column, t) for (key, part), column in parts}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_row(*pair, t) for pair in zip(space.spaces, stacked, strict=True))
-    return copy.copy(stacked[t])
+def _row(space: gymnasium.Space, stacked: np.ndarray | list, t: int) -> NestLike:
+    """Return the action of step ``t`` from what ``_stack`` made."""
+    parts = parts_of(space)
+    if parts is None:
+        return copy.copy(stacked[t])
+    columns = dict(zip(parts, stacked, strict=True))
+    return as_sample(space, {key: _row(part, columns[key], t) for key, part in parts.items()})
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: NestLike, b: NestLike) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):

@@ -2,20 +2,24 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.spaces import kind_of, map_space
+from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputTypeError
 
 # The modules whose `seed` methods do nothing that `reset(seed=...)` would not.
 _STOCK_SEED = ("gym.core", "parl_algos.compat._old_gym")
 
 
-def legacy_gym() -> Any:
+def legacy_gym() -> ModuleType | None:
     """Return the real ``gym`` if the program has imported it, else ``None``."""
     gym = sys.modules.get("gym")
     return None if getattr(gym, "Env", gymnasium.Env) is gymnasium.Env else gym
@@ -27,16 +31,13 @@ def restore_numpy_aliases() -> None:
         vars(np).setdefault(name, value)
 
 
-def as_gymnasium(env: Any) -> gymnasium.Env:
+def as_gymnasium(env: object) -> gymnasium.Env:
     """Return ``env``, adapted if it follows an older interface."""
     if isinstance(env, gymnasium.Env) and all(map(_is_current, layers(env))):
         return env
     needed = ("reset", "step", "observation_space", "action_space")
-    if (
-        isinstance(env, type)
-        or hasattr(env, "num_envs")
-        or not all(hasattr(env, n) for n in needed)
-    ):
+    is_one_instance = not isinstance(env, type) and not hasattr(env, "num_envs")
+    if not is_one_instance or not all(hasattr(env, name) for name in needed):
         raise InputTypeError(
             f"env must give one Gymnasium or gym environment, with {', '.join(needed)}; "
             f"got {env!r:.80}"
@@ -44,35 +45,43 @@ def as_gymnasium(env: Any) -> gymnasium.Env:
     return LegacyGymAdapter(env)
 
 
-def _is_current(layer: Any) -> bool:
+def _is_current(layer: object) -> bool:
     """Our wrappers for PARL programs are Gymnasium classes, whatever they wrap or return."""
     old = getattr(layer, "_four_values", False)
     return isinstance(layer, gymnasium.Env) and accepts(layer.reset, "seed") and not old
 
 
-def accepts(function: Any, keyword: str) -> bool:
+def accepts(function: Callable[..., object], keyword: str) -> bool:
     """Say whether ``function`` can be called with ``keyword``."""
     parameters = inspect.signature(function).parameters.values()
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def convert_space(space: Any) -> gymnasium.Space:
+def convert_space(space: gymnasium.Space) -> gymnasium.Space:
     """Return the Gymnasium space that equals a gym space."""
     if isinstance(space, gymnasium.Space):
         return space
-    kinds = {kind.__name__ for kind in type(space).__mro__}
-    if "Box" in kinds:
+    return map_space(_convert_leaf, space, join=_convert_container)
+
+
+def _convert_container(space: object, parts: dict[str, gymnasium.Space]) -> gymnasium.Space:
+    if kind_of(space) == "Tuple":
+        return spaces.Tuple(parts.values())
+    return spaces.Dict(list(parts.items()))  # As pairs, or Gymnasium would sort the keys.
+
+
+def _convert_leaf(space: Any) -> gymnasium.Space:
+    if isinstance(space, gymnasium.Space):
+        return space
+    kind = kind_of(space)
+    if kind == "Box":
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if "Discrete" in kinds:
+    if kind == "Discrete":
         return spaces.Discrete(space.n, start=getattr(space, "start", 0))
-    if "MultiDiscrete" in kinds:
+    if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(space.nvec, space.dtype)
-    if "MultiBinary" in kinds:
+    if kind == "MultiBinary":
         return spaces.MultiBinary(space.n)
-    if "Tuple" in kinds:
-        return spaces.Tuple([convert_space(part) for part in space.spaces])
-    if "Dict" in kinds:
-        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
     raise InputTypeError(
         f"the space {space!r} is not supported; wrap the environment so that it uses Box, "
         "Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
@@ -110,12 +119,10 @@ class LegacyGymAdapter(gymnasium.Env):
         return getattr(self._core, "np_random", None)
 
     @np_random.setter
-    def np_random(self, value: Any) -> None:
+    def np_random(self, value: np.random.Generator) -> None:
         self._core.np_random = value
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Nest, Info]:
         arguments: dict[str, Any] = {"options": options} if options else {}
         if seed is not None:
             self._seed(seed)
@@ -127,7 +134,7 @@ class LegacyGymAdapter(gymnasium.Env):
             paired = result not in self.observation_space
         return result if paired else (result, {})
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: NestLike) -> tuple[Nest, SupportsFloat, bool, bool, Info]:
         result = self.legacy.step(action)
         if len(result) == 5:
             return result
@@ -157,7 +164,7 @@ class LegacyGymAdapter(gymnasium.Env):
             self.np_random = gym.utils.seeding.np_random(seed)[0]
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: object) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and last the environment itself."""
     yield env
     if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):

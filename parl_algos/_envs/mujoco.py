@@ -1,51 +1,40 @@
 """Keep MuJoCo from writing MUJOCO_LOG.TXT into the working folder."""
 
 import contextlib
-import importlib.machinery
+import ctypes
+import importlib.util
 import logging
-import sys
-from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+
+_LIBRARY_NAMES = ("libmujoco.*", "mujoco.dll")
 
 
-@contextlib.contextmanager
-def mujoco_warnings_logged() -> Iterator[None]:
-    """Send MuJoCo's warnings to ``logging`` from now on, if it is loaded or the block loads it.
+def log_mujoco_warnings() -> None:
+    """Send MuJoCo's warnings to ``logging``, unless it is absent or the program has a handler.
 
-    It warns as soon as a model is compiled. Importing it ahead of every environment would cost
-    time, and would fix its OpenGL backend before a factory could choose one.
+    It warns as soon as a model is compiled, so this must come before an environment is made. The
+    handler is set in the C library, which loads in a millisecond. Importing the Python package
+    would fix its OpenGL backend before a factory could choose one.
     """
-    if sys.modules.get("mujoco") is not None:
-        _redirect(sys.modules["mujoco"])
-    finder = _Finder()
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
+    with contextlib.suppress(OSError, ValueError):  # Importing MuJoCo will say what is wrong.
+        library = _find_library()
+        if library is not None:
+            handler = ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "mju_user_warning")
+            if handler.value is None:
+                handler.value = ctypes.cast(_log, ctypes.c_void_p).value
 
 
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec = importlib.machinery.PathFinder.find_spec(name) if name == "mujoco" else None
-        if spec is None or type(spec.loader) is not importlib.machinery.SourceFileLoader:
-            return None
-        spec.loader = _Loader(name, spec.loader.path)
-        return spec
+def _find_library() -> Path | None:
+    package = importlib.util.find_spec("mujoco")
+    if package is None or package.origin is None:
+        return None
+    folder = Path(package.origin).parent
+    return next((file for name in _LIBRARY_NAMES for file in folder.glob(name)), None)
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: Any) -> None:
-        super().exec_module(module)
-        _redirect(module)
-
-
-def _redirect(mujoco: Any) -> None:
-    if hasattr(mujoco, "get_mju_user_warning") and mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(_log)
-
-
-def _log(message: str) -> None:
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _log(encoded: bytes) -> None:
+    message = encoded.decode(errors="replace")
     # Gymnasium's own models use deprecated attributes, which no user can mend.
     level = logging.DEBUG if "is deprecated" in message else logging.WARNING
     logging.getLogger("mujoco").log(level, "MuJoCo: %s", message)

@@ -1,27 +1,34 @@
 """Find out what an id or a factory stands for, and build one copy of it."""
 
+import difflib
 import functools
 import importlib
 import inspect
 import os
-import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import find_highest_version, load_env_creator, parse_env_id
+from gymnasium.envs.registration import (
+    EnvSpec,
+    find_highest_version,
+    load_env_creator,
+    parse_env_id,
+)
 
 from parl_algos._base.checks import suggestion
 from parl_algos._envs.atari import find_game, game_names, silence_ale
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
-from parl_algos._envs.mujoco import mujoco_warnings_logged
+from parl_algos._envs.mujoco import log_mujoco_warnings
 from parl_algos._envs.registry import portable, registry_of
 from parl_algos._envs.render import prepare_rendering
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
 EnvLike = str | Callable[..., Any]
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,19 @@ class Source:
 
     name: str
     factory: Callable[..., Any]
-    spec: Any = None
+    spec: EnvSpec | None = None
 
     def build(self, env_kwargs: Mapping[str, Any], render: bool = False) -> gymnasium.Env:
         """Make one copy, with Gymnasium's interface."""
         silence_ale()
         if legacy_gym():
             restore_numpy_aliases()
+        log_mujoco_warnings()
         try:
-            with mujoco_warnings_logged():
-                named = render and "render_mode" in self._keywords()
-                mode = {"render_mode": "rgb_array"} if named else {}
-                made = self.factory(**{**env_kwargs, **mode})
+            arguments = dict(env_kwargs)
+            if render and "render_mode" in self._keywords():
+                arguments["render_mode"] = "rgb_array"
+            made = self.factory(**arguments)
         except UserError:
             raise
         except Exception as error:
@@ -60,19 +68,25 @@ class Source:
             prepare_rendering(env)
         return env
 
-    def _keywords(self) -> list[str]:
+    def _parameters(self) -> list[inspect.Parameter] | None:
+        """Return those of the constructor or the factory, if Python can tell them."""
         creator = self.factory if self.spec is None else self.spec.entry_point
-        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+        if isinstance(creator, str):
+            creator = load_env_creator(creator)
         try:
-            parameters = inspect.signature(creator).parameters.values()
+            return list(inspect.signature(creator).parameters.values()) if creator else None
         except (TypeError, ValueError):
-            return []
-        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+            return None
+
+    def _keywords(self) -> list[str]:
+        named = [p.name for p in self._parameters() or () if p.kind not in _VARIADIC]
         return named if self.spec is None else [*named, "max_episode_steps"]
 
     def _explain(self, error: Exception, env_kwargs: Mapping[str, Any]) -> UserError | None:
         """Return a short error for the caller's mistakes. A bug keeps its traceback."""
-        reason = str(error).split(" was raised from the environment creator")[0]
+        # Gymnasium raises a constructor's TypeError anew, with all the arguments in its text.
+        is_repeated = isinstance(error, TypeError) and isinstance(error.__cause__, TypeError)
+        reason = str(error.__cause__ if is_repeated else error)
         backend = os.environ.get("MUJOCO_GL")
         if backend and _raised_by_opengl(error):
             return MissingPackageError(
@@ -89,17 +103,32 @@ class Source:
             return MissingPackageError(f"{self.name} needs a package that is missing: {reason}")
         if isinstance(error, gymnasium.error.UnregisteredEnv | gymnasium.error.DeprecatedEnv):
             return InputError(f"{self.name} cannot be made: {reason}")
-        unknown = re.search(r"unexpected keyword argument '(\w+)'", reason)
-        if unknown and unknown[1] in env_kwargs:
+        hint = ""
+        if isinstance(error, TypeError):
             known = self._keywords()
-            hint = suggestion(unknown[1], known) or f" It takes: {', '.join(known) or 'none'}."
-            return InputError(f"env_kwargs[{unknown[1]!r}] is not an option of {self.name}.{hint}")
-        if env_kwargs or re.search(r"missing \d+ required .*argument", reason):
+            unknown = [key for key in env_kwargs if key not in known]
+            if unknown and not self._takes_any_keyword():
+                key = unknown[0]
+                hint = suggestion(key, known) or f" It takes: {', '.join(known) or 'none'}."
+                return InputError(f"env_kwargs[{key!r}] is not an option of {self.name}.{hint}")
+            hint = next(filter(None, (suggestion(key, known) for key in unknown)), "")
+        if env_kwargs or (isinstance(error, TypeError) and self._needs_arguments()):
             return InputError(
                 f"{self.name} cannot be made with env_kwargs={dict(env_kwargs)!r:.200} "
-                f"({type(error).__name__}: {reason}); check them against its constructor"
+                f"({type(error).__name__}: {reason}); check them against its constructor.{hint}"
             )
         return None
+
+    def _takes_any_keyword(self) -> bool:
+        parameters = self._parameters()
+        return parameters is None or any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def _needs_arguments(self) -> bool:
+        registered = {} if self.spec is None else self.spec.kwargs
+        return any(
+            p.default is p.empty and p.kind not in _VARIADIC and p.name not in registered
+            for p in self._parameters() or ()
+        )
 
 
 def resolve(env: EnvLike) -> Source | tuple[str, float]:
@@ -127,13 +156,18 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         return Source(name, functools.partial(_make_legacy, module_name, name))
     if callable(getattr(module, name, None)):
         return Source(env, getattr(module, name))
+    raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
+
+
+def _advice(unknown_name: str) -> str:
     known = {each.lower(): each for each in [*gymnasium.registry, *game_names()]}
-    close = suggestion(name.lower(), known)
-    hint = re.sub(r"'(.*)'", lambda match: repr(known[match[1]]), close) or (
-        " Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', or "
+    close = difflib.get_close_matches(unknown_name.lower(), known, n=1)
+    if close:
+        return f"Did you mean {known[close[0]]!r}?"
+    return (
+        "Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', or "
         "'module:id' for an environment that a module registers."
     )
-    raise InputError(f"there is no environment or Atari game {env!r}.{hint}")
 
 
 def _raised_by_opengl(error: Exception) -> bool:
@@ -143,7 +177,7 @@ def _raised_by_opengl(error: Exception) -> bool:
     return any(name.startswith("mujoco.") and name.endswith("gl_context") for name in modules)
 
 
-def _import(module_name: str, env: str) -> Any:
+def _import(module_name: str, env: str) -> ModuleType:
     if not all(part.isidentifier() for part in module_name.split(".")):
         raise InputError(f"env must be 'module:id' with a module's dotted name, got {env!r}")
     try:
@@ -155,7 +189,7 @@ def _import(module_name: str, env: str) -> Any:
         ) from error
 
 
-def _find_spec(name: str) -> Any:
+def _find_spec(name: str) -> EnvSpec | None:
     try:
         namespace, bare, version = parse_env_id(name)
     except gymnasium.error.Error:
@@ -166,14 +200,14 @@ def _find_spec(name: str) -> Any:
     return None if spec is None else portable(spec)
 
 
-def _make_legacy(module_name: str, name: str, /, **env_kwargs: Any) -> Any:
+def _make_legacy(module_name: str, name: str, /, **env_kwargs: object) -> object:
     if module_name:  # A new process has yet to register the id.
         importlib.import_module(module_name)
     restore_numpy_aliases()
     return importlib.import_module("gym").make(name, **env_kwargs)
 
 
-def check_env_kwargs(env_kwargs: Any) -> dict[str, Any]:
+def check_env_kwargs(env_kwargs: object) -> dict[str, Any]:
     """Return ``env_kwargs`` as a dict of keyword arguments."""
     if env_kwargs is None:
         return {}

@@ -5,11 +5,25 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.spaces import map_space
 from parl_algos.errors import InputError, InputTypeError
 
 
 def space_to_json(space: spaces.Space) -> dict[str, Any]:
     """Describe a space in JSON values. Infinite bounds become ``"inf"`` and ``"-inf"``."""
+    return map_space(_leaf_to_json, space, join=_container_to_json)
+
+
+def _container_to_json(space: spaces.Space, parts: dict[object, object]) -> dict[str, object]:
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": list(parts.values())}
+    if isinstance(space, spaces.Dict) and all(isinstance(key, str) for key in parts):
+        # Pairs, because the order of keys matters and JSON writers may sort an object.
+        return {"type": "Dict", "spaces": [[key, part] for key, part in parts.items()]}
+    raise _unsupported(space)
+
+
+def _leaf_to_json(space: spaces.Space) -> dict[str, object]:
     if isinstance(space, spaces.Box):
         return {
             "type": "Box",
@@ -26,19 +40,17 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
-    if isinstance(space, spaces.Dict) and all(isinstance(key, str) for key in space.spaces):
-        # Pairs, because the order of keys matters and JSON writers may sort an object.
-        pairs = [[key, space_to_json(part)] for key, part in space.spaces.items()]
-        return {"type": "Dict", "spaces": pairs}
-    raise InputTypeError(
+    raise _unsupported(space)
+
+
+def _unsupported(space: spaces.Space) -> InputTypeError:
+    return InputTypeError(
         f"the space {space!r} is not supported; wrap the environment so that it uses Box, "
         "Discrete, MultiDiscrete, MultiBinary, Tuple, or Dict with string keys"
     )
 
 
-def space_from_json(value: Any) -> spaces.Space:
+def space_from_json(value: dict[str, Any]) -> spaces.Space:
     """Undo ``space_to_json``."""
     try:
         return _from_json(value)
@@ -48,7 +60,7 @@ def space_from_json(value: Any) -> spaces.Space:
         ) from error
 
 
-def _from_json(value: Any) -> spaces.Space:
+def _from_json(value: dict[str, Any]) -> spaces.Space:
     kind = value["type"]
     if kind == "Box":
         shape, dtype = tuple(value["shape"]), value["dtype"]
@@ -75,9 +87,8 @@ def _bound_to_json(bound: np.ndarray) -> Any:
     return values[0] if uniform else values
 
 
-def _bound_from_json(value: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+def _bound_from_json(value: float | str | list, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if isinstance(value, list):
-        return np.array([float(v) if isinstance(v, str) else v for v in value], dtype).reshape(
-            shape
-        )
+        numbers = [float(each) if isinstance(each, str) else each for each in value]
+        return np.array(numbers, dtype).reshape(shape)
     return np.full(shape, float(value) if isinstance(value, str) else value, dtype)

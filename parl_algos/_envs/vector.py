@@ -1,23 +1,26 @@
-"""What all our vector environments share: seeding, and saving and restoring their place."""
+"""What all our vector environments share: seeding, and saving and restoring their episodes."""
 
 import atexit
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from parl_algos._base.checks import check_count
+from parl_algos._base.checks import check_count, check_version
+from parl_algos._base.spaces import subspaces
+from parl_algos._base.types import Nest, State
 from parl_algos._envs.journal import REPLAY
+from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputError, InputTypeError
 
 _VERSION = 1
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: object) -> int:
     """Return ``seed`` as a Python int, without the rounding that a float would bring."""
     count = check_count("seed", seed, low=0)
     return int(seed) if isinstance(seed, int | np.integer) else count
@@ -64,14 +67,14 @@ class ResumableVectorEnv(VectorEnv):
         self._first_seed = None
         return result
 
-    def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        return super().reset(seed=seeds, options=options)
+    def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
+        return super().reset(seed=seeds, options=options)  # type: ignore[arg-type]
 
     def _journals(self) -> list[Any]:
         return list(self.call("journal"))  # type: ignore[attr-defined]
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return how each copy came to its present place, as arrays and JSON values."""
+    def state_dict(self) -> State:
+        """Return each copy's episode so far, as arrays and JSON values."""
         return {
             "version": _VERSION,
             "copies": self._journals(),
@@ -81,18 +84,14 @@ class ResumableVectorEnv(VectorEnv):
     def load_state_dict(self, state: Mapping[str, Any]) -> Any:
         """Replay the stored episodes, and return the current batch of observations.
 
-        Returns ``None`` if some copy's place cannot be restored. Call ``reset`` then.
+        Returns ``None`` if some copy's episode cannot be restored. Call ``reset`` then.
 
         Raises:
             InputError: The state is of a later version, or of another number of copies.
         """
         if not isinstance(state, Mapping) or {"version", "copies", "action_spaces"} - set(state):
             raise InputTypeError(f"state must come from an env's state_dict(), got {state!r:.80}")
-        if state["version"] > _VERSION:
-            raise InputError(
-                f"the environment's state has version {state['version']}, and this release "
-                f"reads up to {_VERSION}; upgrade parl-algos"
-            )
+        check_version("the environment's state", state["version"], _VERSION)
         copies = state["copies"]
         if len(copies) != self.num_envs:
             raise InputError(
@@ -110,7 +109,8 @@ class ResumableVectorEnv(VectorEnv):
         return obs
 
     def _action_generators(self) -> list[np.random.Generator]:
-        return [*_generators(self.action_space), *_generators(self.single_action_space)]
+        spaces = [*subspaces(self.action_space), *subspaces(self.single_action_space)]
+        return [space.np_random for space in spaces]
 
     def __enter__(self) -> "ResumableVectorEnv":
         return self
@@ -134,10 +134,3 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
 def _close_if_alive(reference: "weakref.ref[ResumableVectorEnv]") -> None:
     if (env := reference()) is not None:
         env.close()
-
-
-def _generators(space: gymnasium.Space) -> Iterator[np.random.Generator]:
-    yield space.np_random
-    parts = getattr(space, "spaces", ())
-    for part in parts.values() if isinstance(parts, Mapping) else parts:
-        yield from _generators(part)

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -34,7 +33,6 @@ _CONVERT = """
 import paddle2onnx
 paddle2onnx.export("model.json", "model.pdiparams", "model.onnx", 17, optimize_tool="None")
 """
-_COMPLAINT = r"(?:\[ERROR\](?:\[Paddle2ONNX\])?|^(?!Fatal)\w*Error:)([^\n\x1b]*)"
 
 
 def save_paddle_model(
@@ -72,16 +70,17 @@ def save_onnx_model(
     with tempfile.TemporaryDirectory() as folder:
         graph = _trace(model, function, inputs, outputs, Path(folder))[0]
         # In another process: paddle2onnx aborts on an operation that it does not know.
-        done = subprocess.run([sys.executable, "-c", _CONVERT], cwd=folder, capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-W", "ignore", "-c", _CONVERT], cwd=folder, capture_output=True
+        )
         converted = graph.with_suffix(".onnx")
         if done.returncode or not converted.exists() or not converted.stat().st_size:
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             log = (done.stdout + done.stderr).decode(errors="replace")
-            reasons = re.findall(_COMPLAINT, log, re.MULTILINE)
-            reason = " ".join(" ".join(reasons[:3]).split()) or f"exit code {done.returncode}"
             raise InputError(
-                f"paddle2onnx cannot convert {type(model).__name__} ({reason:.300}); "
-                "use the paddle format"
-            )
+                f"paddle2onnx cannot convert {type(model).__name__} (exit code {done.returncode}: "
+                f"{last_line:.300}); use the paddle format"
+            ) from RuntimeError(f"paddle2onnx wrote:\n{log}")
         with atomic_path(target) as scratch:
             shutil.copyfile(converted, scratch)
     return [target]
@@ -176,7 +175,7 @@ def _free_axes_as_tensors() -> contextlib.AbstractContextManager[Any]:
     """Give the user's code a tensor for ``x.shape[0]``. A trace would freeze Paddle's -1 there."""
     original = vars(_Traced)["shape"]
 
-    def shape(tensor: Any) -> Any:
+    def shape(tensor: paddle.Tensor) -> list[int | paddle.Tensor]:
         sizes = original.__get__(tensor)
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if caller.partition(".")[0] in ("paddle", "parl_algos"):
@@ -190,7 +189,7 @@ def _plain_attributes() -> contextlib.AbstractContextManager[Any]:
     """Let ``self.x = tensor`` mean what it says. Paddle would go on reading the old ``self.x``."""
     original = paddle.nn.Layer.__setattr__
 
-    def assign(layer: paddle.nn.Layer, name: str, value: Any) -> None:
+    def assign(layer: paddle.nn.Layer, name: str, value: object) -> None:
         if isinstance(value, _Traced):
             vars(layer)[name] = value
         else:

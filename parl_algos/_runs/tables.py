@@ -4,112 +4,138 @@ import codecs
 import csv
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from parl_algos.errors import InputError
 
-_AMBIGUOUS = r"[+-]?[1-9]\d{0,2}([.,]\d{3})"
+_DELIMITERS = ",;\t"
+_TITLE_LINES = 50
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be a thousand and more, or one and a bit.
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+class _Row(NamedTuple):
+    line: int
+    step: str
+    value: str
 
 
 def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the steps and the values of ``column``, in order of step; none if there is no file."""
-    delimiter, cells = _cells(path, column) if path.exists() else (",", [])
-    mark, rows = _decimal_mark([value for _, _, value in cells]), []
-    for line, step, value in cells:
-        row = _number(step, mark), _number(value, mark)
-        doubtful = mark is None and re.fullmatch(_AMBIGUOUS, step)
-        if doubtful or not (row[0] >= 0 and row[0].is_integer()):
-            raise InputError(
-                f"{path}, line {line}: step must be a whole number without separators, such as "
-                f"12000, got {step!r}; mend or delete that line"
-            )
+    lines = _read_lines(path) if path.exists() else []
+    if not any(line.strip() for line in lines):
+        return np.empty(0), np.empty(0)
+    header = _find_header(path, lines, column)
+    rows = list(_read_rows(path, lines, header, column))
+    mark = _decimal_mark([row.value for row in rows])
+    points = []
+    for row in rows:
+        step = _number(row.step, mark, may_group=True)
+        if not (step >= 0 and step.is_integer()):
+            expected = "step must be a whole number without separators, such as 12000"
+            raise _line_error(path, row.line, f"{expected}, got {row.step!r}")
         # Where spreadsheets part cells by semicolons, a point may as well group thousands.
-        doubtful = mark is None and delimiter == ";" and re.fullmatch(_AMBIGUOUS, value)
-        if doubtful or not math.isfinite(row[1]):
-            raise InputError(
-                f"{path}, line {line}: {column} must be a plain number, such as -1234.5, got "
-                f"{value!r}; mend or delete that line"
-            )
-        rows.append(row)
-    table = np.array(sorted(rows), np.float64).reshape(-1, 2)
+        value = _number(row.value, mark, may_group=header.delimiter == ";")
+        if not math.isfinite(value):
+            expected = f"{column} must be a plain number, such as -1234.5"
+            raise _line_error(path, row.line, f"{expected}, got {row.value!r}")
+        points.append((step, value))
+    table = np.array(sorted(points), np.float64).reshape(-1, 2)
     return table[:, 0], table[:, 1]
 
 
-def _decimal_mark(values: list[str]) -> str | None:
-    """Return the mark on which all values agree that, unlike "1,234", can be read only one way."""
-    clear = [value for value in values if not re.fullmatch(_AMBIGUOUS, value)]
-    found = [re.findall("[.,]", value) for value in clear]
-    marks = {each[-1] for each in found if each and each.count(each[-1]) == 1}
-    return marks.pop() if len(marks) == 1 else None
+def _read_lines(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); check the path") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return text.rstrip("\0").splitlines(keepends=True)  # A power cut can leave zeros at the end.
 
 
-def _number(text: str, mark: str | None) -> float:
-    """Return NaN for what is not a number. Thousands may be grouped only if ``mark`` is known."""
-    if mark:
-        gap = f"[{'.' if mark == ',' else ','} '\u00a0\u202f]"
-        if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?", text):
-            text = re.sub(gap, "", text)
-        elif re.search(gap, text):
-            return math.nan
-        text = text.replace(mark, ".")
-    return float(text) if re.fullmatch(_NUMBER, text) else math.nan
-
-
-def _cells(path: Path, column: str) -> tuple[str, list[tuple[int, str, str]]]:
-    """Return the delimiter, and each row's line, step and value."""
-    lines = _text(path).replace("\u2212", "-").splitlines(keepends=True)
-    if not any(line.strip() for line in lines):
-        return ",", []
-    start, delimiter, names = _header(path, lines, column)
-    wanted, found = (names.index("step"), names.index(column)), []
-    width = max(i for i, name in enumerate(names) if name) + 1
-    for number, line in enumerate(lines[start + 1 :], start + 2):
-        row = _split(line, delimiter)
-        if not any(row) or row[0].startswith(("#", "```")) or _names(row) == names:
-            continue
-        if len(row) < width and not line.endswith(("\n", "\r")):
-            continue  # The run is writing this line, or was killed while it did.
-        if len(row) < width or any(row[len(names) :]):
-            raise InputError(
-                f"{path}, line {number}: expected {width} fields, got {len(row)} in "
-                f"{line.strip()!r:.80}; mend or delete that line"
-            )
-        found.append((number, row[wanted[0]], row[wanted[1]]))
-    return delimiter, found
-
-
-def _header(path: Path, lines: list[str], column: str) -> tuple[int, str, list[str]]:
-    for start, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
-            names = _names(_split(line, delimiter))
+def _find_header(path: Path, lines: list[str], column: str) -> _Header:
+    for number, line in enumerate(lines[:_TITLE_LINES], 1):
+        for delimiter in _DELIMITERS:
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                continue
+            names = [cell.strip().lower().replace(" ", "_") for cell in cells]
             if names.count("step") == names.count(column) == 1:
-                return start, delimiter, names
+                return _Header(number, delimiter, names)
     raise InputError(
         f"{path} needs a header that names the columns step and {column}, once each, but begins "
         f"with {lines[0].strip()!r:.80}; restore the header"
     )
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _read_rows(path: Path, lines: list[str], header: _Header, column: str) -> Iterator[_Row]:
+    step_index, value_index = header.names.index("step"), header.names.index(column)
+    # A spreadsheet may add empty columns on the right.
+    width = max(i for i, name in enumerate(header.names) if name) + 1
+    reader = csv.reader(
+        lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True
+    )
+    number = header.line
     try:
-        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        row = [line]
-    return [cell.strip() for cell in row]
+        for record in reader:
+            number = header.line + reader.line_num
+            line = lines[number - 1]
+            cells = [cell.strip() for cell in record]
+            # The run is writing this line, or was killed while it did.
+            unfinished = len(cells) < width and not line.endswith(("\n", "\r"))
+            if unfinished or not any(cells):
+                continue
+            if len(cells) < width or any(cells[len(header.names) :]):
+                problem = f"expected {width} fields, got {len(cells)} in {line.strip()!r:.80}"
+                raise _line_error(path, number, problem)
+            yield _Row(number, cells[step_index], cells[value_index])
+    except csv.Error as error:
+        raise _line_error(path, number + 1, f"it is not CSV ({error})") from error
 
 
-def _names(row: list[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.lower()) for cell in row]
+def _decimal_mark(values: list[str]) -> str | None:
+    """Return the mark on which all values agree that can be read only one way."""
+    marks = set()
+    for value in values:
+        found = re.findall("[.,]", value)
+        # A mark that comes twice groups thousands.
+        if found and found.count(found[-1]) == 1 and not re.fullmatch(_AMBIGUOUS, value):
+            marks.add(found[-1])
+    return marks.pop() if len(marks) == 1 else None
 
 
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}); check the path") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A power cut can leave zeros at the end.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\0\x1a")
+def _number(text: str, mark: str | None, *, may_group: bool) -> float:
+    """Return NaN for what is not a number, or is one that can be read in two ways.
+
+    Args:
+        text: A cell.
+        mark: The table's decimal mark. Only if it is known can thousands be grouped.
+        may_group: Whether, without a known mark, ``1.234`` is doubtful.
+    """
+    text = text.replace("\u2212", "-")  # The minus sign of some spreadsheets' languages.
+    if mark is not None:
+        gap = "[. '\u00a0\u202f]" if mark == "," else "[, '\u00a0\u202f]"
+        if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?", text):
+            text = re.sub(gap, "", text)
+        elif re.search(gap, text):
+            return math.nan
+        text = text.replace(mark, ".")
+    elif may_group and re.fullmatch(_AMBIGUOUS, text):
+        return math.nan
+    return float(text) if re.fullmatch(_NUMBER, text) else math.nan
+
+
+def _line_error(path: Path, line: int, problem: str) -> InputError:
+    return InputError(f"{path}, line {line}: {problem}; mend or delete that line")

@@ -5,11 +5,11 @@ import sys
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, get_env_id, parse_env_id
 from gymnasium.utils import seeding
 
 from parl_algos._envs.atari import silence_ale
-from parl_algos._envs.mujoco import mujoco_warnings_logged
+from parl_algos._envs.mujoco import log_mujoco_warnings
 from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.env.compat_wrappers import CompatWrapper
 
@@ -20,9 +20,9 @@ def accept_old_habits() -> None:
     make = gymnasium.make
 
     @functools.wraps(make)
-    def make_as_gym_did(id: Any, *args: Any, **kwargs: Any) -> gymnasium.Env:
-        with mujoco_warnings_logged():
-            return _EitherStyle(make(_successor(id), *args, **kwargs))
+    def make_as_gym_did(id: str | EnvSpec, *args: Any, **kwargs: Any) -> gymnasium.Env:
+        log_mujoco_warnings()
+        return _EitherStyle(make(_successor(id), *args, **kwargs))
 
     gymnasium.make = make_as_gym_did  # type: ignore[assignment]
     gymnasium.Env.seed = _seed  # type: ignore[attr-defined]
@@ -42,12 +42,12 @@ class _EitherStyle(ForwardingWrapper):
         return self.env.seed(seed)
 
 
-def _seed(env: Any, seed: int | None = None) -> list[int | None]:
+def _seed(env: gymnasium.Env, seed: int | None = None) -> list[int | None]:
     env.np_random, _ = seeding.np_random(seed)
     return [seed]
 
 
-def _successor(env_id: Any) -> Any:
+def _successor(env_id: str | EnvSpec) -> str | EnvSpec:
     """Return ``env_id``, or for a version that Gymnasium has retired, the next that it has."""
     if not isinstance(env_id, str) or ":" in env_id:
         return env_id
@@ -65,6 +65,6 @@ def _successor(env_id: Any) -> Any:
     return successor
 
 
-def _is_placeholder(spec: Any) -> bool:
+def _is_placeholder(spec: EnvSpec) -> bool:
     """Gymnasium keeps some old ids only to raise an error, from a function of its own."""
     return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"

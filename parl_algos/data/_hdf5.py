@@ -10,7 +10,7 @@ import numpy as np
 
 from parl_algos._base.checks import require
 from parl_algos._base.nest import map_nest, named_leaves
-from parl_algos._base.ram import check_room
+from parl_algos._base.ram import check_fits_in_ram
 from parl_algos.errors import DamagedFileError, InputError, UserError
 
 _DEEPEST_NEST = 32
@@ -64,7 +64,7 @@ def check_declared(sizes: dict[str, int], copies: int) -> None:
     """Refuse columns that, held ``copies`` times over, would not fit."""
     largest = max(sizes, key=sizes.__getitem__, default="")
     what = f"the data, whose largest column is {largest},"
-    check_room(what, copies * sum(sizes.values()), "use a part of it")
+    check_fits_in_ram(what, copies * sum(sizes.values()), "use a part of it")
 
 
 def declared_sizes(nest: Any) -> dict[str, int]:

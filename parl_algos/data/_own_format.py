@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.checks import check_version
 from parl_algos._base.fit import FLAG, SCALAR, fit_array, fit_discount
 from parl_algos._base.nest import leaves
+from parl_algos._base.types import Nest
 from parl_algos.data._columns import checked, common_length, row_specs
 from parl_algos.data.experience import Experience
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
@@ -29,25 +31,25 @@ def encode(experience: Experience) -> dict[str, Any]:
     """Return the arrays of the file."""
     arrays: dict[str, Any] = {}
 
-    def place(nest: Any) -> Any:
+    def store(nest: Nest) -> object:
         if isinstance(nest, tuple):
-            return [place(part) for part in nest]
+            return [store(part) for part in nest]
         if isinstance(nest, Mapping):
             if not all(isinstance(key, str) for key in nest):
                 raise InputTypeError(f"a data set's dict keys must be strings, got {list(nest)}")
-            return {key: place(part) for key, part in nest.items()}
+            return {key: store(part) for key, part in nest.items()}
         name = f"column_{len(arrays)}"
         arrays[name] = nest
         return name
 
-    fields = place(_checked_rows(experience._asdict())._asdict())
+    fields = store(_checked_rows(experience._asdict())._asdict())
     return {HEADER: np.array(json.dumps({"version": _VERSION, "fields": fields})), **arrays}
 
 
 def decode(arrays: Mapping[str, Any]) -> Experience:
     """Undo ``encode``."""
 
-    def fetch(node: Any) -> Any:
+    def fetch(node: str | list | dict) -> Nest:
         if isinstance(node, list):
             return tuple(fetch(part) for part in node)
         if isinstance(node, dict):
@@ -57,18 +59,16 @@ def decode(arrays: Mapping[str, Any]) -> Experience:
     field = HEADER
     try:
         header = json.loads(np.asarray(arrays[HEADER]).item())
-        version, columns = int(header["version"]), {}
-        for field in Experience._fields if version <= _VERSION else ():
+        check_version("it", int(header["version"]), _VERSION)
+        columns = {}
+        for field in Experience._fields:
             columns[field] = fetch(header["fields"][field])
+    except InputError:
+        raise
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise DamagedFileError(
             f"the column {field!r} is missing or damaged ({error!r}); use another copy"
         ) from error
-    if version > _VERSION:
-        raise InputError(
-            f"its format version is {version}, and this release reads up to {_VERSION}; "
-            "upgrade parl-algos"
-        )
     return _checked_rows(columns)
 
 

@@ -1,15 +1,25 @@
 """Specs: the shape, dtype and bounds of an array, without its batch or time axes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import Space
+from numpy.typing import ArrayLike, DTypeLike
 
 from parl_algos._base.checks import check_count
 from parl_algos._base.nest import map_nest, named_leaves
+from parl_algos._base.spaces import kind_of, map_space
+from parl_algos._base.types import Seed
 from parl_algos.errors import InputError, InputTypeError
 
 __all__ = ["ArraySpec", "BoundedArraySpec", "sample_spec", "spec_from_space"]
+
+Shape: TypeAlias = int | Iterable[int]
+"""The sizes of the axes. One number means one axis."""
+
+SpecNest: TypeAlias = "ArraySpec | tuple[SpecNest, ...] | Mapping[str, SpecNest]"
+"""A spec, or a tuple or dict of them."""
 
 
 class ArraySpec:
@@ -25,7 +35,9 @@ class ArraySpec:
         InputTypeError: The dtype is not one of those.
     """
 
-    def __init__(self, shape: Any, dtype: Any = np.float32, name: str | None = None) -> None:
+    def __init__(
+        self, shape: Shape, dtype: DTypeLike = np.float32, name: str | None = None
+    ) -> None:
         self.shape = _as_shape("shape", shape)
         try:
             self.dtype: np.dtype = np.dtype(dtype).newbyteorder("=")
@@ -38,8 +50,10 @@ class ArraySpec:
     def __repr__(self) -> str:
         return f"ArraySpec(shape={self.shape}, dtype={self.dtype.name!r})"
 
-    def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and (self.shape, self.dtype) == (other.shape, other.dtype)
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ArraySpec) or type(other) is not type(self):
+            return False
+        return (self.shape, self.dtype) == (other.shape, other.dtype)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
@@ -63,10 +77,10 @@ class BoundedArraySpec(ArraySpec):
 
     def __init__(
         self,
-        shape: Any,
-        dtype: Any = np.float32,
-        minimum: Any = None,
-        maximum: Any = None,
+        shape: Shape,
+        dtype: DTypeLike = np.float32,
+        minimum: ArrayLike | None = None,
+        maximum: ArrayLike | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(shape, dtype, name)
@@ -76,7 +90,7 @@ class BoundedArraySpec(ArraySpec):
         if not np.all(self.minimum <= self.maximum):
             raise InputError(f"minimum must be at most maximum, got {minimum!r} and {maximum!r}")
 
-    def _bound(self, name: str, value: Any) -> np.ndarray:
+    def _bound(self, name: str, value: ArrayLike) -> np.ndarray:
         try:
             with np.errstate(invalid="ignore", over="ignore"):
                 bound = np.asarray(value).astype(self.dtype)
@@ -93,15 +107,15 @@ class BoundedArraySpec(ArraySpec):
     def __repr__(self) -> str:
         return f"Bounded{super().__repr__()[:-1]}, minimum={self.minimum}, maximum={self.maximum})"
 
-    def __eq__(self, other: Any) -> bool:
-        return super().__eq__(other) and bool(
-            np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum)
-        )
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, BoundedArraySpec) or not super().__eq__(other):
+            return False
+        return bool(np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum))
 
     __hash__ = ArraySpec.__hash__
 
 
-def spec_from_space(space: Any) -> Any:
+def spec_from_space(space: Space) -> Any:
     """Describe a Gymnasium or legacy gym space, keeping its shapes, dtypes and bounds.
 
     Args:
@@ -114,29 +128,27 @@ def spec_from_space(space: Any) -> Any:
     Raises:
         InputTypeError: The space is of another kind.
     """
-    # By name, since legacy gym's spaces are other classes with the same attributes.
-    kinds = {cls.__name__ for cls in type(space).__mro__}
-    if "Space" in kinds:
-        start = getattr(space, "start", 0)
-        if "Dict" in kinds:
-            return {key: spec_from_space(part) for key, part in space.spaces.items()}
-        if "Tuple" in kinds:
-            return tuple(spec_from_space(part) for part in space.spaces)
-        if "Box" in kinds:
-            return BoundedArraySpec(space.shape, space.dtype, space.low, space.high)
-        if "Discrete" in kinds:
-            return BoundedArraySpec((), space.dtype, start, start + (space.n - 1))
-        if "MultiDiscrete" in kinds:
-            return BoundedArraySpec(space.shape, space.dtype, start, start + (space.nvec - 1))
-        if "MultiBinary" in kinds:
-            return BoundedArraySpec(space.shape, space.dtype, 0, 1)
+    return map_space(_leaf_spec, space)
+
+
+def _leaf_spec(space: Any) -> BoundedArraySpec:
+    kind = kind_of(space) if hasattr(space, "sample") else None
+    start = getattr(space, "start", 0)
+    if kind == "Box":
+        return BoundedArraySpec(space.shape, space.dtype, space.low, space.high)
+    if kind == "Discrete":
+        return BoundedArraySpec((), space.dtype, start, start + (space.n - 1))
+    if kind == "MultiDiscrete":
+        return BoundedArraySpec(space.shape, space.dtype, start, start + (space.nvec - 1))
+    if kind == "MultiBinary":
+        return BoundedArraySpec(space.shape, space.dtype, 0, 1)
     raise InputTypeError(
         "space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
         f"those, got {space!r}; wrap the environment so that it uses arrays of fixed shape"
     )
 
 
-def sample_spec(spec: Any, outer_dims: Any = (), seed: Any = None) -> Any:
+def sample_spec(spec: SpecNest, outer_dims: Shape = (), seed: Seed = None) -> Any:
     """Make random data that fits a spec or a nest of specs.
 
     Values are uniform between finite bounds. Floats are normal where they have no bounds, and
@@ -159,8 +171,9 @@ def sample_spec(spec: Any, outer_dims: Any = (), seed: Any = None) -> Any:
 
 
 def _sample_leaf(spec: ArraySpec, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    bounded = isinstance(spec, BoundedArraySpec)
-    low, high = (spec.minimum, spec.maximum) if bounded else _range_of(spec.dtype)  # type: ignore[attr-defined]
+    low, high = _range_of(spec.dtype)
+    if isinstance(spec, BoundedArraySpec):
+        low, high = spec.minimum, spec.maximum
     if spec.dtype.kind != "f":
         return np.asarray(rng.integers(low, high, shape, spec.dtype, endpoint=True))
     has_low, has_high = np.isfinite(low), np.isfinite(high)
@@ -174,7 +187,7 @@ def _sample_leaf(spec: ArraySpec, shape: tuple[int, ...], rng: np.random.Generat
     return np.asarray(np.clip(values, low, high), spec.dtype)
 
 
-def check_specs(name: str, nest: Any) -> None:
+def check_specs(name: str, nest: object) -> None:
     """Raise an ``InputTypeError`` that names the first leaf of ``nest`` that is not a spec."""
     for path, leaf in named_leaves(nest, name):
         if not isinstance(leaf, ArraySpec):
@@ -183,9 +196,10 @@ def check_specs(name: str, nest: Any) -> None:
             )
 
 
-def _as_shape(name: str, sizes: Any) -> tuple[int, ...]:
-    several = np.iterable(sizes) and not isinstance(sizes, str | Mapping)
-    return tuple(check_count(name, size, 0) for size in (sizes if several else [sizes]))
+def _as_shape(name: str, sizes: object) -> tuple[int, ...]:
+    if np.iterable(sizes) and not isinstance(sizes, str | Mapping):
+        return tuple(check_count(name, size, 0) for size in sizes)
+    return (check_count(name, sizes, 0),)
 
 
 def _range_of(dtype: np.dtype) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """``check_env``: play random episodes, and hold an environment to its declared spaces."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +9,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.spaces import parts_of
+from parl_algos._base.types import Nest
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
+from parl_algos._envs.types import Info, Options
 from parl_algos._envs.vector import check_seed
 from parl_algos.env._make import make_env
 from parl_algos.errors import InputError
@@ -24,7 +29,7 @@ def check_env(
     *,
     max_steps: int = 10_000,
 ) -> int:
-    """Play random episodes, and raise at the first value that breaks the environment's word.
+    """Play random episodes, and raise at the first value that breaks the environment's spaces.
 
     Observations must lie in the observation space, with its structure, shapes and dtypes, and hold
     no NaN or infinity. Rewards must be finite numbers, flags bools, and infos dicts.
@@ -42,8 +47,11 @@ def check_env(
     Raises:
         InputError: Names the value, the episode (from 1) and the step (0 is the reset).
     """
-    episodes, max_steps = check_count("episodes", episodes), check_count("max_steps", max_steps)
-    seed, env_kwargs, source = check_seed(seed), check_env_kwargs(env_kwargs), resolve(env)
+    episodes = check_count("episodes", episodes)
+    max_steps = check_count("max_steps", max_steps)
+    seed = check_seed(seed)
+    env_kwargs = check_env_kwargs(env_kwargs)
+    source = resolve(env)
     if isinstance(source, Source):
         single = source.build(env_kwargs)
     else:
@@ -55,7 +63,7 @@ def check_env(
                 raise InputError(f"the environment must set {name} to a Gymnasium space")
         single.action_space.seed(seed + 1)
         for episode in range(1, episodes + 1):
-            result: Any = single.reset(seed=seed if episode == 1 else None)
+            result: tuple = single.reset(seed=seed if episode == 1 else None)
             _check(single, result, ("observation", "info"), f"episode {episode}, step 0 (reset)")
             for step in range(1, max_steps + 1):
                 result = single.step(single.action_space.sample())
@@ -70,16 +78,16 @@ def check_env(
 class _OnlyCopy(gymnasium.Env):
     """A vector of one Atari game, seen as a plain environment."""
 
-    def __init__(self, vector: Any) -> None:
+    def __init__(self, vector: VectorEnv) -> None:
         self._vector = vector
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Nest, Info]:
         obs, info = self._vector.reset(seed=seed)
         return obs[0], info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: int) -> tuple:
         *columns, info = self._vector.step([action])
         return *(column[0] for column in columns), info
 
@@ -87,46 +95,51 @@ class _OnlyCopy(gymnasium.Env):
         self._vector.close()
 
 
-def _check(env: gymnasium.Env, result: Any, fields: tuple[str, ...], where: str) -> None:
+def _check(env: gymnasium.Env, result: object, fields: tuple[str, ...], where: str) -> None:
     if not isinstance(result, tuple) or len(result) != len(fields):
         got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
         raise InputError(f"{where}: expected a tuple ({', '.join(fields)}), got {got}")
     for name, value in zip(fields, result, strict=True):
-        if name == "observation":
-            fault = _fault(name, value, env.observation_space)
-        elif name == "reward":
-            number = isinstance(value, numbers.Real | np.ndarray) and not getattr(value, "ndim", 0)
-            fine = number and np.isfinite(value)
-            fault = None if fine else f"reward must be a finite number, got {value!r:.80}"
-        else:
-            kind, word = (dict, "dict") if name == "info" else (bool | np.bool_, "bool")
-            fault = (
-                None if isinstance(value, kind) else f"{name} must be a {word}, got {value!r:.80}"
-            )
+        fault = _field_fault(name, value, env.observation_space)
         if fault:
             raise InputError(f"{where}: {fault}")
 
 
-def _fault(path: str, value: Any, space: gymnasium.Space) -> str | None:
-    parts: Any
-    if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or set(value) != set(space.spaces):
-            got = list(value) if isinstance(value, Mapping) else type(value).__name__
-            return f"{path} must be a dict with the keys {list(space.spaces)}, got {got}"
-        parts = space.spaces.items()
-    elif isinstance(space, spaces.Tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(space):
-            return f"{path} must be a tuple of {len(space)}, got {value!r:.80}"
-        parts = enumerate(space.spaces)
-    elif isinstance(space, spaces.Box):
-        return _box_fault(path, value, space)
+def _field_fault(name: str, value: object, observation_space: gymnasium.Space) -> str | None:
+    if name == "observation":
+        return _space_fault(name, value, observation_space)
+    if name == "reward":
+        expected, fits = "a finite number", _is_finite_number(value)
+    elif name == "info":
+        expected, fits = "a dict", isinstance(value, dict)
     else:
+        expected, fits = "a bool", isinstance(value, bool | np.bool_)
+    return None if fits else f"{name} must be {expected}, got {value!r:.80}"
+
+
+def _is_finite_number(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and bool(np.isfinite(value))
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+def _space_fault(path: str, value: object, space: gymnasium.Space) -> str | None:
+    if isinstance(space, spaces.Box):
+        return _box_fault(path, value, space)
+    parts = parts_of(space)
+    if parts is None:
         return None if value in space else f"{path} must lie in {space}, got {value!r:.80}"
-    faults = (_fault(f"{path}[{key!r}]", value[key], part) for key, part in parts)
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(parts):
+            return f"{path} must be a tuple of {len(parts)}, got {value!r:.80}"
+    elif not isinstance(value, Mapping) or set(value) != set(parts):
+        got = list(value) if isinstance(value, Mapping) else type(value).__name__
+        return f"{path} must be a dict with the keys {list(parts)}, got {got}"
+    faults = (_space_fault(f"{path}[{key!r}]", value[key], part) for key, part in parts.items())
     return next(filter(None, faults), None)
 
 
-def _box_fault(path: str, value: Any, space: spaces.Box) -> str | None:
+def _box_fault(path: str, value: object, space: spaces.Box) -> str | None:
     if not isinstance(value, np.ndarray | np.generic):
         return f"{path} must be a {space.dtype} array of shape {space.shape}, got {value!r:.80}"
     value = np.asarray(value)

@@ -36,7 +36,7 @@ def make_env(
 
     Beyond Gymnasium's methods it has ``state_dict()``, which gives arrays and JSON values, and
     ``load_state_dict(state)``, which replays the stored episodes and returns the current
-    observations. That returns ``None`` where the place cannot be restored, as on Atari; call
+    observations. That returns ``None`` where an episode cannot be restored, as on Atari; call
     ``reset`` then.
 
     Args:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from parl_algos._base.ram import check_room
+from parl_algos._base.ram import check_fits_in_ram
 from parl_algos.data import ArraySpec
 from parl_algos.memory._arena import Arena
 from parl_algos.memory._ring import Ring
@@ -146,7 +146,7 @@ class Frames:
         growth = (int(found[-1]) + 1 - extent) * self.pool[0].nbytes
         if extent > self._ring.lane_slots and growth > 1 << 20:
             what = "the next part of a memory whose observations share fewer frames than expected"
-            check_room(what, growth * self._ring.lanes, "lower max_size")
+            check_fits_in_ram(what, growth * self._ring.lanes, "lower max_size")
         self._free_counts[lane] = 0
         self._free[lane, : len(found)] = found[::-1] + used.start
         self._free_counts[lane] = len(found)

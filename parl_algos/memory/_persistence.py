@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.checks import check_version
 from parl_algos._base.fit import naming
 from parl_algos._base.npz import is_npz, read_npz
 from parl_algos._base.state_files import load_state
@@ -30,8 +31,7 @@ def restore(
 ) -> np.random.Generator:
     """Check all of ``state``, then load it. Return the generator to go on with."""
     with naming(source), _as_damage():
-        if state["version"] > VERSION:
-            raise InputError(f"its version, {state['version']}, is too new; upgrade parl-algos")
+        check_version("it", state["version"], VERSION)
         lanes, scale = _saved.check_lanes(state, storage), _saved.check_scale(state)
         name = state["generator"]["bit_generator"]
         if name not in _BIT_GENERATORS:

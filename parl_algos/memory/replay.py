@@ -10,7 +10,7 @@ import numpy as np
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
-from parl_algos._base.ram import check_room
+from parl_algos._base.ram import check_fits_in_ram
 from parl_algos._base.state_files import save_state
 from parl_algos.data import Experience, load_dataset
 from parl_algos.errors import InputError
@@ -70,7 +70,9 @@ class ReplayMemory:
         self._rng, self._process = np.random.default_rng(seed), os.getpid()
         needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
         needed += self.max_size * _priorities.BYTES_PER_ROW * bool(self.priority_exponent)
-        check_room(f"a memory of {self.max_size:,} rows", needed, "lower its size (max_size)")
+        check_fits_in_ram(
+            f"a memory of {self.max_size:,} rows", needed, "lower its size (max_size)"
+        )
         self._attach(SharedArena() if shared else Arena())
 
     def _attach(self, arena: Arena) -> None:

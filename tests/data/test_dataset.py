@@ -235,7 +235,7 @@ def test_version_1_still_opens_and_a_later_one_asks_for_an_upgrade(tmp_path):
     obs, following = ({"goal": [7, 7, 8], "pose": (np.c_[x],)} for x in ([0, 1, 5], [1, 2, 6]))
     assert_equal(rows, (obs, [0, 1, 0], [1, 2, 3], [1, 1, 0], following, [0, 1, 1], ()))
     np.savez(tmp_path / "later.npz", parl_algos_dataset=json.dumps({"version": 2}))
-    with pytest.raises(InputError, match=r"version is 2.*upgrade"):
+    with pytest.raises(InputError, match=r"version 2.*upgrade"):
         load_dataset(tmp_path / "later.npz")
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from parl_algos._base import cgroups, ram
 from parl_algos.data import (
     ArraySpec,
     BoundedArraySpec,
     Trajectory,
     Transition,
-    _ram,
     sample_spec,
     spec_from_dataset,
     spec_from_space,
@@ -100,9 +100,20 @@ def test_a_containers_limit_counts(membership, limit_file, tmp_path, monkeypatch
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_ram, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(_ram, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=10**12))
-    _ram.check_room("it", 1000, "shrink it")
+    ram.check_fits_in_ram("it", 1000, "shrink it")
     with pytest.raises(InputError, match=r"it needs 4\.0 GB of RAM.*shrink it"):
-        _ram.check_room("it", 4 * 10**9, "shrink it")
+        ram.check_fits_in_ram("it", 4 * 10**9, "shrink it")
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("350000", 3), ("50000", 1), ("max", None)])
+def test_the_cpu_quota_of_an_outer_cgroup_counts(quota, cores, tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "cgroup").write_text("0::/job")
+    (tmp_path / "job" / "cpu.max").write_text("max 100000\n")
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    assert cgroups.core_limit() == cores

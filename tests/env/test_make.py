@@ -93,6 +93,7 @@ SHARED = Counter()
         ("a:b:c", {}, InputError, "module:id"),
         ("no_such_module:X-v0", {}, MissingPackageError, "PYTHONPATH"),
         ("Pendulum-v1", {"env_kwargs": {"gg": 1}}, InputError, "Did you mean 'g'"),
+        ("Hopper-v5", {"env_kwargs": {"healthy_rewrd": 1}}, InputError, "mean 'healthy_reward'"),
         ("FrozenLake-v1", {"env_kwargs": {"map_name": "5x5"}}, InputError, "5x5"),
         (Counter, {"env_kwargs": {"colour": 1}}, InputError, "It takes: limit"),
         (Counter, {"env_kwargs": [1]}, InputTypeError, "env_kwargs must be a dict"),
@@ -142,6 +143,24 @@ cheetah.step(cheetah.action_space.sample())
     assert done.stdout == ""
     assert done.stderr.startswith("unstable\nMuJoCo: Nan") and done.stderr.count("\n") == 2
     assert list(tmp_path.iterdir()) == []
+
+
+def test_mujoco_is_left_for_a_factory_to_import_and_a_programs_own_handler_stays(tmp_path):
+    code = """
+import sys, gymnasium
+from parl_algos.env import make_env
+make_env(lambda: gymnasium.make("CartPole-v1"))
+assert "mujoco" not in sys.modules
+import mujoco
+seen = []
+mujoco.set_mju_user_warning(seen.append)
+env = make_env("Hopper-v5")
+env.reset()
+env.envs[0].unwrapped.data.qvel[:] = float("nan")
+env.step(env.action_space.sample())
+assert "Nan" in seen[-1]
+"""
+    assert python("-c", code, cwd=tmp_path).stderr == ""
 
 
 def test_is_atari():

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_array_equal, assert_equal
 
 from parl_algos._base.state_files import load_state, save_state
@@ -99,3 +100,18 @@ def test_version_1_opens():
     path = Path(__file__).parents[1] / "fixtures" / "parl-algos-env-v1.safetensors"
     obs = make_env("CartPole-v1", 2).load_state_dict(load_state(path, kind="env", version=1))
     np.testing.assert_allclose(obs[:, 1], [0.6044136, 0.0122133], rtol=1e-5)
+
+
+def test_a_journal_stores_actions_in_the_spaces_own_key_order():
+    class Unsorted(Counter):
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Dict([("z", spaces.Discrete(9)), ("a", spaces.Discrete(9))])
+
+        def step(self, action):
+            return super().step(0)
+
+    env = make_env(Unsorted)
+    env.reset()
+    env.step({"a": [1], "z": [7]})
+    assert [column.tolist() for column in env.state_dict()["copies"][0]["actions"]] == [[7], [1]]

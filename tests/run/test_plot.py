@@ -130,7 +130,8 @@ def test_bad_input(run, tmp_path):
         b"step;episode_return\n10;-1,5\n2.000;3\n",
         b'step,episode_return\n10,-1.5\n"2,000",3\n',
         b"step,episode_return,length\n10,-1.5,9\n2000,3,9\n2100,4",
-        b"step,episode_return\n10,-1.5\n# resumed\nstep,episode_return\n2000,3\n\0\0\0",
+        b"step,episode_return\n10,-1.5\n2000,3\n\0\0\0",
+        b'step,episode_return,note\n10,-1.5,"two\nlines"\n2000,3,\n',
     ],
 )
 def test_tables_as_spreadsheets_and_crashes_leave_them(tmp_path, content):
@@ -149,6 +150,8 @@ def test_tables_as_spreadsheets_and_crashes_leave_them(tmp_path, content):
         ("20,1,nan,9", "episode_return must be"),
         ("20,1,,9", "episode_return must be"),
         ("20,1,5,5,9", "expected 4 fields, got 5"),
+        ("# resumed", "expected 4 fields, got 1"),
+        ('20,1,5,"9\n30,1,5,9', "it is not CSV"),
         ("20,1,5", "expected 4 fields, got 3"),
     ],
 )
