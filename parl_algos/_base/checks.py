@@ -29,9 +29,11 @@ def check_number(
 
 def check_count(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
     """Return ``value`` as an int in [low, high]. Whole floats such as ``1e6`` pass."""
-    if not check_number(name, value, low, high).is_integer():
+    number = check_number(name, value, low, high)
+    if not number.is_integer():
         raise InputError(f"{name} must be a whole number, got {value!r}")
-    return int(value)
+    # A float would round a large integer, such as a seed.
+    return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
 def check_version(what: str, found: object, newest: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -19,14 +19,17 @@ class Spec(Protocol):
     dtype: np.dtype
 
 
+SpecNest: TypeAlias = "Spec | tuple[SpecNest, ...] | Mapping[str, SpecNest]"
+
+
 @dataclasses.dataclass
-class _Scalar:
+class _ScalarSpec:
     dtype: np.dtype
     shape: tuple[int, ...] = ()
 
 
-SCALAR = _Scalar(np.dtype(np.float32))
-FLAG = _Scalar(np.dtype(np.bool_))
+SCALAR = _ScalarSpec(np.dtype(np.float32))
+FLAG = _ScalarSpec(np.dtype(np.bool_))
 
 
 @contextlib.contextmanager
@@ -38,7 +41,7 @@ def naming(source: str) -> Iterator[None]:
         raise type(error)(f"{source}: {error}") from error.__cause__
 
 
-def as_numbers(name: str, value: Any) -> np.ndarray:
+def as_numbers(name: str, value: object) -> np.ndarray:
     """Return ``value`` as a boolean, integer or floating array."""
     try:
         array = np.asarray(value)
@@ -50,7 +53,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def fit_array(name: str, value: Any, spec: Spec, outer: tuple[int, ...] = ()) -> np.ndarray:
+def fit_array(name: str, value: object, spec: Spec, outer: tuple[int, ...] = ()) -> np.ndarray:
     """Return ``value`` as a finite array of shape ``outer + spec.shape`` and the spec's dtype.
 
     Floats may be rounded to a narrower float; any other cast must lose nothing. A single number
@@ -70,16 +73,14 @@ def fit_array(name: str, value: Any, spec: Spec, outer: tuple[int, ...] = ()) ->
         if spec.dtype.kind != "f" and not _all(array == given):
             wanted = "0 or 1" if spec.dtype.kind == "b" else f"whole numbers that fit {spec.dtype}"
             raise InputError(f"{name} must hold {wanted}, got {_first(given, array != given)}")
-    if spec.dtype.kind == "f" and not (
-        math.isfinite(array.item()) if array.size == 1 else _all(np.isfinite(array))
-    ):
+    if spec.dtype.kind == "f" and not _is_finite(array):
         raise InputError(
             f"{name} must be finite as {spec.dtype}, got {_first(given, ~np.isfinite(array))}"
         )
     return array
 
 
-def fit_discount(name: str, value: Any, outer: tuple[int, ...]) -> np.ndarray:
+def fit_discount(name: str, value: object, outer: tuple[int, ...]) -> np.ndarray:
     """Return float32 discounts of shape ``outer``, each in [0, 1]."""
     discount = fit_array(name, value, SCALAR, outer)
     if discount.size == 1 and 0 <= discount.item() <= 1:
@@ -89,7 +90,9 @@ def fit_discount(name: str, value: Any, outer: tuple[int, ...]) -> np.ndarray:
     return discount
 
 
-def fit_leaves(name: str, value: Any, spec: Any, outer: tuple[int, ...] = ()) -> list[np.ndarray]:
+def fit_leaves(
+    name: str, value: object, spec: SpecNest, outer: tuple[int, ...] = ()
+) -> list[np.ndarray]:
     """Apply ``fit_array`` to each leaf of a nest, and return them in the order of ``leaves``."""
     if not isinstance(spec, tuple | Mapping):
         return [fit_array(name, value, spec, outer)]
@@ -100,7 +103,7 @@ def fit_leaves(name: str, value: Any, spec: Any, outer: tuple[int, ...] = ()) ->
     ]
 
 
-def select(name: str, value: Any, spec: Any, *, prune: bool) -> Any:
+def select(name: str, value: object, spec: SpecNest, *, prune: bool) -> Any:
     """Return ``value`` in the containers of ``spec``; with ``prune``, without further dict keys."""
     if isinstance(spec, Mapping):
         if not isinstance(value, Mapping):
@@ -127,7 +130,7 @@ def select(name: str, value: Any, spec: Any, *, prune: bool) -> Any:
     return as_numbers(name, value) if isinstance(value, tuple) else value
 
 
-def count_rows(name: str, value: Any) -> int:
+def count_rows(name: str, value: object) -> int:
     """Return the length of a column's first axis."""
     array = as_numbers(name, value)
     if array.ndim == 0:
@@ -135,10 +138,14 @@ def count_rows(name: str, value: Any) -> int:
     return len(array)
 
 
-def _describe(nest: Any) -> str:
+def _describe(nest: object) -> str:
     if isinstance(nest, Mapping):
         return f"a dict with keys {list(nest)}"
     return f"a tuple of {len(nest)}" if type(nest) is tuple else f"of type {type(nest).__name__}"
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return math.isfinite(array.item()) if array.size == 1 else _all(np.isfinite(array))
 
 
 def _all(mask: np.ndarray) -> bool:
@@ -147,6 +154,6 @@ def _all(mask: np.ndarray) -> bool:
 
 
 def _first(array: np.ndarray, wrong: np.ndarray) -> str:
-    place = np.unravel_index(np.argmax(wrong), array.shape)
-    value = "NaN" if np.isnan(array[place]) else str(array[place])
-    return f"{value} at index {[int(i) for i in place]}" if place else value
+    index = np.unravel_index(np.argmax(wrong), array.shape)
+    value = "NaN" if np.isnan(array[index]) else str(array[index])
+    return f"{value} at index {[int(i) for i in index]}" if index else value

@@ -39,14 +39,14 @@ def read_npz(
 
     ``copies`` says how many times over the caller will hold the data.
     """
-    place = ""
+    where = ""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
             chosen = {name: info for name, info in members.items() if wanted(name)}
             total = 0
             for name, info in chosen.items():
-                place = f" at {name!r}"
+                where = f" at {name!r}"
                 size = _declared_size(name, archive, info)
                 total += copies * size
                 check_fits_in_ram(f"the data, with the column {name!r},", total, "use a part of it")
@@ -54,7 +54,7 @@ def read_npz(
                     raise EOFError(f"{size} bytes declared, {info.file_size} present")
             arrays: dict[str, np.ndarray | None] = dict.fromkeys(members)
             for name, info in chosen.items():
-                place = f" at {name!r}"
+                where = f" at {name!r}"
                 with archive.open(info) as file:
                     arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
             return arrays
@@ -62,7 +62,7 @@ def read_npz(
         raise
     except _DAMAGE as error:
         raise DamagedFileError(
-            f"the file is cut off or damaged{place} ({error}); use another copy"
+            f"the file is cut off or damaged{where} ({error}); use another copy"
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Refuse a bad place for a result before any work is done."""
+"""Refuse a bad path for a result before any work is done."""
 
 import os
 from pathlib import Path

@@ -57,7 +57,7 @@ def load_parl_weights(path: StrPath) -> dict[str, np.ndarray]:
 
 
 class _Record:
-    """A name that the file mentions, or a call of it, that is noted and never made."""
+    """A name that the file mentions, or a call of it, that is recorded and never made."""
 
     __slots__ = ("arguments", "name", "state")
 
@@ -65,10 +65,10 @@ class _Record:
         self.name, self.arguments = name, arguments
         self.state: Any = None
 
-    def __call__(self, *arguments: Any) -> "_Record":
+    def __call__(self, *arguments: object) -> "_Record":
         return _Record(self.name, arguments)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 
@@ -84,11 +84,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Table(dict):
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         """Drop an OrderedDict's attributes."""
 
 
-def _weights(saved: Any) -> dict[str, np.ndarray]:
+def _weights(saved: object) -> dict[str, np.ndarray]:
     if not isinstance(saved, dict):
         raise ValueError("it holds no dict")
     saved.pop(_PARAMETER_NAMES, None)
@@ -100,13 +100,14 @@ def _weights(saved: Any) -> dict[str, np.ndarray]:
     return weights
 
 
-def _array(name: Any, value: Any) -> np.ndarray:
+def _array(name: object, value: object) -> np.ndarray:
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
         value = value[1]  # Paddle's other spelling of a tensor: (generated name, array).
-    kind = value.name if isinstance(value, _Record) and isinstance(name, str) else None
-    if kind == "_reconstruct":
+    if not isinstance(name, str) or not isinstance(value, _Record):
+        raise ValueError(f"its entry {name!r:.80} is not a named array")
+    if value.name == "_reconstruct":
         _, shape, dtype, fortran, data = value.state
-    elif kind == "_frombuffer":
+    elif value.name == "_frombuffer":
         data, dtype, shape, order = value.arguments
         fortran = order == "F"
     else:
@@ -118,7 +119,7 @@ def _array(name: Any, value: Any) -> np.ndarray:
     return flat.reshape(shape, order="F" if fortran else "C").astype(code, order="C")
 
 
-def _bytes(data: Any) -> bytes | bytearray:
+def _bytes(data: _Record | str | bytes | bytearray) -> bytes | bytearray:
     if isinstance(data, _Record):
         data = data.arguments[0] if data.arguments else b""
     return data.encode("latin1") if isinstance(data, str) else data

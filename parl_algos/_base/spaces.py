@@ -3,10 +3,13 @@
 It follows a space's own key order, on which stored journals and generators depend.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from parl_algos._base.types import Nest
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
 ARRAY_KINDS = _KINDS[:4]
@@ -62,3 +65,9 @@ def subspaces(space: Space) -> Iterator[Space]:
     inner = space.spaces if isinstance(space, spaces.OneOf) else (parts_of(space) or {}).values()
     for part in inner:
         yield from subspaces(part)
+
+
+def stack_samples(space: Space, samples: Sequence[Nest]) -> Nest:
+    """Return samples of ``space`` as one new batch, in the space's dtypes."""
+    batch: Any = create_empty_array(space, len(samples))
+    return concatenate(space, samples, batch)

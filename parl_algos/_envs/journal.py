@@ -7,11 +7,11 @@ from typing import SupportsFloat
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import ArrayLike
 
 from parl_algos._base.nest import leaves
-from parl_algos._base.spaces import as_sample, map_space, parts_of
+from parl_algos._base.spaces import as_sample, map_space, parts_of, stack_samples
 from parl_algos._base.types import Nest, NestLike, State
 from parl_algos._envs.types import Info, Options
 
@@ -100,8 +100,7 @@ class Journal(gymnasium.Wrapper):
         return None if generator is None else generator.state
 
     def _batched(self, obs: Nest) -> Nest:
-        space = self.observation_space
-        return concatenate(space, [obs], create_empty_array(space, 1))
+        return stack_samples(self.observation_space, [obs])
 
     def _obs_arrays(self) -> list[np.ndarray]:
         return leaves(self._batched(self._obs))
@@ -133,9 +132,9 @@ def _row(space: gymnasium.Space, stacked: np.ndarray | list, t: int) -> NestLike
     return as_sample(space, {key: _row(part, columns[key], t) for key, part in parts.items()})
 
 
-def _same(a: NestLike, b: NestLike) -> bool:
+def _same(a: object, b: object) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(_same, a, b))
-    return bool(np.array_equal(a, b))
+    return bool(np.array_equal(np.asarray(a), np.asarray(b)))

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import importlib
 import pickle
+import pkgutil
 import sys
 from collections.abc import MutableMapping
 from types import ModuleType
 from typing import NamedTuple
 
 import cloudpickle
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from parl_algos._envs.legacy_gym import legacy_gym
 
@@ -20,8 +21,8 @@ class Registration(NamedTuple):
 
     library: str
     id: str
-    package: str | None
-    """The loaded package that holds the environment's code, and may register the id itself."""
+    module: str | None
+    """A loaded module around the environment's code, which may register the id itself."""
     pickled_spec: bytes
 
 
@@ -35,7 +36,7 @@ def portable(spec: EnvSpec) -> EnvSpec:
     """Return a spec that also works in a process whose ``__main__`` is another."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         spec = copy.copy(spec)
-        spec.entry_point = load_env_creator(str(spec.entry_point))
+        spec.entry_point = pkgutil.resolve_name(str(spec.entry_point))
     return spec
 
 
@@ -47,7 +48,7 @@ def registrations() -> list[Registration]:
             # An id that cannot travel must not stop a program that uses another.
             with contextlib.suppress(Exception):
                 pickled = cloudpickle.dumps(portable(spec))
-                found.append(Registration(library.__name__, env_id, _package(spec), pickled))
+                found.append(Registration(library.__name__, env_id, _loaded_module(spec), pickled))
     return found
 
 
@@ -56,15 +57,16 @@ def register_missing(wanted: list[Registration]) -> None:
     for each in wanted:
         with contextlib.suppress(Exception):  # Whoever needs the id is told that it is unknown.
             registry = registry_of(importlib.import_module(each.library))
-            if each.id not in registry and each.package:
-                # Imported later, the package would warn that its ids are taken.
-                importlib.import_module(each.package)
+            if each.id not in registry and each.module:
+                # Imported later, the module would warn that its ids are taken.
+                importlib.import_module(each.module)
             if each.id not in registry:
                 registry[each.id] = pickle.loads(each.pickled_spec)  # From our parent process.
 
 
-def _package(spec: EnvSpec) -> str | None:
+def _loaded_module(spec: EnvSpec) -> str | None:
     entry = spec.entry_point
     module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
-    package = module.partition(".")[0]
-    return package if package in sys.modules else None
+    while module and module not in sys.modules:
+        module = module.rpartition(".")[0]
+    return module or None

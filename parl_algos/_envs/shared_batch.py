@@ -1,13 +1,12 @@
 """A batch of observations that processes share, since a pipe is slow to carry images."""
 
 import math
-import mmap
-import os
 
 import numpy as np
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
+from parl_algos._base.nameless import Regions
 from parl_algos._base.spaces import ARRAY_KINDS, kind_of, map_space, subspaces
 from parl_algos._base.types import Nest
 
@@ -22,8 +21,8 @@ class SharedBatch:
 
     def __init__(self, file: int, space: Space, count: int) -> None:
         self._space = space
-        self._end = 0
-        self._arrays = map_space(lambda leaf: self._map_next(file, leaf, count), space)
+        regions = Regions(file)
+        self._arrays = map_space(lambda leaf: _shared_array(regions, leaf, count), space)
 
     def write(self, index: int, sample: Nest) -> None:
         """Overwrite one row."""
@@ -37,12 +36,9 @@ class SharedBatch:
         """Return a copy of all rows."""
         return map_space(lambda _, array: array.copy(), self._space, self._arrays)
 
-    def _map_next(self, file: int, leaf: Space, count: int) -> np.ndarray:
-        shape = (count, *(leaf.shape or ()))
-        dtype = np.dtype(leaf.dtype)
-        size = max(math.prod(shape) * dtype.itemsize, 1)
-        start = self._end
-        self._end += size + -size % mmap.ALLOCATIONGRANULARITY
-        if os.fstat(file).st_size < self._end:
-            os.ftruncate(file, self._end)
-        return np.ndarray(shape, dtype, mmap.mmap(file, size, offset=start))
+
+def _shared_array(regions: Regions, leaf: Space, count: int) -> np.ndarray:
+    shape = (count, *(leaf.shape or ()))
+    dtype = np.dtype(leaf.dtype)
+    size = max(math.prod(shape) * dtype.itemsize, 1)  # A mapping cannot be empty.
+    return np.ndarray(shape, dtype, regions.map_next(size))

@@ -1,28 +1,27 @@
 """A vector environment with a process for each copy."""
 
-import copy
 import multiprocessing
 import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from collections.abc import Sequence
+from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import (
     batch_space,
     clear_mpi_env_vars,
-    concatenate,
     create_empty_array,
     iterate,
 )
 
 from parl_algos._base.nameless import nameless_file
+from parl_algos._base.spaces import stack_samples
 from parl_algos._base.types import Nest, NestLike
-from parl_algos._envs.registry import Registration, register_missing, registrations
+from parl_algos._envs.hosted_copy import Description, Factory, HostedCopy
+from parl_algos._envs.registry import registrations
 from parl_algos._envs.shared_batch import SharedBatch, can_share
 from parl_algos._envs.types import Info, Options
 from parl_algos._envs.vector import ResumableVectorEnv
@@ -30,7 +29,6 @@ from parl_algos._workers.calls import CREATE, WorkerDiedError, request, result, 
 from parl_algos._workers.processes import ProcessWorker
 from parl_algos.errors import InputError, InputTypeError
 
-Factory = Callable[[], gymnasium.Env]
 StepResult = tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]
 
 
@@ -76,7 +74,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         self._send("create", messages)
         self._receive("create")
 
-    def _adopt(self, copies: list["_Description"]) -> None:
+    def _adopt(self, copies: list[Description]) -> None:
         first = copies[0]
         for index, other in enumerate(copies):
             for name in ("observation_space", "action_space"):
@@ -186,7 +184,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         """Return what each copy renders."""
         return self.call("render")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """A copy of each copy's generator."""
         return self.get_attr("np_random")
@@ -210,13 +208,10 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         if self._shared is not None:
             return self._shared.read()
         space = self.single_observation_space
-        batch = create_empty_array(space, self.num_envs)
         # A copy that a reset mask has left out of the first reset shows zeros.
-        rows = [
-            next(iterate(self.observation_space, batch)) if obs is None else obs
-            for obs in self._observations
-        ]
-        return concatenate(space, rows, batch)
+        zeros = iterate(self.observation_space, create_empty_array(space, self.num_envs))
+        rows = [next(zeros) if obs is None else obs for obs in self._observations]
+        return stack_samples(space, rows)
 
     def _call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         self._send(method, [request(method, *own) for own in arguments])
@@ -261,7 +256,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
 def _creation_requests(factories: Sequence[Factory]) -> list[bytes]:
     ids = registrations()
     try:
-        return [request(CREATE, _Copy, factory, ids) for factory in factories]
+        return [request(CREATE, HostedCopy, factory, ids) for factory in factories]
     except InputTypeError as error:
         raise InputTypeError(
             f"env cannot be sent to a subprocess ({error.__cause__}); create such objects inside "
@@ -281,61 +276,3 @@ def _check_reset_mask(mask: object, count: int) -> np.ndarray:
 def _stop_own(processes: Sequence[ProcessWorker], parent: int) -> None:
     if os.getpid() == parent:  # The exit of a fork must not end its parent's workers.
         stop_workers(processes)
-
-
-class _Description(NamedTuple):
-    observation_space: gymnasium.Space
-    action_space: gymnasium.Space
-    metadata: Info
-    render_mode: str | None
-
-
-class _Copy:
-    """The worker's side: one copy of the environment."""
-
-    def __init__(self, factory: Factory, ids: list[Registration]) -> None:
-        register_missing(ids)
-        self._env = factory()
-        self._shared: SharedBatch | None = None
-        self._row = 0
-
-    def describe(self) -> _Description:
-        env = self._env
-        return _Description(env.observation_space, env.action_space, env.metadata, env.render_mode)
-
-    def share_observations(self, file: int, count: int, row: int) -> None:
-        self._shared = SharedBatch(file, self._env.observation_space, count)
-        self._row = row
-
-    def reset(self, seed: int | None, options: Options) -> "tuple[Nest | None, Info]":
-        obs, info = self._env.reset(seed=seed, options=options)
-        return self._hand_over(obs), info
-
-    def skip(self) -> None:
-        """Sit out a reset of other copies."""
-
-    def step(self, action: NestLike) -> "tuple[Nest | None, SupportsFloat, bool, bool, Info]":
-        obs, reward, terminated, truncated, info = self._env.step(action)
-        if terminated or truncated:
-            # The reset may write to the same dict.
-            final = {"final_obs": obs, "final_info": copy.deepcopy(info)}
-            obs, info = self._env.reset()
-            info = {**final, **info}
-        return self._hand_over(obs), reward, terminated, truncated, info
-
-    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        found = self._env.get_wrapper_attr(name)
-        return found(*args, **kwargs) if callable(found) else found
-
-    def set_attr(self, name: str, value: object) -> None:
-        self._env.set_wrapper_attr(name, value)
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _hand_over(self, obs: Nest) -> "Nest | None":
-        """Put ``obs`` into shared memory, or else return it for the reply."""
-        if self._shared is None:
-            return obs
-        self._shared.write(self._row, obs)
-        return None

@@ -21,9 +21,8 @@ _VERSION = 1
 
 
 def check_seed(seed: object) -> int:
-    """Return ``seed`` as a Python int, without the rounding that a float would bring."""
-    count = check_count("seed", seed, low=0)
-    return int(seed) if isinstance(seed, int | np.integer) else count
+    """Return ``seed`` as a Python int that is not negative."""
+    return check_count("seed", seed, low=0)
 
 
 class ResumableVectorEnv(VectorEnv):

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 
 from parl_algos._envs.legacy_gym import layers
+from parl_algos._envs.types import EitherEnv
 
 _PRIVATE_BUT_USED = ("_max_episode_steps", "_elapsed_steps")
 
@@ -14,7 +15,7 @@ class ForwardingWrapper(gymnasium.Wrapper):
 
     env: Any
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EitherEnv) -> None:
         super().__init__(gymnasium.Env())  # It refuses to be given any other kind.
         self.env = env
 
@@ -23,7 +24,7 @@ class ForwardingWrapper(gymnasium.Wrapper):
             return getattr(_owner(self.env, name), name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         """Set an attribute in the layer that has it, not in one through which it only shows."""
         owner = _owner(self, name)
         found = hasattr(owner, name)
@@ -36,7 +37,7 @@ class ForwardingWrapper(gymnasium.Wrapper):
         """The registry's entry for the wrapped environment."""
         return getattr(self.env, "spec", None)
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: object) -> Any:
         """Reset the wrapped environment."""
         return self.env.reset(**{key: value for key, value in kwargs.items() if value is not None})
 
@@ -49,7 +50,7 @@ class ForwardingWrapper(gymnasium.Wrapper):
         return self.env.render(*args, **kwargs)
 
 
-def _owner(env: Any, name: str) -> Any:
+def _owner(env: object, name: str) -> object:
     """Return the outermost layer that itself has ``name``, or else the innermost."""
     for layer in layers(env):
         if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name):

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import functools
 import time
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from parl_algos._ray.session import connected_ray
 from parl_algos._workers.calls import (
@@ -15,6 +16,10 @@ from parl_algos._workers.calls import (
     surroundings,
 )
 from parl_algos.errors import InputError
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorClass, ActorHandle
 
 IN_ACTOR = "PARL_ALGOS_ACTOR"
 # Enough to keep actors off nodes that offer no CPU. With a whole one each, the replacements for a
@@ -27,7 +32,7 @@ class RemoteError(RuntimeError):
     """The process of a remote object or a replay server has ended."""
 
 
-def start_actor(purpose: str, **options: Any) -> Any:
+def start_actor(purpose: str, **options: object) -> "ActorHandle":
     """Return the handle of a new, empty :class:`Server`. ``options`` are Ray's."""
     usual = {
         "num_cpus": _CPU_SHARE,
@@ -38,7 +43,7 @@ def start_actor(purpose: str, **options: Any) -> Any:
     return actor_class.options(**{**usual, **options}).remote(surroundings())
 
 
-def fetch(reference: Any, timeout: float | None = None) -> bytes:
+def fetch(reference: "ObjectRef", timeout: float | None = None) -> bytes:
     """Wait for an actor's reply.
 
     Raises:
@@ -61,7 +66,7 @@ def fetch(reference: Any, timeout: float | None = None) -> bytes:
             raise InputError("no node of the cluster offers a CPU; start one with --num-cpus 1")
 
 
-def outcome(reference: Any, name: str, timeout: float | None = None) -> Any:
+def outcome(reference: "ObjectRef", name: str, timeout: float | None = None) -> Any:
     """Return or raise what a call did, in an actor that nobody replaces."""
     try:
         reply = fetch(reference, timeout)
@@ -74,8 +79,9 @@ class RayWorker:
     """A :class:`~parl_algos._workers.calls.Worker` that Ray ends when the learner is gone."""
 
     def __init__(self) -> None:
-        self._ray, self._actor = connected_ray("A collector"), start_actor("A collector")
-        self._due: collections.deque[Any] = collections.deque()
+        self._ray = connected_ray("A collector")
+        self._actor = start_actor("A collector")
+        self._due: collections.deque[ObjectRef] = collections.deque()
 
     def send(self, message: bytes) -> None:
         self._due.append(self._actor.handle.remote(message))
@@ -97,5 +103,5 @@ class RayWorker:
 
 
 @functools.cache
-def _actor_class(ray: Any) -> Any:
+def _actor_class(ray: ModuleType) -> "ActorClass":
     return ray.remote(Server)

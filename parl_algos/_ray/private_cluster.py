@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import psutil
 
@@ -31,7 +31,7 @@ _NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_firs
 
 
 @contextlib.contextmanager
-def private_ray(ray: Any) -> Iterator[str]:
+def private_ray(ray: ModuleType) -> Iterator[str]:
     """Start a head, and give its address. Afterwards its processes and files are gone."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_own_token(ray))
@@ -80,7 +80,7 @@ def _end_after(lifeline: int, folder: str) -> None:
 
 
 @contextlib.contextmanager
-def _own_token(ray: Any) -> Iterator[None]:
+def _own_token(ray: ModuleType) -> Iterator[None]:
     """Keep the machine's other users out, by a token that lives only in the environment."""
     name = "RAY_AUTH_TOKEN"
     before, os.environ[name] = os.environ.get(name), secrets.token_hex(32)

@@ -12,7 +12,7 @@ Left alone, Ray 2.61 contacts addresses that nobody named:
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 from unittest import mock
 
 from parl_algos._base.checks import require
@@ -26,14 +26,14 @@ _SWITCHES = {
 }
 
 
-def import_ray() -> Any:
+def import_ray() -> ModuleType:
     """Return ``ray``. This process and its children then make no route probe.
 
     Raises:
         MissingPackageError: Ray is absent, or of a release whose probes are not known.
     """
     os.environ.update(_SWITCHES)
-    ray: Any = require("ray", "ray", "A cluster, on Python 3.11 or later,")
+    ray = require("ray", "ray", "A cluster, on Python 3.11 or later,")
     if not ray.__version__.startswith(f"{_RELEASE}."):
         raise MissingPackageError(
             f"a cluster needs Ray {_RELEASE}, the release whose network probes parl-algos can turn "
@@ -63,11 +63,11 @@ def start_node(ip: str, flags: Sequence[str]) -> None:
     command.main(["--node-ip-address", ip, *flags], prog_name="python -m parl_algos.cluster")
 
 
-def has_local_node(ray: Any) -> bool:
+def has_local_node(ray: ModuleType) -> bool:
     """Say whether a node runs on this machine. Without one, ``ray.init`` waits for a minute."""
     return bool(ray._private.services.find_node_ids())
 
 
-def forget_token(ray: Any) -> None:
+def forget_token(ray: ModuleType) -> None:
     """Have Ray read its authentication token anew."""
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()

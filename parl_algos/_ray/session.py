@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from parl_algos._ray.private_cluster import private_ray
 from parl_algos._ray.quiet import has_local_node, import_ray
@@ -54,7 +54,7 @@ def disconnect() -> None:
     _connection.close()
 
 
-def connected_ray(purpose: str) -> Any:
+def connected_ray(purpose: str) -> ModuleType:
     """Return ``ray``, which would start a cluster by itself, probes and all, if none is joined."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
@@ -86,7 +86,7 @@ def joined(address: str, distributed_files: Sequence[str] = ()) -> Iterator[None
         yield
 
 
-def _parse(address: Any) -> tuple[str, int]:
+def _parse(address: object) -> tuple[str, int]:
     match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", str(address))
     if not match or not 0 < int(match[2]) < 2**16:
         raise InputError(
@@ -96,13 +96,13 @@ def _parse(address: Any) -> tuple[str, int]:
     return match[1].strip("[]"), int(match[2])
 
 
-def _check_reachable(ray: Any, address: str, head: tuple[str, int]) -> None:
+def _check_reachable(ray: ModuleType, address: str, head: tuple[str, int]) -> None:
     """Find out in seconds what Ray would try for many minutes."""
     try:
-        with socket.create_connection(head, _ANSWER_SECONDS) as line:
+        with socket.create_connection(head, _ANSWER_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-                line.sendall(_GREETING)
-                if line.recv(4)[3:] != _SETTINGS:
+                connection.sendall(_GREETING)
+                if connection.recv(4)[3:] != _SETTINGS:
                     raise ConnectionError("something else listens there")
     except OSError as error:
         raise InputError(
@@ -116,7 +116,9 @@ def _check_reachable(ray: Any, address: str, head: tuple[str, int]) -> None:
         )
 
 
-def _init(ray: Any, address: str, runtime_env: dict[str, str], stack: contextlib.ExitStack) -> None:
+def _init(
+    ray: ModuleType, address: str, runtime_env: dict[str, str], stack: contextlib.ExitStack
+) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     stack.callback(ray.shutdown)
     try:

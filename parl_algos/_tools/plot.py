@@ -5,12 +5,13 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -33,7 +34,7 @@ class _Curve:
 
     env: str
     algo: str
-    seed: Any
+    seed: object
     settings: dict[str, Any]
     evaluated: bool
     steps: np.ndarray
@@ -119,14 +120,17 @@ def _figure(curves: list[_Curve]) -> Figure:
     rows = math.ceil(len(panels) / columns)
     # Not through pyplot, which would choose a backend for the whole process.
     figure = Figure((4.2 * columns + 1.6, 3.6 * rows), layout="constrained")
-    colors: dict[str, Any] = {}  # The same kind of run has the same colour in every panel.
+    colors: dict[str, int] = {}  # The same kind of run has the same colour in every panel.
     for index, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, index)
         groups = _grouped(panel, lambda curve: (curve.algo, curve.settings, curve.evaluated))
         for group in groups:
             name = _name(group[0], panel)
-            turn = colors.setdefault(name, len(colors))
-            style = {"color": colormaps["tab10"](turn % 10), "ls": ("-", "--", ":")[turn // 10 % 3]}
+            number = colors.setdefault(name, len(colors))
+            style = {
+                "color": colormaps["tab10"](number % 10),
+                "ls": ("-", "--", ":")[number // 10 % 3],
+            }
             kind = "seeds" if len({str(curve.seed) for curve in group}) == len(group) else "runs"
             _draw(axes, group, f"{name} ({len(group)} {kind})" if len(group) > 1 else name, style)
         offline = {"dataset" in curve.settings for curve in panel}
@@ -142,7 +146,7 @@ def _figure(curves: list[_Curve]) -> Figure:
     return figure
 
 
-def _grouped(curves: list[_Curve], key: Any) -> list[list[_Curve]]:
+def _grouped(curves: list[_Curve], key: Callable[[_Curve], object]) -> list[list[_Curve]]:
     keys = [key(curve) for curve in curves]
     distinct = [each for i, each in enumerate(keys) if each not in keys[:i]]
     return [[c for c, k in zip(curves, keys, strict=True) if k == each] for each in distinct]
@@ -162,7 +166,7 @@ def _name(curve: _Curve, panel: list[_Curve]) -> str:
     return ",\n".join(", ".join(words[i : i + 3]) for i in range(0, len(words), 3))
 
 
-def _draw(axes: Any, group: list[_Curve], label: str, style: dict[str, Any]) -> None:
+def _draw(axes: Axes, group: list[_Curve], label: str, style: dict[str, Any]) -> None:
     def sampled(curve: _Curve, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
         grid = np.unique(np.concatenate([[low, high], *(each.steps for each in group)]))
         grid = grid[(low <= grid) & (grid <= high)]

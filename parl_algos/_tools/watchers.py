@@ -5,9 +5,10 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from PIL import Image
 
 from parl_algos._base.atomic import StrPath, atomic_path
@@ -19,7 +20,7 @@ from parl_algos.errors import InputError
 
 _GIF_FPS, _GIF_FRAMES, _GIF_SIDE, _GIF_COLORS, _PALETTE_FRAMES = 30, 2000, 320, 128, 32
 _DEFAULT_FPS = 30
-_Writer = Iterator[Callable[[np.ndarray], Any]]
+_Writer = Iterator[Callable[[np.ndarray], object]]
 
 
 class Video(contextlib.ExitStack):
@@ -27,13 +28,14 @@ class Video(contextlib.ExitStack):
 
     def __init__(self, path: StrPath) -> None:
         super().__init__()
-        self._path, self._done = check_output("video", path, (".gif", ".mp4")), False
+        self._path = check_output("video", path, (".gif", ".mp4"))
+        self._done = False
         self._writer = _gif if self._path.suffix.lower() == ".gif" else _mp4
         if self._writer is _mp4:
             _ffmpeg()
-        self._add: Any = None
+        self._add: Callable[[np.ndarray], object] | None = None
 
-    def watch(self, env: Any, step: Experience, counted: np.ndarray) -> None:
+    def watch(self, env: VectorEnv, step: Experience, counted: np.ndarray) -> None:
         """Add the frame that followed ``step``."""
         if self._done:
             return
@@ -49,16 +51,17 @@ class Video(contextlib.ExitStack):
         self._add(frame)
 
 
-def _first_frame(env: Any) -> np.ndarray:
+def _first_frame(env: VectorEnv) -> np.ndarray:
     # Drawing the other copies too would take many times as long.
     copies = getattr(env, "envs", None)
-    frame = copies[0].render() if copies else env.render()[0]
-    if np.shape(frame)[2:] != (3,):
+    frames = [copies[0].render()] if copies else env.render()
+    frame = np.asarray(frames[0] if frames is not None else None)
+    if frame.shape[2:] != (3,):
         raise InputError("video needs an environment that renders; give make_env render=True")
     return np.asarray(frame, np.uint8)
 
 
-def _ffmpeg() -> Any:
+def _ffmpeg() -> ModuleType:
     return require("imageio_ffmpeg", "video", "Writing an MP4")
 
 
@@ -87,7 +90,9 @@ def _mp4(path: Path, size: tuple[int, ...], fps: float) -> _Writer:
 @contextlib.contextmanager
 def _gif(path: Path, size: tuple[int, ...], fps: float) -> _Writer:
     """Write a small GIF that plays in real time, by shrinking frames and skipping some."""
-    shrink, stride, seen = math.ceil(max(size) / _GIF_SIDE), math.ceil(fps / _GIF_FPS), 0
+    shrink = math.ceil(max(size) / _GIF_SIDE)
+    stride = math.ceil(fps / _GIF_FPS)
+    seen = 0
     width, height = (math.ceil(side / shrink) for side in size)
     packed: list[bytes] = []
 
@@ -132,7 +137,7 @@ class Recorder:
         self._steps: list[Experience] = []
         self._copies: list[np.ndarray] = []
 
-    def watch(self, env: Any, step: Experience, counted: np.ndarray) -> None:
+    def watch(self, env: VectorEnv, step: Experience, counted: np.ndarray) -> None:
         """Keep the rows of ``step`` that are ``counted``."""
         self._steps.append(map_nest(lambda part: part[counted], step))
         self._copies.append(np.flatnonzero(counted))

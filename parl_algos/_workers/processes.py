@@ -64,6 +64,7 @@ class ProcessWorker:
                 env={**os.environ, **ONE_THREAD} if one_thread else None,
                 start_new_session=True,  # Ctrl-C must not end it: the last checkpoint needs it.
             )
+        # Neither is None, since both were asked for as pipes.
         self._requests, self._replies = filter(None, (self._process.stdin, self._process.stdout))
         self._killed = False
         widen(self._replies)

@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -15,6 +15,9 @@ from parl_algos._ray.actors import IN_ACTOR, outcome, start_actor
 from parl_algos._ray.session import connected_ray
 from parl_algos._workers.calls import CREATE, request
 from parl_algos.errors import InputError, InputTypeError
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 
 def remote_class(
@@ -47,7 +50,7 @@ def remote_class(
     if max_memory is not None:
         max_memory = check_number("max_memory", max_memory, 0, above=True)
 
-    def decorate(original: Any) -> Any:
+    def decorate(original: object) -> Any:
         if not inspect.isclass(original):
             raise InputTypeError(
                 f"remote_class takes a class, and options only by name, got {original!r:.80}"
@@ -62,7 +65,7 @@ def remote_class(
 class Future:
     """What a method of a ``remote_class(wait=False)`` returns: its result, when that is there."""
 
-    def __init__(self, name: str, creation: Any, reference: Any) -> None:
+    def __init__(self, name: str, creation: "ObjectRef", reference: "ObjectRef") -> None:
         self._name, self._creation, self._reference = name, creation, reference
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -97,7 +100,7 @@ class _RemoteClass:
         self._original, self._wait = original, wait
         self._max_memory, self._n_gpu = max_memory, n_gpu
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return _Proxy(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -114,36 +117,40 @@ class _RemoteClass:
         return _itself, (self._original,)
 
 
-def _itself(value: Any) -> Any:
+def _itself(value: type) -> type:
     return value
 
 
 class _Proxy:
     """Every attribute is the remote object's, so its own has an unlikely name."""
 
-    _parl_line: "_Line"
+    _parl_connection: "_Connection"
 
-    def __init__(self, kind: _RemoteClass, args: Any, kwargs: Any) -> None:
-        vars(self)["_parl_line"] = _Line(kind, args, kwargs)
+    def __init__(
+        self, kind: _RemoteClass, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        vars(self)["_parl_connection"] = _Connection(kind, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_parl_line":
+        if name.startswith("__") or name == "_parl_connection":
             raise AttributeError(name)
-        line = self._parl_line
-        if inspect.isroutine(getattr(line.original, name, None)):
-            return functools.partial(line.call, name)
+        connection = self._parl_connection
+        if inspect.isroutine(getattr(connection.original, name, None)):
+            return functools.partial(connection.call, name)
         if name == "destroy":
-            return line.destroy
-        return line.ask("get", name).get()
+            return connection.destroy
+        return connection.ask("get", name).get()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._parl_line.ask("set", name, value).get()
+    def __setattr__(self, name: str, value: object) -> None:
+        self._parl_connection.ask("set", name, value).get()
 
 
-class _Line:
-    """The way to one remote object."""
+class _Connection:
+    """The connection to one remote object."""
 
-    def __init__(self, kind: _RemoteClass, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, kind: _RemoteClass, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         self.original, self._wait = kind._original, kind._wait
         self._name = f"the remote {kind._original.__name__}"
         message = request("create", kind, args, kwargs, what=f"{self._name} or an argument")
@@ -156,11 +163,11 @@ class _Line:
         if self._wait:
             outcome(self._creation, self._name)
 
-    def ask(self, *call: Any) -> Future:
+    def ask(self, method: str, *args: object) -> Future:
         connected_ray(self._name)
-        return Future(self._name, self._creation, self._actor.handle.remote(request(*call)))
+        return Future(self._name, self._creation, self._actor.handle.remote(request(method, *args)))
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         future = self.ask("call", name, args, kwargs)
         return future.get() if self._wait else future
 
@@ -179,16 +186,16 @@ class _Holder:
         self._max_memory = max_memory
         self._created: list[Any] = []
 
-    def create(self, original: type, args: Any, kwargs: Any) -> None:
+    def create(self, original: type, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self._created.append(original(*args, **kwargs))
 
     def get(self, name: str) -> Any:
         return getattr(self._instance(), name)
 
-    def set(self, name: str, value: Any) -> None:
+    def set(self, name: str, value: object) -> None:
         setattr(self._instance(), name, value)
 
-    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         value = self.get(name)(*args, **kwargs)
         limit = self._max_memory
         if limit and (used := psutil.Process().memory_info().rss / 2**20) > limit:

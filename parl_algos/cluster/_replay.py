@@ -11,6 +11,7 @@ from parl_algos._base.checks import check_count, check_number
 from parl_algos._ray.actors import outcome, start_actor
 from parl_algos._ray.session import NAMESPACE, connected_ray
 from parl_algos._workers.calls import CREATE, request
+from parl_algos.data.specs import Shape, SpecNest
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
 
@@ -19,7 +20,7 @@ _POLL_SECONDS = 0.02
 
 def _forwarded(method: Callable[..., Any], *, samples: bool = False) -> Any:
     @functools.wraps(method, assigned=("__name__",))
-    def call(self: "ReplayClient", /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: "ReplayClient", /, *args: object, **kwargs: object) -> Any:
         return self._call(method.__name__, args, kwargs, samples)
 
     call.__doc__ = f"Do :meth:`parl_algos.memory.ReplayMemory.{method.__name__}` on the server."
@@ -86,8 +87,15 @@ class ReplayClient:
         connected_ray(name)
         return outcome(self._actor.handle.remote(message), name)
 
-    def _call(self, method: str, args: Any, kwargs: Any, samples: bool = False) -> Any:
-        message, started = request("call", method, args, kwargs, samples), time.monotonic()
+    def _call(
+        self,
+        method: str,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        samples: bool = False,
+    ) -> Any:
+        message = request("call", method, args, kwargs, samples)
+        started = time.monotonic()
         while True:
             try:
                 return self._ask(message)
@@ -120,8 +128,8 @@ class ReplayServer(ReplayClient):
         self,
         name: str,
         max_size: int,
-        obs_dim: Any,
-        act_dim: Any,
+        obs_dim: "Shape | SpecNest",
+        act_dim: "Shape | SpecNest",
         *,
         min_size: int = 1,
         timeout: float = 60.0,
@@ -170,14 +178,16 @@ class _Service:
     def __init__(self, memory: Callable[[], ReplayMemory], min_size: int, timeout: float) -> None:
         self._memory, self._min_size, self._timeout = memory(), min_size, timeout
 
-    def call(self, method: str, args: Any, kwargs: Any, samples: bool) -> Any:
+    def call(
+        self, method: str, args: tuple[object, ...], kwargs: dict[str, object], samples: bool
+    ) -> Any:
         if samples and (size := len(self._memory)) < self._min_size:
             problem = f"the memory holds {size} rows, and min_size is {self._min_size}"
             raise _TooFewRowsError(problem, self._timeout)
         return getattr(self._memory, method)(*args, **kwargs)
 
 
-def _check_name(name: Any) -> str:
+def _check_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise InputTypeError(f"name must be a string that is not empty, got {name!r}")
     return name

@@ -8,6 +8,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ def is_parl_alias() -> bool:
 def become_parl() -> None:
     """Stand in for the module ``parl``, which is being imported."""
     sys.meta_path.insert(0, _Finder("parl", "parl_algos"))
-    sys.modules["parl"] = _Door("parl", importlib.import_module("parl_algos"))
+    sys.modules["parl"] = _AliasModule("parl", importlib.import_module("parl_algos"))
     # Only now, as with PARL itself: the program may first set variables that Paddle reads.
     importlib.import_module("parl_algos.compat._old_paddle").accept_old_scalars()
 
@@ -39,7 +40,7 @@ def become_gym() -> None:
     sys.modules["gym"] = sys.modules["gymnasium"]
 
 
-class _Door(ModuleType):
+class _AliasModule(ModuleType):
     """A module of ours under PARL's name.
 
     It poses as a package, so that ``from parl.x import unknown`` reaches the finder, whose error
@@ -67,7 +68,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, alias: str, package: str) -> None:
         self._alias, self._package = alias, package
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> Any:
         if not name.startswith(f"{self._alias}."):
             return None
         real = self._package + name.removeprefix(self._alias)
@@ -84,9 +87,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             ) from None
         return importlib.machinery.ModuleSpec(name, self, loader_state=module)
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         # Python returns what is in sys.modules afterwards, and leaves the real module untouched.
-        real = module.__spec__.loader_state
+        real = vars(module)["__spec__"].loader_state
         sys.modules[module.__name__] = (
-            _Door(module.__name__, real) if self._alias == "parl" else real
+            _AliasModule(module.__name__, real) if self._alias == "parl" else real
         )

@@ -1,7 +1,7 @@
 """Let a program treat scalars as Paddle did before 2.5, when each had the shape ``[1]``."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class _Scalar(np.ndarray):
     def __repr__(self) -> str:
         return repr(np.asarray(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)
 
 
@@ -29,7 +29,7 @@ def accept_old_scalars() -> None:
     to_numpy = paddle.Tensor.numpy
 
     @functools.wraps(to_numpy)
-    def numpy(self: Any, *args: Any, **kwargs: Any) -> np.ndarray:
+    def numpy(self: paddle.Tensor, *args: object, **kwargs: object) -> np.ndarray:
         array = to_numpy(self, *args, **kwargs)
         return array if array.ndim else array.view(_Scalar)
 

@@ -16,8 +16,9 @@ from parl_algos._base.fit import (
     fit_leaves,
 )
 from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
+from parl_algos._base.types import Nest, NestLike
 from parl_algos.data.experience import Experience
-from parl_algos.data.specs import ArraySpec
+from parl_algos.data.specs import ArraySpec, SpecNest
 from parl_algos.errors import InputError
 
 EPISODE_DICT = ("states", "actions", "rewards", "discounts", "episode_start_index")
@@ -61,7 +62,7 @@ def common_length(columns: Mapping[str, Any], names: list[str]) -> int:
     return usual
 
 
-def row_specs(name: str, column: Any, *, narrow: bool = True) -> Any:
+def row_specs(name: str, column: NestLike, *, narrow: bool = True) -> Any:
     """Return the specs of one row of a column; with ``narrow``, its floats are float32."""
     arrays = [as_numbers(path, leaf) for path, leaf in named_leaves(column, name)]
     if not arrays:
@@ -75,7 +76,7 @@ def row_specs(name: str, column: Any, *, narrow: bool = True) -> Any:
     return pack(column, specs)
 
 
-def checked(name: str, column: Any, length: int, specs: Any = None) -> Any:
+def checked(name: str, column: NestLike, length: int, specs: "SpecNest | None" = None) -> Any:
     """Return a column, or a nest of them, as finite arrays; by default floats become float32."""
     specs = row_specs(name, column) if specs is None else specs
     return pack(specs, fit_leaves(name, column, specs, (length,)))
@@ -126,7 +127,7 @@ def _from_d4rl(columns: Mapping[str, Any]) -> Experience:
 
 
 def _with_successors(
-    obs: Any, action: Any, reward: np.ndarray, discount: np.ndarray, ends: np.ndarray
+    obs: Nest, action: Nest, reward: np.ndarray, discount: np.ndarray, ends: np.ndarray
 ) -> Experience:
     """Take each row's successor from the next row. The rows in ``ends`` have none."""
     dropped = ends & (discount != 0)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from parl_algos._base.checks import require
 from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos._base.ram import check_fits_in_ram
 from parl_algos.errors import DamagedFileError, InputError, UserError
+
+if TYPE_CHECKING:
+    from h5py import Dataset, File, Group
+
+Unread: TypeAlias = "Dataset | tuple[Unread, ...] | dict[str, Unread]"
+"""An array that is still in the file, or a nest of them."""
 
 _DEEPEST_NEST = 32
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -24,7 +30,7 @@ def is_hdf5(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
+def open_hdf5(path: Path) -> Iterator["File"]:
     """Open for reading, and report what the library cannot read as damage."""
     h5py = require("h5py", "data", "reading HDF5")
     try:
@@ -38,7 +44,7 @@ def open_hdf5(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def member(group: Any, name: str) -> Any:
+def member(group: "Group", name: str) -> "Group | Dataset":
     """Return a group's member, unless its data lies in other files."""
     h5py = require("h5py", "data", "reading HDF5")
     if isinstance(group.get(name, getlink=True), h5py.HardLink):
@@ -48,7 +54,7 @@ def member(group: Any, name: str) -> Any:
     raise InputError(f"{name} is a link, which could lead to any file; store the data itself")
 
 
-def find(group: Any, name: str, depth: int = 0) -> Any:
+def find(group: "Group", name: str, depth: int = 0) -> Unread:
     """Return an unread array, or a dict or tuple of them for a group."""
     node = member(group, name)
     if not hasattr(node, "keys"):
@@ -67,7 +73,7 @@ def check_declared(sizes: dict[str, int], copies: int) -> None:
     check_fits_in_ram(what, copies * sum(sizes.values()), "use a part of it")
 
 
-def declared_sizes(nest: Any) -> dict[str, int]:
+def declared_sizes(nest: Unread) -> dict[str, int]:
     """Return the bytes that each unread array says it has."""
     return {
         path: math.prod(getattr(node, "shape", None) or ()) * node.dtype.itemsize
@@ -75,12 +81,12 @@ def declared_sizes(nest: Any) -> dict[str, int]:
     }
 
 
-def read(nest: Any) -> Any:
+def read(nest: Unread) -> Any:
     """Read every array of a nest."""
     return map_nest(_read_array, nest)
 
 
-def _read_array(node: Any) -> np.ndarray:
+def _read_array(node: "Dataset") -> np.ndarray:
     try:
         return np.asarray(node[()])
     except OSError as error:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,29 +17,32 @@ from parl_algos.data._columns import checked, common_length, require_columns, ro
 from parl_algos.data.experience import Experience
 from parl_algos.errors import DamagedFileError, InputError
 
+if TYPE_CHECKING:
+    from h5py import Dataset, File
+
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 _MAIN_FILE = "main_data.hdf5"
 
 
 def main_file(folder: Path) -> Path:
     """Return the HDF5 file of a data set's folder, or of the ``data`` folder in that."""
-    for place in (folder / "data", folder):
-        if (place / _MAIN_FILE).is_file():
-            return place / _MAIN_FILE
-        if (found := _metadata(place).get("data_format", "hdf5")) != "hdf5":
+    for candidate in (folder / "data", folder):
+        if (candidate / _MAIN_FILE).is_file():
+            return candidate / _MAIN_FILE
+        if (found := _metadata(candidate).get("data_format", "hdf5")) != "hdf5":
             raise InputError(
                 f"this Minari data set is stored as {found}; write it with data_format='hdf5'"
             )
     raise InputError(f"a Minari folder holds data/{_MAIN_FILE}, and this one does not")
 
 
-def episode_names(file: Any) -> list[str]:
+def episode_names(file: "File") -> list[str]:
     """Return the episodes' groups by number, since ``episode_10`` sorts before ``episode_2``."""
     names = [name for name in file if re.fullmatch(r"episode_[0-9]+", name)]
     return sorted(names, key=lambda name: int(name.removeprefix("episode_")))
 
 
-def read_minari(file: Any, folder: Path) -> Experience:
+def read_minari(file: "File", folder: Path) -> Experience:
     """Read all episodes of an open file; ``folder`` may hold its ``metadata.json``."""
     metadata = {**file.attrs, **_metadata(folder)}  # Older releases keep it in the attributes.
     spaces = {f"{key}s": metadata.get(f"{key}_space") for key in ("observation", "action")}
@@ -101,7 +104,7 @@ def _metadata(folder: Path) -> dict[str, Any]:
         raise DamagedFileError(f"metadata.json is damaged ({error}); use another copy") from error
 
 
-def _with_images(nest: Any, space: Any) -> Any:
+def _with_images(nest: _hdf5.Unread, space: object) -> Any:
     """Wrap the arrays that hold JPEG files in place of the images that their space declares."""
     space = space if isinstance(space, Mapping) else {}
     parts = space.get("subspaces") or {}
@@ -118,7 +121,7 @@ def _with_images(nest: Any, space: Any) -> Any:
 class _Images:
     """Looks like an unread array of images, and decodes them when it is read."""
 
-    def __init__(self, node: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, node: "Dataset", shape: tuple[int, ...]) -> None:
         self._node, self.name = node, node.name
         self.shape, self.dtype = (len(node), *shape), np.dtype(np.uint8)
 

@@ -8,8 +8,9 @@ from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import FLAG, SCALAR, as_numbers, fit_array, fit_discount, select
 from parl_algos._base.n_step import fold_steps
 from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
+from parl_algos._base.types import Nest, NestLike
 from parl_algos.data.experience import Experience
-from parl_algos.data.specs import ArraySpec, check_specs
+from parl_algos.data.specs import ArraySpec, SpecNest, check_specs
 from parl_algos.data.timestep import PolicyStep, StepType, TimeStep, Trajectory, Transition
 from parl_algos.errors import InputError, InputTypeError
 
@@ -32,7 +33,9 @@ class DataContext:
         InputTypeError: An argument holds something that is not a spec.
     """
 
-    def __init__(self, time_step_spec: Any, action_spec: Any, info_spec: Any = ()) -> None:
+    def __init__(
+        self, time_step_spec: TimeStep, action_spec: SpecNest, info_spec: SpecNest = ()
+    ) -> None:
         if not isinstance(time_step_spec, tuple) or len(time_step_spec) != len(TimeStep._fields):
             raise InputTypeError(
                 f"time_step_spec must be a TimeStep of specs, got {time_step_spec!r}"
@@ -54,7 +57,7 @@ class DataContext:
         self.transition_spec = Transition(step, PolicyStep(action_spec, (), info_spec), step)
 
     def as_transition(
-        self, value: Any, n: int = 1, gamma: float = 1.0, squeeze_time_dim: bool = True
+        self, value: tuple, n: int = 1, gamma: float = 1.0, squeeze_time_dim: bool = True
     ) -> Transition:
         """Check ``value`` against the specs, drop dict keys that they lack, and convert it.
 
@@ -96,7 +99,7 @@ class DataContext:
         return result if squeeze_time_dim else map_nest(lambda leaf: leaf[:, None], result)
 
 
-def as_experience(value: Any) -> Experience:
+def as_experience(value: tuple) -> Experience:
     """Convert any record of steps to an :class:`Experience` of ``[B, ...]``.
 
     Batch and time axes are merged. A row that leads from one episode's final observation to
@@ -129,11 +132,11 @@ def as_experience(value: Any) -> Experience:
     return map_nest(lambda leaf: leaf[keep], rows)
 
 
-def _is_like(value: Any, record: Any) -> bool:
+def _is_like(value: object, record: type[Transition | Trajectory]) -> bool:
     return isinstance(value, record) or (type(value) is tuple and len(value) == len(record._fields))
 
 
-def _validate(name: str, value: Any, spec: Any, outer_rank: int) -> Any:
+def _validate(name: str, value: tuple, spec: SpecNest, outer_rank: int) -> Any:
     arrays: list[np.ndarray] = []
     fields = named_leaves(select(name, value, spec, prune=True), name)
     for (path, given), leaf in zip(fields, leaves(spec), strict=True):
@@ -152,7 +155,7 @@ def _validate(name: str, value: Any, spec: Any, outer_rank: int) -> Any:
     return pack(spec, arrays)
 
 
-def _transition(now: Trajectory, next_observation: Any) -> Transition:
+def _transition(now: Trajectory, next_observation: Nest) -> Transition:
     reward, discount = map_nest(np.zeros_like, now.reward), map_nest(np.ones_like, now.discount)
     return Transition(
         TimeStep(now.step_type, reward, discount, now.observation),
@@ -177,7 +180,7 @@ def _n_step_transition(steps: Trajectory, gamma: float) -> Transition:
     return _transition(now, map_nest(lambda leaf: leaf[batch, final + 1], steps.observation))
 
 
-def _with_axes(name: str, nest: Any, outer: tuple[int, ...]) -> Any:
+def _with_axes(name: str, nest: NestLike, outer: tuple[int, ...]) -> Any:
     """Return the nest as arrays, each of which starts with the axes ``outer``."""
     arrays = []
     for path, leaf in named_leaves(nest, name):
@@ -187,14 +190,14 @@ def _with_axes(name: str, nest: Any, outer: tuple[int, ...]) -> Any:
     return pack(nest, arrays)
 
 
-def _step_types(name: str, value: Any, outer: tuple[int, ...]) -> np.ndarray:
+def _step_types(name: str, value: object, outer: tuple[int, ...]) -> np.ndarray:
     types = fit_array(name, value, ArraySpec((), np.int32), outer)
     if not np.isin(types, list(StepType)).all():
         raise InputError(f"{name} must hold 0 (FIRST), 1 (MID) or 2 (LAST), got {np.unique(types)}")
     return types
 
 
-def _rows_of_transition(value: Any) -> tuple[Experience, np.ndarray]:
+def _rows_of_transition(value: tuple) -> tuple[Experience, np.ndarray]:
     if (len(value[0]), len(value[2])) != (4, 4) or not 1 <= len(value[1]) <= 3:
         raise InputTypeError("a transition must hold a TimeStep, a PolicyStep and a TimeStep")
     before, after = TimeStep(*value[0]), TimeStep(*value[2])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.checks import check_number
@@ -23,7 +24,9 @@ __all__ = ["load_dataset", "save_dataset", "spec_from_dataset"]
 
 
 def load_dataset(
-    source: StrPath | Mapping[str, Any], reward_shift: float = 0.0, action_clipping: Any = None
+    source: StrPath | Mapping[str, Any],
+    reward_shift: float = 0.0,
+    action_clipping: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Experience:
     """Read a data set as consecutive steps. No code in it is run, and it is not modified.
 
@@ -132,7 +135,7 @@ def _is_column(name: str) -> bool:
     return name in _columns.KNOWN or _own_format.is_own(name)
 
 
-def _clip(action: np.ndarray, limits: Any) -> np.ndarray:
+def _clip(action: np.ndarray, limits: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
     try:
         low, high = limits
         bounds = BoundedArraySpec(action.shape[1:], action.dtype, low, high)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parl_algos.data.specs import ArraySpec, BoundedArraySpec, check_specs
+from parl_algos.data.specs import ArraySpec, BoundedArraySpec, SpecNest, check_specs
 
 __all__ = ["PolicyStep", "StepType", "TimeStep", "Trajectory", "Transition", "time_step_spec"]
 
@@ -48,11 +48,11 @@ class PolicyStep(NamedTuple):
 class Transition(NamedTuple):
     """A time step, the policy's answer, and the time step that followed."""
 
-    time_step: Any
+    time_step: TimeStep
     """The :class:`TimeStep` that the policy saw."""
-    action_step: Any
+    action_step: PolicyStep
     """Its :class:`PolicyStep`."""
-    next_time_step: Any
+    next_time_step: TimeStep
     """The :class:`TimeStep` that holds the action's reward and discount."""
 
 
@@ -75,7 +75,7 @@ class Trajectory(NamedTuple):
     """0 if the action terminated the episode, and usually 1 otherwise."""
 
 
-def time_step_spec(observation_spec: Any) -> TimeStep:
+def time_step_spec(observation_spec: SpecNest) -> TimeStep:
     """Return the spec of a :class:`TimeStep`: int32 type, float32 reward and discount.
 
     Raises:

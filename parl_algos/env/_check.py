@@ -142,16 +142,16 @@ def _space_fault(path: str, value: object, space: gymnasium.Space) -> str | None
 def _box_fault(path: str, value: object, space: spaces.Box) -> str | None:
     if not isinstance(value, np.ndarray | np.generic):
         return f"{path} must be a {space.dtype} array of shape {space.shape}, got {value!r:.80}"
-    value = np.asarray(value)
-    if value.shape != space.shape:
-        return f"{path} must have the shape {space.shape}, got {value.shape}"
-    if not np.can_cast(value.dtype, space.low.dtype):
-        return f"{path} must have the dtype {space.dtype}, got {value.dtype}"
-    inside = np.isfinite(value) & (value >= space.low) & (value <= space.high)
+    array: np.ndarray = np.asarray(value)
+    if array.shape != space.shape:
+        return f"{path} must have the shape {space.shape}, got {array.shape}"
+    if not np.can_cast(array.dtype, space.low.dtype):
+        return f"{path} must have the dtype {space.dtype}, got {array.dtype}"
+    inside = np.isfinite(array) & (array >= space.low) & (array <= space.high)
     if inside.all():
         return None
     index = tuple(np.argwhere(~inside)[0].tolist())
     return (
         f"{path}{list(index) or ''} must be finite and within [{space.low[index]:g}, "
-        f"{space.high[index]:g}], got {value[index]!s}"
+        f"{space.high[index]:g}], got {array[index]!s}"
     )

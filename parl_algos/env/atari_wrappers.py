@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -10,7 +10,9 @@ from gymnasium import spaces, wrappers
 from PIL import Image
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.types import NestLike
 from parl_algos._envs.legacy_gym import as_gymnasium, layers
+from parl_algos._envs.types import EitherEnv, Info, Options
 from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.errors import InputError
@@ -67,7 +69,7 @@ def wrap_deepmind(
     return _Evaluation(env, test_episodes) if test else CompatWrapper(env)
 
 
-def get_wrapper_by_cls(env: Any, cls: type) -> Any:
+def get_wrapper_by_cls(env: EitherEnv, cls: type) -> Any:
     """Return the outermost wrapper of ``env`` that is a ``cls``, or ``None``."""
     return next((layer for layer in layers(env) if isinstance(layer, cls)), None)
 
@@ -80,7 +82,7 @@ class MonitorEnv(ForwardingWrapper):
     steps, which for a ``NoFrameskip`` game are frames.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EitherEnv) -> None:
         super().__init__(env)
         self._began = time.monotonic()
         self._returns: list[float] = []
@@ -88,12 +90,12 @@ class MonitorEnv(ForwardingWrapper):
         self._return, self._length = 0.0, 0
         self._steps = self._reported = 0
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: object) -> Any:
         """Start an episode. One that was left unfinished is not recorded."""
         self._return, self._length = 0.0, 0
         return super().reset(**kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: NestLike) -> Any:
         """Step, and return what the wrapped environment does."""
         obs, reward, *ended, info = self.env.step(action)
         self._return += float(reward)
@@ -126,8 +128,8 @@ class MonitorEnv(ForwardingWrapper):
 
 
 class _NoopStart(gymnasium.Wrapper):
-    def reset(self, **kwargs: Any) -> Any:
-        obs, info = self.env.reset(**kwargs)
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[np.ndarray, Info]:
+        obs, info = self.env.reset(seed=seed, options=options)
         for _ in range(self.np_random.integers(_MAX_NOOPS) + 1):
             obs, _, *ended, info = self.env.step(_NOOP)
             if any(ended):
@@ -157,7 +159,7 @@ class _Lives(gymnasium.Wrapper):
         self._game_over = False
         return obs, info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: int) -> tuple[np.ndarray, SupportsFloat, bool, bool, Info]:
         lives = self._ale.lives()
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._game_over = terminated or truncated
@@ -168,9 +170,9 @@ class _Lives(gymnasium.Wrapper):
 class _GreyFrames(gymnasium.ObservationWrapper):
     """Shrink by exact areas, as OpenCV does, so that networks trained with PARL see the same."""
 
-    def __init__(self, env: Any, dim: int) -> None:
+    def __init__(self, env: gymnasium.Env, dim: int) -> None:
         super().__init__(env)
-        height, width, _ = env.observation_space.shape
+        height, width, _ = env.observation_space.shape or ()
         self._rows, self._columns = _overlaps(height, dim), _overlaps(width, dim).T
         self.observation_space = spaces.Box(0, 255, (dim, dim), np.uint8)
 
@@ -179,8 +181,8 @@ class _GreyFrames(gymnasium.ObservationWrapper):
         return np.rint(self._rows @ grey @ self._columns).astype(np.uint8)
 
 
-def _sign(reward: Any) -> float:
-    return float(np.sign(reward))
+def _sign(reward: SupportsFloat) -> float:
+    return float(np.sign(float(reward)))
 
 
 def _overlaps(size: int, dim: int) -> np.ndarray:
@@ -191,7 +193,7 @@ def _overlaps(size: int, dim: int) -> np.ndarray:
 
 
 class _Evaluation(CompatWrapper):
-    def __init__(self, env: Any, games: int) -> None:
+    def __init__(self, env: EitherEnv, games: int) -> None:
         super().__init__(env)
         self._all_scores = get_wrapper_by_cls(env, MonitorEnv).get_episode_rewards()
         self._games, self._counted = games, 0

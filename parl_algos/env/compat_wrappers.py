@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from parl_algos._base.types import NestLike
 from parl_algos._envs.legacy_gym import LegacyGymAdapter
 from parl_algos._envs.render import prepare_rendering
+from parl_algos._envs.types import EitherEnv
 from parl_algos._envs.vector import check_seed
 from parl_algos._envs.wrapper import ForwardingWrapper
 
@@ -19,7 +21,7 @@ class CompatWrapper(ForwardingWrapper):
 
     _four_values = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EitherEnv) -> None:
         super().__init__(env)
         self._adapter = LegacyGymAdapter(env)
         self._next_seed: int | None = None
@@ -36,7 +38,7 @@ class CompatWrapper(ForwardingWrapper):
         self._next_seed = None
         return self._adapter.reset(seed=seed, options=options)[0]
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: NestLike) -> Any:
         """Give ``(obs, reward, done, info)``; a time limit sets info's ``TimeLimit.truncated``."""
         obs, reward, terminated, truncated, info = self._adapter.step(action)
         if truncated:

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from parl_algos._envs.legacy_gym import convert_space
 from parl_algos._envs.scaling import ActionScaler
+from parl_algos._envs.types import EitherEnv
 from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.errors import InputError
 
@@ -26,7 +28,7 @@ class ActionMappingWrapper(ForwardingWrapper):
         InputError: The action space is not a Box with finite bounds.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EitherEnv) -> None:
         super().__init__(env)
         space = convert_space(env.action_space)
         if not isinstance(space, spaces.Box) or not ActionScaler(space).bounded:
@@ -44,9 +46,10 @@ class ActionMappingWrapper(ForwardingWrapper):
         self.action_space.seed(None if seed is None else int(seed))
         return seeds
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: ArrayLike) -> Any:
         """Step with ``action`` mapped to the environment's units."""
-        action, shape = np.asarray(action), self._scaler.center.shape
+        action = np.asarray(action)
+        shape = self._scaler.center.shape
         if action.size != self._scaler.center.size:
             raise InputError(f"action must have the shape {shape}, got {action.shape}")
         return self.env.step(self._scaler.to_env(action.reshape(shape)))

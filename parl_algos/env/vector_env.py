@@ -4,6 +4,8 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from parl_algos._base.types import NestLike
+from parl_algos._envs.types import EitherEnv
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.errors import InputError
 
@@ -18,7 +20,7 @@ class VectorEnv:
         envs_num: Their number.
     """
 
-    def __init__(self, envs: Sequence[Any]) -> None:
+    def __init__(self, envs: Sequence[EitherEnv]) -> None:
         self.envs, self.envs_num = envs, len(envs)
         if not envs:
             raise InputError("envs must hold at least one environment")
@@ -43,7 +45,7 @@ class VectorEnv:
         return tuple(list(column) for column in zip(*rows, strict=True))
 
 
-def _step_and_reset(env: CompatWrapper, action: Any) -> tuple[Any, ...]:
+def _step_and_reset(env: CompatWrapper, action: NestLike) -> tuple[Any, ...]:
     obs, reward, done, info = env.step(action)
     if not done:
         return obs, reward, done, info

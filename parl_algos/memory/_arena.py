@@ -8,11 +8,12 @@ import sys
 import threading
 import weakref
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from parl_algos._base.nameless import nameless_file
+from parl_algos._base.nameless import Regions, nameless_file
 from parl_algos.errors import InputError
 
 if sys.platform != "win32":
@@ -23,14 +24,20 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" 
 _HUGE_PAGE = 2 << 20
 
 
+class _Descriptor(Protocol):
+    """What ``multiprocessing`` sends to another process for a file descriptor."""
+
+    def detach(self) -> int: ...
+
+
 class Arena:
     """Hands out zeroed arrays to one process, and a lock that its threads take to use them."""
 
     def __init__(self) -> None:
-        self.lock: Any = threading.Lock()
+        self.lock: contextlib.AbstractContextManager[object] = threading.Lock()
         self._arrays: list[np.ndarray] = []
 
-    def zeros(self, lanes: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def zeros(self, lanes: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Return an array of ``[lanes, *shape]``."""
         count = lanes * math.prod(shape)
         size = max(count * np.dtype(dtype).itemsize, 1)
@@ -65,25 +72,21 @@ class SharedArena(Arena):
     A copy in another process gets the same arrays by asking for them in the same order.
     """
 
-    def __init__(self, handed_over: Any = None) -> None:
+    def __init__(self, handed_over: "_Descriptor | None" = None) -> None:
         if sys.platform == "win32":
             raise InputError("shared=True needs Linux or macOS; on Windows, use WSL")
         super().__init__()
         self._file = nameless_file() if handed_over is None else handed_over.detach()
         os.set_inheritable(self._file, False)
         weakref.finalize(self, os.close, self._file)
-        self._end = 0
+        self._regions = Regions(self._file)
         self.lock = _FileLock(self._file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedArena, (reduction.DupFd(self._file),)
 
     def _map(self, size: int, lanes: int) -> mmap.mmap:
-        start = self._end
-        self._end += size + -size % mmap.ALLOCATIONGRANULARITY
-        if os.fstat(self._file).st_size < self._end:
-            os.ftruncate(self._file, self._end)
-        return mmap.mmap(self._file, size, offset=start)
+        return self._regions.map_next(size)
 
 
 class _FileLock:

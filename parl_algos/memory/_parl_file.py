@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array
+from parl_algos._base.fit import FLAG, SCALAR, Spec, count_rows, fit_array
 from parl_algos.data import ArraySpec, Experience
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory._frames import same_bits
@@ -33,7 +33,7 @@ def check_parl_lane(arrays: dict[str, Any], storage: Storage) -> SavedLane:
     if size < 0 or position < 0:
         raise DamagedFileError(f"other must hold a size and a position, got {[size, position]}")
 
-    def column(name: str, spec: ArraySpec) -> np.ndarray:
+    def column(name: str, spec: Spec) -> np.ndarray:
         if count_rows(name, arrays[name]) < size:
             raise DamagedFileError(f"{name} has {len(arrays[name])} rows, expected {size}")
         return fit_array(name, arrays[name][:size], spec, (size,))

@@ -6,7 +6,7 @@ from parl_algos.memory._arena import Arena
 
 
 class Ring:
-    """Counts rows. A row's *number* is how many its lane took before it; its *slot* is its place.
+    """Counts rows. A row's *number* is how many its lane took before it; its *slot* is its index.
 
     A lane holds the numbers from its tail up to its head. It has a slot to spare, so a new row
     is written where no reader looks, and one store to ``heads`` then adds it and drops the
@@ -34,7 +34,7 @@ class Ring:
         return sum(self.sizes().tolist())
 
     def slots(self, lanes: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
-        """Return the places of rows in the columns."""
+        """Return the indices of rows in the columns."""
         return numbers % self.lane_slots + lanes * self.lane_slots
 
     def rows(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,19 +1,20 @@
-"""The door of a memory: its specs from PARL's arguments, and checks on the rows that come in."""
+"""A memory's input: its specs from PARL's arguments, and checks on the rows that come in."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parl_algos._base.checks import check_count
 from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array, fit_discount, fit_leaves
 from parl_algos._base.nest import leaves
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.data.specs import check_specs
+from parl_algos.data.specs import SpecNest, check_specs
 from parl_algos.errors import InputError, InputTypeError
 
 
-def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> Any:
+def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
     """Return a float32 spec for a size or a shape, and a nest of specs as it is."""
     if isinstance(dim, Mapping) or any(isinstance(leaf, ArraySpec) for leaf in leaves(dim)):
         check_specs(name, dim)
@@ -28,12 +29,12 @@ def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> Any:
     return ArraySpec(size) if size else ArraySpec((), np.int32)
 
 
-def check_flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: object) -> bool:
     """Return a flag that came as a bool, as 0 or 1, or as an array of one of those."""
     return bool(value if isinstance(value, bool | np.bool_) else fit_array(name, value, FLAG))
 
 
-def check_rows(name: str, rows: Any, obs_spec: Any, action_spec: Any) -> Experience:
+def check_rows(name: str, rows: object, obs_spec: SpecNest, action_spec: SpecNest) -> Experience:
     """Return ``[N, ...]`` rows in the specs' dtypes, with their nests as lists of leaves."""
     if not isinstance(rows, Experience):
         raise InputTypeError(
@@ -51,7 +52,7 @@ def check_rows(name: str, rows: Any, obs_spec: Any, action_spec: Any) -> Experie
     )
 
 
-def check_indices(name: str, value: Any) -> np.ndarray:
+def check_indices(name: str, value: ArrayLike) -> np.ndarray:
     """Return whole numbers as an int64 array."""
     indices = np.asarray(value)
     if indices.dtype.kind not in "iu" and indices.size:

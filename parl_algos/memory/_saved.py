@@ -104,7 +104,7 @@ def refill(
     saved: list[SavedLane],
     scale: tuple[float, float] | None = None,
 ) -> None:
-    """Replace the storage's rows with the newest saved ones that it has room for."""
+    """Replace the storage's rows with the newest saved ones that fit in it."""
     ring, specs = storage.ring, [frames.spec for frames in storage.frames]
     same_ring = [lane.capacity for lane in saved] == ring.capacities.tolist()
     storage.clear([s.appended - len(s.first) for s in saved] if same_ring else [0] * ring.lanes)
@@ -141,19 +141,19 @@ def _shares(
         for target, lane in enumerate(saved):
             yield target, lane, max(sizes[target] - capacities[target], 0), sizes[target]
         return
-    # Another number of writers: each keeps its share of the room, and they are poured end to end.
+    # Another number of writers: each keeps its share of the rows, and they are laid end to end.
     total = min(sizes.sum(), capacities.sum())
-    kept, room = (
+    kept, free = (
         np.diff(part.cumsum() * total // max(part.sum(), 1), prepend=0)
         for part in (sizes, capacities)
     )
     target = 0
     for lane, start, stop in zip(saved, sizes - kept, sizes, strict=True):
         while start < stop:
-            count = min(room[target], stop - start)
+            count = min(free[target], stop - start)
             yield target, lane, start, start + count
-            start, room[target] = start + count, room[target] - count
-            target += int(room[target] == 0)
+            start, free[target] = start + count, free[target] - count
+            target += int(free[target] == 0)
 
 
 def _check_lane(lane: Mapping[str, Any], storage: Storage, prioritised: bool) -> SavedLane:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.fit import FLAG, SCALAR
+from parl_algos._base.fit import FLAG, SCALAR, Spec
 from parl_algos._base.nest import leaves, pack
 from parl_algos.data import ArraySpec, Experience
+from parl_algos.data.specs import SpecNest
 from parl_algos.memory._arena import Arena
 from parl_algos.memory._frames import Frames, bytes_per_row
 from parl_algos.memory._ring import Ring
@@ -16,7 +17,7 @@ from parl_algos.memory._ring import Ring
 _BLOCK_BYTES = 16 << 20
 
 
-def storage_bytes(max_size: int, obs_spec: Any, action_spec: Any) -> int:
+def storage_bytes(max_size: int, obs_spec: SpecNest, action_spec: SpecNest) -> int:
     """Estimate the RAM that a full storage takes."""
     others = sum(_bytes(spec) for spec in [*leaves(action_spec), SCALAR, SCALAR, FLAG, FLAG])
     return int(max_size * (others + sum(map(bytes_per_row, leaves(obs_spec)))))
@@ -38,12 +39,12 @@ class Storage:
     """Takes rows whose nests are lists of leaves, and gives rows in the nests of the specs."""
 
     def __init__(
-        self, arena: Arena, max_size: int, lanes: int, obs_spec: Any, action_spec: Any
+        self, arena: Arena, max_size: int, lanes: int, obs_spec: SpecNest, action_spec: SpecNest
     ) -> None:
         self.arena, self.obs_spec, self.action_spec = arena, obs_spec, action_spec
         ring = self.ring = Ring(arena, max_size, lanes)
 
-        def column(spec: ArraySpec) -> np.ndarray:
+        def column(spec: Spec) -> np.ndarray:
             by_lane = arena.zeros(lanes, (ring.lane_slots, *spec.shape), spec.dtype)
             return by_lane.reshape(lanes * ring.lane_slots, *spec.shape)
 
@@ -116,9 +117,9 @@ class Storage:
             frames.forget_free_frames()
 
 
-def _nest(spec: Any, arrays: list[np.ndarray]) -> Any:
+def _nest(spec: SpecNest, arrays: list[np.ndarray]) -> Any:
     return arrays[0] if isinstance(spec, ArraySpec) else pack(spec, arrays)
 
 
-def _bytes(spec: ArraySpec) -> int:
+def _bytes(spec: Spec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize

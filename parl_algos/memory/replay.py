@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
 from parl_algos._base.ram import check_fits_in_ram
 from parl_algos._base.state_files import save_state
+from parl_algos._base.types import NestLike, Seed, State, TensorLike
 from parl_algos.data import Experience, load_dataset
+from parl_algos.data.specs import Shape, SpecNest
 from parl_algos.errors import InputError
 from parl_algos.memory import _persistence, _priorities, _saved, _windows
 from parl_algos.memory._arena import Arena, SharedArena
@@ -49,10 +52,10 @@ class ReplayMemory:
     def __init__(
         self,
         max_size: int,
-        obs_dim: Any,
-        act_dim: Any,
+        obs_dim: "Shape | SpecNest",
+        act_dim: "Shape | SpecNest",
         *,
-        seed: Any = None,
+        seed: Seed = None,
         shared: bool = False,
         num_writers: int = 1,
         priority_exponent: float = 0.0,
@@ -85,12 +88,12 @@ class ReplayMemory:
 
     def append(
         self,
-        obs: Any,
-        act: Any,
-        reward: Any,
-        next_obs: Any,
-        terminal: Any,
-        truncated: Any = False,
+        obs: NestLike,
+        act: NestLike,
+        reward: ArrayLike,
+        next_obs: NestLike,
+        terminal: ArrayLike,
+        truncated: ArrayLike = False,
         writer: int = 0,
     ) -> None:
         """Add one step. ``terminal`` ends the episode for good; ``truncated`` still bootstraps.
@@ -162,7 +165,7 @@ class ReplayMemory:
             rows = _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
         return rows._replace(extras={"index": numbers * self.num_writers + lanes, "weight": weight})
 
-    def update_priorities(self, index: Any, td_errors: Any) -> None:
+    def update_priorities(self, index: ArrayLike, td_errors: TensorLike) -> None:
         """Set priorities from ``[B]`` TD errors. Rows that were dropped meanwhile are skipped.
 
         Raises:
@@ -209,7 +212,9 @@ class ReplayMemory:
         with self._lock:
             return self._draw(count)
 
-    def sample_batch_by_index(self, batch_idx: Any) -> tuple[Any, Any, np.ndarray, Any, np.ndarray]:
+    def sample_batch_by_index(
+        self, batch_idx: ArrayLike
+    ) -> tuple[Any, Any, np.ndarray, Any, np.ndarray]:
         """Return those rows as :meth:`sample_batch` does.
 
         Raises:
@@ -233,7 +238,7 @@ class ReplayMemory:
     def __len__(self) -> int:
         return self.size()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the rows, priorities and generator, as arrays and JSON values.
 
         Unless the memory is shared, the arrays are read-only views of it: save or copy them
@@ -270,10 +275,12 @@ class ReplayMemory:
         Raises:
             InputError: The rows do not fit the specs, or are more than that writer holds.
         """
-        rows, room = load_dataset(dataset), self._ring.capacities[0]
-        if len(rows.reward) > room:
+        rows = load_dataset(dataset)
+        capacity = self._ring.capacities[0]
+        if len(rows.reward) > capacity:
             raise InputError(
-                f"the data has {len(rows.reward)} rows and a writer holds {room}; raise max_size"
+                f"the data has {len(rows.reward)} rows and a writer holds {capacity}; "
+                "raise max_size"
             )
         self.extend(rows)
 
@@ -289,7 +296,7 @@ class ReplayMemory:
         if not self.shared:
             self.load_state_dict(contents)
 
-    def _lane(self, name: str, writer: Any) -> int:
+    def _lane(self, name: str, writer: object) -> int:
         if type(writer) is int and 0 <= writer < self.num_writers:
             return writer
         label = f"{name}, with num_writers={self.num_writers},"
@@ -298,7 +305,7 @@ class ReplayMemory:
     def _draw(self, count: int) -> np.ndarray:
         return self._rng.integers(self._ring.size(), size=count)
 
-    def _prepare(self, batch_size: Any) -> int:
+    def _prepare(self, batch_size: object) -> int:
         """Return the batch size once there are enough rows to sample."""
         count = check_count("batch_size", batch_size)
         if self.shared and self._process != os.getpid():

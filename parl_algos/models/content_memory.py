@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.types import State, TensorLike
 from parl_algos._paddle.tensors import as_tensor
 from parl_algos.errors import InputError
 
@@ -64,7 +65,7 @@ class ContentMemory:
         self.slots: Tensor | None = None
         self.usage: Tensor | None = None
 
-    def write(self, content: Any) -> None:
+    def write(self, content: TensorLike) -> None:
         """Put ``content``, ``[B, D]``, in each row's least-used slot, the first of equals.
 
         Usage decays first, and that slot's becomes 1.
@@ -72,16 +73,16 @@ class ContentMemory:
         Raises:
             InputError: ``content`` has another shape. Nothing has changed.
         """
-        content, slots, usage = self._checked("content", content, (2,))
+        written, slots, usage = self._checked("content", content, (2,))
         usage = usage * self._usage_decay
-        # In NumPy, whose argmin promises the first of equals on every device.
+        # In NumPy, whose argmin gives the first of equals on every device.
         chosen = np.arange(self.size) == usage.numpy().argmin(1)[:, None]
-        mask = as_tensor("mask", chosen, "bool", content.place)
-        everywhere = content.unsqueeze(1).expand(slots.shape)
+        mask = as_tensor("mask", chosen, "bool", written.place)
+        everywhere = written.unsqueeze(1).expand(slots.shape)
         slots = paddle.where(mask.unsqueeze(2).expand(slots.shape), everywhere, slots)
         self._store(slots, paddle.where(mask, paddle.ones_like(usage), usage))
 
-    def read(self, keys: Any, scale: Any = None) -> Tensor:
+    def read(self, keys: TensorLike, scale: "TensorLike | None" = None) -> Tensor:
         """Return the slots averaged under ``softmax(scale * similarity)``, shaped like ``keys``.
 
         The attention, summed over K, is added to :attr:`usage`.
@@ -93,21 +94,24 @@ class ContentMemory:
         Raises:
             InputError: ``keys`` or ``scale`` has another shape. Nothing has changed.
         """
-        keys, slots, usage = self._checked("keys", keys, (2, 3))
-        scale = as_tensor("scale", self._scale if scale is None else scale, place=keys.place)
-        if scale.ndim and list(scale.shape) != list(keys.shape)[:-1]:
-            raise InputError(
-                f"scale must be a number or have shape {list(keys.shape)[:-1]}, "
-                f"got {list(scale.shape)}"
-            )
-        queries = keys.reshape([keys.shape[0], -1, self.dim])
+        given, slots, usage = self._checked("keys", keys, (2, 3))
+        shape = list(given.shape)
+        sharpness = as_tensor("scale", self._scale if scale is None else scale, place=given.place)
+        if sharpness.ndim:
+            if list(sharpness.shape) != shape[:-1]:
+                raise InputError(
+                    f"scale must be a number or have shape {shape[:-1]}, "
+                    f"got {list(sharpness.shape)}"
+                )
+            sharpness = sharpness.reshape([shape[0], -1, 1])
+        queries = given.reshape([shape[0], -1, self.dim])
         pair = (_unit(queries), _unit(slots)) if self._normalize else (queries, slots)
-        sharpness = scale.reshape([keys.shape[0], -1, 1]) if scale.ndim else scale
-        attention = functional.softmax(paddle.matmul(*pair, transpose_y=True) * sharpness, axis=-1)
+        similarity = paddle.matmul(*pair, transpose_y=True)
+        attention = functional.softmax(similarity * sharpness, axis=-1)
         self._store(slots, usage + attention.sum(1))
-        return paddle.matmul(attention, slots).reshape(keys.shape)
+        return paddle.matmul(attention, slots).reshape(shape)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the slots and usage as arrays, or None for both before the first use."""
         state = {"slots": self.slots, "usage": self.usage}
         return {name: None if value is None else value.numpy() for name, value in state.items()}
@@ -130,7 +134,9 @@ class ContentMemory:
             )
         self._store(slots, usage)
 
-    def _checked(self, name: str, value: Any, ranks: tuple[int, ...]) -> tuple[Tensor, Tensor, Any]:
+    def _checked(
+        self, name: str, value: TensorLike, ranks: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``value`` as a tensor, and the slots and usage that it meets."""
         tensor = as_tensor(name, value, place=None if self.slots is None else self.slots.place)
         shape, rows = list(tensor.shape), "B" if self.slots is None else self.slots.shape[0]

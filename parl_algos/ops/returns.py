@@ -4,25 +4,31 @@ Inputs are tensors, arrays or lists. Results are tensors without gradient, on th
 first tensor given: float64 if ``rewards`` or ``values`` is a float64 tensor, else float32.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
+from parl_algos._base.types import TensorLike
 from parl_algos._paddle.tensors import as_array, as_tensor
 from parl_algos.errors import InputError
+
+if TYPE_CHECKING:
+    from paddle.base.core import Place
 
 _LAST = 2  # StepType.LAST
 
 
 def gae(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: TensorLike,
+    values: TensorLike,
+    next_values: TensorLike,
+    terminated: TensorLike,
+    truncated: TensorLike,
     gamma: float,
     lam: float,
 ) -> tuple[Tensor, Tensor]:
@@ -47,27 +53,38 @@ def gae(
     Raises:
         InputError: The shapes differ, T is 0, or ``gamma`` or ``lam`` is out of range.
     """
-    gamma, lam = check_number("gamma", gamma, 0, 1), check_number("lam", lam, 0, 1)
-    given = {"rewards": rewards, "values": values, "next_values": next_values}
-    given |= {"terminated": terminated, "truncated": truncated}
+    gamma = check_number("gamma", gamma, 0, 1)
+    lam = check_number("lam", lam, 0, 1)
+    given = {
+        "rewards": rewards,
+        "values": values,
+        "next_values": next_values,
+        "terminated": terminated,
+        "truncated": truncated,
+    }
     dtype, place = _dtype_and_place(given)
     # A rollout is small, and on a CPU each of NumPy's operations takes a tenth of Paddle's time.
-    xp: Any = np if _is_on_host(place) else paddle
+    xp: ModuleType = np if _is_on_host(place) else paddle
     inputs = {k: as_array(k, v, dtype) for k, v in given.items()} if xp is np else _tensors(**given)
     _check_shapes(inputs, min_steps=1)
-    rewards, values, next_values, terminated, truncated = inputs.values()
     with np.errstate(all="ignore"):
-        zeros, terminated = xp.zeros_like(values), terminated.astype("bool")
-        errors = rewards + gamma * xp.where(terminated, zeros, next_values) - values
-        ended = xp.logical_or(terminated, truncated.astype("bool"))
+        is_terminal = inputs["terminated"].astype("bool")
+        ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
+        zeros = xp.zeros_like(inputs["values"])
+        bootstrap = xp.where(is_terminal, zeros, inputs["next_values"])
+        td_errors = inputs["rewards"] + gamma * bootstrap - inputs["values"]
         decay = xp.where(ended, zeros, zeros + gamma * lam)
-        advantages = _reverse_scan(errors, decay, zeros[0], xp)
-        returns = advantages + values
+        advantages = _reverse_scan(td_errors, decay, zeros[0], xp)
+        returns = advantages + inputs["values"]
     return as_tensor("gae", advantages, dtype, place), as_tensor("gae", returns, dtype, place)
 
 
 def discounted_return(
-    rewards: Any, values: Any, step_types: Any, discounts: Any, time_major: bool = True
+    rewards: TensorLike,
+    values: TensorLike,
+    step_types: TensorLike,
+    discounts: TensorLike,
+    time_major: bool = True,
 ) -> Tensor:
     """Compute ``G[t] = r[t+1] + d[t+1] * G[t+1]`` from ``G[T-1] = V[T-1]``; ``V[t]`` on LAST rows.
 
@@ -85,29 +102,29 @@ def discounted_return(
     Raises:
         InputError: The shapes do not fit, T is under 2, or a step type is not 0, 1 or 2.
     """
-    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, time_major)
-    x = paddle.where(last, values[:-1], rewards[1:])
-    c = paddle.where(last, paddle.zeros_like(x), discounts[1:])
-    return _swap(_reverse_scan(x, c, values[-1]), time_major)
+    r, v, last, d = _steps(rewards, values, step_types, discounts, time_major)
+    x = paddle.where(last, v[:-1], r[1:])
+    c = paddle.where(last, paddle.zeros_like(x), d[1:])
+    return _swap(_reverse_scan(x, c, v[-1]), time_major)
 
 
 def one_step_discounted_return(
-    rewards: Any, values: Any, step_types: Any, discounts: Any
+    rewards: TensorLike, values: TensorLike, step_types: TensorLike, discounts: TensorLike
 ) -> Tensor:
     """Compute ``r[t+1] + d[t+1] * V[t+1]``, and ``d[t] * V[t]`` on LAST rows.
 
     Shapes and errors are those of :func:`discounted_return`, time first.
     """
-    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, True)
-    discounted = discounts * values
-    return paddle.where(last, discounted[:-1], rewards[1:] + discounted[1:])
+    r, v, last, d = _steps(rewards, values, step_types, discounts, True)
+    discounted = d * v
+    return paddle.where(last, discounted[:-1], r[1:] + discounted[1:])
 
 
 def generalized_advantage_estimation(
-    rewards: Any,
-    values: Any,
-    step_types: Any,
-    discounts: Any,
+    rewards: TensorLike,
+    values: TensorLike,
+    step_types: TensorLike,
+    discounts: TensorLike,
     td_lambda: float = 1.0,
     time_major: bool = True,
 ) -> Tensor:
@@ -117,34 +134,35 @@ def generalized_advantage_estimation(
     those of :func:`discounted_return`.
     """
     td_lambda = check_number("td_lambda", td_lambda, 0, 1)
-    rewards, values, last, discounts = _steps(rewards, values, step_types, discounts, time_major)
-    zeros = paddle.zeros_like(values[1:])
-    x = paddle.where(last, zeros, rewards[1:] + discounts[1:] * values[1:] - values[:-1])
-    c = paddle.where(last, zeros, td_lambda * discounts[1:])
+    r, v, last, d = _steps(rewards, values, step_types, discounts, time_major)
+    zeros = paddle.zeros_like(v[1:])
+    x = paddle.where(last, zeros, r[1:] + d[1:] * v[1:] - v[:-1])
+    c = paddle.where(last, zeros, td_lambda * d[1:])
     return _swap(_reverse_scan(x, c, zeros[0]), time_major)
 
 
-def _reverse_scan(x: Tensor, c: Tensor, y: Tensor, xp: Any = paddle) -> Tensor:
+def _reverse_scan(x: Tensor, c: Tensor, y: Tensor, xp: ModuleType = paddle) -> Tensor:
     """Solve ``y[t] = x[t] + c[t] * y[t+1]`` backwards; ``y`` is the row after the last."""
-    rows_of, rows = list if xp is np else paddle.unbind, []
+    rows_of = list if xp is np else paddle.unbind
+    rows = []
     for x_t, c_t in zip(rows_of(x)[::-1], rows_of(c)[::-1], strict=True):
         y = x_t + c_t * y
         rows.append(y)
     return xp.stack(rows[::-1])
 
 
-def _dtype_and_place(inputs: dict[str, Any]) -> tuple[str, Any]:
+def _dtype_and_place(inputs: Mapping[str, TensorLike]) -> tuple[str, "Place | None"]:
     given = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     place = next((tensor.place for tensor in given.values()), None)
     double = any(given[name].dtype == paddle.float64 for name in {"rewards", "values"} & set(given))
     return "float64" if double else "float32", place
 
 
-def _is_on_host(place: Any) -> bool:
+def _is_on_host(place: "Place | None") -> bool:
     return paddle.in_dynamic_mode() and (place is None or place.is_cpu_place())
 
 
-def _tensors(**inputs: Any) -> dict[str, Tensor]:
+def _tensors(**inputs: TensorLike) -> dict[str, Tensor]:
     dtype, place = _dtype_and_place(inputs)
     return {name: as_tensor(name, value, dtype, place).detach() for name, value in inputs.items()}
 
@@ -168,7 +186,11 @@ def _check_shapes(
 
 
 def _steps(
-    rewards: Any, values: Any, step_types: Any, discounts: Any, time_major: bool
+    rewards: TensorLike,
+    values: TensorLike,
+    step_types: TensorLike,
+    discounts: TensorLike,
+    time_major: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return rewards, values, whether each row but the final is LAST, and discounts; time first."""
     inputs = _tensors(rewards=rewards, values=values, step_types=step_types, discounts=discounts)
@@ -177,14 +199,14 @@ def _steps(
     if unknown:
         raise InputError(f"step_types must be 0 (FIRST), 1 (MID) or 2 (LAST), got {min(unknown):g}")
     shape = list(inputs["rewards"].shape)
-    rewards, values, step_types, discounts = (
-        _swap(
-            tensor.reshape([*tensor.shape] + [1] * (len(shape) - tensor.ndim)).expand(shape),
-            time_major,
-        )
-        for tensor in inputs.values()
-    )
-    return rewards, values, step_types[:-1] == _LAST, discounts
+
+    def expanded(name: str) -> Tensor:
+        tensor = inputs[name]
+        trailing_axes = [1] * (len(shape) - tensor.ndim)
+        return _swap(tensor.reshape([*tensor.shape, *trailing_axes]).expand(shape), time_major)
+
+    last = expanded("step_types")[:-1] == _LAST
+    return expanded("rewards"), expanded("values"), last, expanded("discounts")
 
 
 def _swap(tensor: Tensor, time_major: bool) -> Tensor:

@@ -1,16 +1,20 @@
 """Replace rows of a tensor, differentiably."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.types import TensorLike
 from parl_algos._paddle.tensors import as_tensor
 from parl_algos.errors import InputError, InputTypeError
 
+if TYPE_CHECKING:
+    from paddle.base.core import Place
 
-def scatter_rows(target: Any, indices: Any, updates: Any) -> Tensor:
+
+def scatter_rows(target: TensorLike, indices: TensorLike, updates: TensorLike) -> Tensor:
     """Return a copy of ``target`` in which the rows ``indices`` are ``updates``.
 
     Gradients reach the rows of ``target`` that stay, and the rows of ``updates`` that are used.
@@ -24,9 +28,12 @@ def scatter_rows(target: Any, indices: Any, updates: Any) -> Tensor:
         InputError: A shape does not fit, or an index is out of range.
         InputTypeError: ``indices`` are not integers, or ``updates`` are floats and ``target`` not.
     """
-    target = _tensor("target", target)
+    tensor = _tensor("target", target)
     rows = _tensor("indices", indices).numpy()
-    updates = _tensor("updates", updates, target.place)
+    return _scatter(tensor, rows, _tensor("updates", updates, tensor.place))
+
+
+def _scatter(target: Tensor, rows: np.ndarray, updates: Tensor) -> Tensor:
     if rows.size and rows.dtype.kind not in "iu":
         raise InputTypeError(f"indices must be integers, got {rows.dtype}")
     if not target.ndim or rows.ndim != 1:
@@ -58,7 +65,7 @@ def scatter_rows(target: Any, indices: Any, updates: Any) -> Tensor:
     return paddle.gather(both, index).astype(target.dtype)
 
 
-def _tensor(name: str, value: Any, place: Any = None) -> Tensor:
+def _tensor(name: str, value: TensorLike, place: "Place | None" = None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     tensor = as_tensor(name, value, "float64", place)  # Refuses what is not numbers.

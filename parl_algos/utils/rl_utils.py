@@ -1,4 +1,4 @@
-"""Returns of one stretch of an episode, on NumPy arrays: doors onto :func:`parl_algos.ops.gae`."""
+"""Returns of one stretch of an episode, on NumPy arrays: adapters of :func:`parl_algos.ops.gae`."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -3,19 +3,28 @@
 import os
 import time
 import uuid
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from parl_algos._base.types import TensorLike
 from parl_algos.utils import logger
+
+if TYPE_CHECKING:
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.summary_pb2 import Summary
 
 __all__ = ["add_histogram", "add_scalar", "close", "flush"]
 
-_writers: dict[str, Any] = {}
+_writers: dict[str, "EventsWriter"] = {}
 
 
 def add_scalar(
-    tag: str, scalar_value: Any, global_step: int | None = None, walltime: float | None = None
+    tag: str,
+    scalar_value: TensorLike,
+    global_step: int | None = None,
+    walltime: float | None = None,
 ) -> None:
     """Add a point to the curve ``tag``. The value is a number, or an array or tensor of one."""
     from tensorboardX.summary import scalar
@@ -25,9 +34,9 @@ def add_scalar(
 
 def add_histogram(
     tag: str,
-    values: Any,
+    values: TensorLike,
     global_step: int | None = None,
-    bins: Any = 30,
+    bins: ArrayLike = 30,
     walltime: float | None = None,
 ) -> None:
     """Add the distribution of an array or tensor; ``bins`` is as for ``numpy.histogram``."""
@@ -46,7 +55,7 @@ def close() -> None:
         _writers.popitem()[1].close()
 
 
-def _write(summary: Any, step: Any, walltime: float | None) -> None:
+def _write(summary: "Summary", step: int | None, walltime: float | None) -> None:
     # Not tensorboardX's SummaryWriter, whose queue loses its last values if the program is killed.
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event

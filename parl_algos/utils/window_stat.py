@@ -1,18 +1,21 @@
 """Statistics of the latest values."""
 
 from collections import deque
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.types import TensorLike
 
 __all__ = ["WindowStat"]
 
 
 class _Window:
     def __init__(self, window_size: int = 1) -> None:
-        self._values: deque[Any] = deque(maxlen=check_count("window_size", window_size))
+        self._values: deque[np.ndarray | float] = deque(
+            maxlen=check_count("window_size", window_size)
+        )
 
     @property
     def mean(self) -> float | None:
@@ -29,7 +32,7 @@ class _Window:
         """The largest value in the window, or ``None`` while it is empty."""
         return self._reduce(np.max)
 
-    def _reduce(self, function: Any) -> float | None:
+    def _reduce(self, function: Callable[[np.ndarray], float]) -> float | None:
         return float(function(np.concatenate(self._values, axis=None))) if self._values else None
 
 
@@ -39,7 +42,7 @@ class WindowStat(_Window):
     #: How many values were ever added.
     count = 0
 
-    def add(self, obj: Any) -> None:
+    def add(self, obj: TensorLike) -> None:
         """Add a number, or an array or tensor."""
         self._values.append(np.array(obj))
         self.count += 1

@@ -112,6 +112,13 @@ def test_a_dead_collector_is_replaced(connected, tmp_path, caplog):
     assert all(len(set(each.reward)) == 1 for each in agent.memory.sample_episodes(200))
 
 
+def test_an_actor_can_step_its_copies_in_subprocesses(connected):
+    settings = {**QUIET, "steps": 200, "num_envs": 2}
+    hosted = {"collectors": 1, "cluster": ADDRESS, "subprocesses": True}
+    alone = train("a2c", "CartPole-v1", run_dir="a", **settings)
+    assert_same_run(train("a2c", "CartPole-v1", run_dir="b", **hosted, **settings), alone)
+
+
 def test_an_exception_comes_with_its_traceback(connected):
     with pytest.raises(KeyError, match="gear") as caught:
         train("a2c", Marked, env_kwargs={"fault": "raise"}, collectors=1, cluster=ADDRESS, **QUIET)

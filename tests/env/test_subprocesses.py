@@ -14,6 +14,7 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from numpy.testing import assert_array_equal, assert_equal
 
+from parl_algos import train
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, InputTypeError
 from tests.cluster.toys import survivors
@@ -190,6 +191,14 @@ def test_workers_keep_the_users_threads_flush_their_files_and_leave_no_child(tmp
         simulator = psutil.Process(*env.get_attr("simulator"))
     assert (tmp_path / "log").read_text() == "never closed"
     assert survivors([simulator]) == []
+
+
+def test_a_collector_can_step_its_copies_in_subprocesses(tmp_path):
+    settings = {"steps": 200, "num_envs": 2, "eval_every": 0, "progress": False, "threads": 1}
+    alone = train("a2c", "CartPole-v1", run_dir=tmp_path / "a", **settings)
+    hosted = {"collectors": 1, "subprocesses": True}
+    other = train("a2c", "CartPole-v1", run_dir=tmp_path / "b", **hosted, **settings)
+    assert_equal(other.get_weights(), alone.get_weights())
 
 
 @contextlib.contextmanager
