@@ -89,6 +89,10 @@ def an_id_that_only_gym_knows_resumes_in_a_subprocess():
     with make_env("tests.env.legacy_checks:OnlyInGym-v0", subprocesses=True) as other:
         assert_array_equal(other.load_state_dict(env.state_dict()), obs)
         assert_equal(play(other, 30), play(env, 30))
+    gym.register("Late-v0", entry_point="gym.envs.classic_control:CartPoleEnv", max_episode_steps=2)
+    with make_env(lambda: gym.make("Late-v0"), subprocesses=True) as late:
+        late.reset()
+        assert [late.step([0])[3][0] for _ in range(2)] == [False, True]
 
 
 def frames_are_drawn():
@@ -125,7 +129,7 @@ if __name__ == "__main__":
     parls_wrappers_fit()
     a2c_trains()
     print("checked")
-elif __name__ != "__mp_main__":
+else:
     gym.register(
         "OnlyInGym-v0", entry_point="gym.envs.classic_control:PendulumEnv", max_episode_steps=10
     )
