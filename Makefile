@@ -5,7 +5,7 @@ VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-EXTRAS := mujoco,video,parl,data,onnx,ray,docs,dev
+EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core models algorithms agents run/test_train.py)
 
 .PHONY: train install test lint docs test-core bench

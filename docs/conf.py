@@ -8,7 +8,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 import parl_algos
-from parl_algos._recipes.base import recipes
+from parl_algos._recipes.registry import recipes
 from parl_algos.cli._main import build_parser
 from parl_algos.cli._train import describe_default
 

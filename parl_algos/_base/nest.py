@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from parl_algos._base.types import Nest
 
@@ -61,12 +60,3 @@ def join_rows(nests: Iterable[Nest]) -> Any:
 def stack_rows(nests: Iterable[Nest]) -> Any:
     """Stack the arrays that several nests hold in each place, along a new first axis."""
     return map_nest(lambda *parts: np.stack(parts), *nests)
-
-
-def nest_of_space(space: spaces.Space) -> Any:
-    """Return the leaf spaces, in the nest that a sample has. Dicts keep the space's key order."""
-    if isinstance(space, spaces.Dict):
-        return {key: nest_of_space(part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(nest_of_space(part) for part in space)
-    return space

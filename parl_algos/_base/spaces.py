@@ -59,6 +59,11 @@ def map_space(
     return join(space, results)
 
 
+def nest_of_space(space: Space) -> Any:
+    """Return the leaf spaces, in the nest that a sample has."""
+    return map_space(lambda leaf: leaf, space)
+
+
 def subspaces(space: Space) -> Iterator[Space]:
     """Yield ``space`` and every space inside it, each before its own parts."""
     yield space

@@ -1,7 +1,7 @@
 """Names for the kinds of value that pass between the layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,13 +20,13 @@ Seed: TypeAlias = (
 )
 """Anything that ``numpy.random.default_rng`` takes."""
 
-Nest: TypeAlias = "np.ndarray | Tensor | tuple[Nest, ...] | Mapping[str, Nest]"
+Nest: TypeAlias = Union[np.ndarray, "Tensor", tuple["Nest", ...], Mapping[str, "Nest"]]
 """An array or a tensor, or a tuple or dict of nests: the shape of observations and actions."""
 
-TensorLike: TypeAlias = "Tensor | ArrayLike"
+TensorLike: TypeAlias = Union["Tensor", ArrayLike]
 """A tensor, or an array or list that can become one."""
 
-NestLike: TypeAlias = "TensorLike | tuple[NestLike, ...] | Mapping[str, NestLike]"
+NestLike: TypeAlias = TensorLike | tuple["NestLike", ...] | Mapping[str, "NestLike"]
 """A nest as a user may spell it, with lists and numbers as leaves."""
 
 State: TypeAlias = dict[str, Any]

@@ -9,12 +9,12 @@ import numpy as np
 
 from parl_algos._workers.calls import (
     CREATE,
-    GRACE_SECONDS,
     Host,
     Worker,
     WorkerDiedError,
     request,
     result,
+    stop_workers,
 )
 from parl_algos.collect import CollectorError
 
@@ -30,7 +30,7 @@ class Group:
         host: Starts a worker.
         index: The collector's number.
         copies: The environment copies that it steps.
-        factory: Takes their number, and returns the object that the worker holds.
+        factory: Takes them, and returns the object that the worker holds.
     """
 
     def __init__(self, host: Host, index: int, copies: range, factory: Callable[..., Any]) -> None:
@@ -38,7 +38,7 @@ class Group:
         self.worker: Worker | None = None
         self._host = host
         self._name = f"collector {index} (copies {copies[0]} to {copies[-1]})"
-        self._creation = request(CREATE, factory, len(copies), what="env or model")
+        self._creation = request(CREATE, factory, copies, what="env or model")
         self._deaths, self._cause = 0, ""
         self._answered: list[float] = []
 
@@ -98,7 +98,7 @@ def call_all(groups: Sequence[Group], messages: Sequence[bytes]) -> list[Any]:
     return results
 
 
-def insist(groups: Sequence[Group], messages: Sequence[bytes]) -> list[Any]:
+def call_with_retries(groups: Sequence[Group], messages: Sequence[bytes]) -> list[Any]:
     """As ``call_all``, but a collector that dies is replaced and asked again."""
     results = call_all(groups, messages)
     while dead := [i for i, group in enumerate(groups) if group.worker is None]:
@@ -113,8 +113,4 @@ def stop(groups: Sequence[Group]) -> None:
     workers = [group.worker for group in groups if group.worker is not None]
     for group in groups:
         group.worker = None
-    for worker in workers:
-        worker.dismiss()
-    deadline = time.monotonic() + GRACE_SECONDS
-    for worker in workers:
-        worker.kill(deadline)
+    stop_workers(workers)

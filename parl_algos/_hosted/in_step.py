@@ -4,38 +4,48 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from parl_algos._base.nest import join_rows
+from parl_algos._base.nest import join_rows, take_rows
+from parl_algos._base.types import Nest
 from parl_algos._envs.journal import REPLAY
+from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies
 from parl_algos._envs.vector import ResumableVectorEnv
-from parl_algos._hosted.groups import Group, call_all, insist, stop
+from parl_algos._hosted.groups import Group, call_all, call_with_retries, stop
 from parl_algos._workers.calls import WorkerDiedError, request
-from parl_algos.collect.collector import Collector
-from parl_algos.collect.feed import Episode
+from parl_algos.collect import Collector, Episode
 from parl_algos.data import Experience
 
-_COLUMNS = ("lives", REPLAY)
+Columns = dict[str, np.ndarray]
+EnvFactory = Callable[[int], ResumableVectorEnv]
+"""Makes a vector environment with so many copies."""
 
 
 class Copies:
     """The collector's side. Of ``info``, which may hold anything, it sends what training reads."""
 
-    def __init__(self, make_env: Callable[[int], Any], count: int) -> None:
-        self.env = make_env(count)
+    def __init__(self, make_env: EnvFactory, copies: range) -> None:
+        self.env = make_env(len(copies))
+        call_copies(self.env, "number_copies_from", copies.start)
 
-    def spaces(self) -> tuple[Any, Any]:
+    def spaces(self) -> tuple[spaces.Space, spaces.Space]:
         return self.env.single_observation_space, self.env.single_action_space
 
-    def reset(self, seeds: list[int] | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
+    def reset(
+        self, seeds: list[int] | None, options: dict[str, Any] | None
+    ) -> tuple[Nest, Columns]:
         obs, info = self.env.reset(seed=seeds, options=options)
-        return obs, {name: info[name] for name in _COLUMNS if name in info}
+        return obs, _columns(info)
 
-    def step(self, actions: np.ndarray) -> tuple[Any, Any, dict[int, Any]]:
+    def step(self, actions: Nest) -> tuple[Nest, Columns, dict[int, Nest]]:
         obs, reward, terminated, truncated, info = self.env.step(actions)
-        final = {i: info["final_obs"][i] for i in np.flatnonzero(terminated | truncated).tolist()}
-        columns = {name: info[name] for name in _COLUMNS if name in info}
-        return (obs, reward, terminated, truncated), columns, final
+        ended = np.flatnonzero(terminated | truncated).tolist()
+        final_obs = {copy: info["final_obs"][copy] for copy in ended}
+        return (obs, reward, terminated, truncated), _columns(info), final_obs
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        return call_copies(self.env, method, *arguments)
 
     def journals(self) -> list[Any]:
         return self.env.state_dict()["copies"]
@@ -44,34 +54,41 @@ class Copies:
         self.env.close()
 
 
+def _columns(info: dict[str, Any]) -> Columns:
+    names = ["lives", REPLAY]
+    if NEXT_MASK in info:  # Only masks that were asked for, and so checked, come with this one.
+        names += [MASK, NEXT_MASK]
+    return {name: info[name] for name in names if name in info}
+
+
 class HostedVectorEnv(ResumableVectorEnv):
     """Gives the steps and the state of ``make_env`` with as many copies, from groups of ``Copies``.
 
-    ``step`` raises ``WorkerDiedError`` when a collector has died; ``reset`` replaces it.
+    ``step`` and ``call`` raise ``WorkerDiedError`` if a collector has died; ``reset`` replaces it.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups, self.num_envs = groups, groups[-1].copies.stop
-        spaces = insist(groups, [request("spaces")] * len(groups))[0]
-        self.single_observation_space, self.single_action_space = spaces
-        self.observation_space, self.action_space = (batch_space(s, self.num_envs) for s in spaces)
+        found = call_with_retries(groups, [request("spaces")] * len(groups))[0]
+        self.single_observation_space, self.single_action_space = found
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._start(None)
 
-    def _reset(self, seeds: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        messages = [
-            request("reset", seeds and seeds[g.rows], options and {REPLAY: options[REPLAY][g.rows]})
-            for g in self.groups
-        ]
-        obs, infos = zip(*insist(self.groups, messages), strict=True)
+    def _reset(
+        self, seeds: list[int] | None, options: dict[str, Any] | None
+    ) -> tuple[Any, dict[str, Any]]:
+        messages = []
+        for group in self.groups:
+            its_seeds = seeds and seeds[group.rows]
+            its_options = options and {REPLAY: options[REPLAY][group.rows]}
+            messages.append(request("reset", its_seeds, its_options))
+        obs, infos = zip(*call_with_retries(self.groups, messages), strict=True)
         return join_rows(obs), self._join_columns(infos)
 
-    def step(self, actions: Any) -> Any:
-        if any(group.worker is None for group in self.groups):
-            raise WorkerDiedError
-        replies = call_all(self.groups, [request("step", actions[g.rows]) for g in self.groups])
-        if any(reply is None for reply in replies):
-            raise WorkerDiedError
-        steps, infos, finals = zip(*replies, strict=True)
+    def step(self, actions: Nest) -> Any:
+        messages = [request("step", take_rows(actions, group.rows)) for group in self.groups]
+        steps, infos, finals = zip(*self._call_living(messages), strict=True)
         final_obs = {
             group.copies[i]: obs
             for group, final in zip(self.groups, finals, strict=True)
@@ -79,8 +96,20 @@ class HostedVectorEnv(ResumableVectorEnv):
         }
         return *join_rows(steps), {**self._join_columns(infos), "final_obs": final_obs}
 
-    def close_extras(self, **_: Any) -> None:
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        replies = self._call_living([request("call", method, *arguments)] * len(self.groups))
+        return [result for reply in replies for result in reply]
+
+    def close_extras(self, **_: object) -> None:
         stop(self.groups)
+
+    def _call_living(self, messages: Sequence[bytes]) -> list[Any]:
+        if any(group.worker is None for group in self.groups):
+            raise WorkerDiedError
+        replies = call_all(self.groups, messages)
+        if any(reply is None for reply in replies):
+            raise WorkerDiedError
+        return replies
 
     def _journals(self) -> list[Any]:
         # A checkpoint never waits for a replacement: the machines may be shutting down.
@@ -89,7 +118,7 @@ class HostedVectorEnv(ResumableVectorEnv):
         journals = [journal for reply in replies for journal in reply or ()]
         return journals if len(journals) == self.num_envs else [None] * self.num_envs
 
-    def _join_columns(self, infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def _join_columns(self, infos: Sequence[Columns]) -> Columns:
         pairs = list(zip(self.groups, infos, strict=True))
         return {
             name: np.concatenate([info.get(name, [0] * len(group.copies)) for group, info in pairs])

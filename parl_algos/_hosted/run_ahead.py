@@ -10,58 +10,81 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from parl_algos._base.checks import check_version
 from parl_algos._base.nest import leaves, map_nest, pack
-from parl_algos._hosted.groups import Group, insist
-from parl_algos._hosted.in_step import Copies, HostedVectorEnv
+from parl_algos._base.types import State
+from parl_algos._hosted.groups import Group, call_with_retries
+from parl_algos._hosted.in_step import Copies, EnvFactory, HostedVectorEnv
 from parl_algos._workers.calls import WorkerDiedError, request
-from parl_algos.collect.collector import Collector
-from parl_algos.collect.feed import Episode
+from parl_algos.agents import ReplayAgent
+from parl_algos.collect import Collector, Episode
 from parl_algos.data import Experience
-from parl_algos.errors import InputError
 
 _VERSION = 1
 Step = tuple[Experience, list[Episode]]
+Options = dict[str, Any]
+"""The keyword arguments of :class:`Collector`, but for its seed."""
 
 
 class Player(Copies):
     """The collector's side: a :class:`Collector` whose agent acts and never learns."""
 
     def __init__(
-        self, make_agent: Callable[..., Any], make_env: Callable[[int], Any], count: int
+        self,
+        make_agent: Callable[[spaces.Space, spaces.Space], ReplayAgent],
+        make_env: EnvFactory,
+        copies: range,
     ) -> None:
-        super().__init__(make_env, count)
+        super().__init__(make_env, copies)
         self._agent = make_agent(*self.spaces())
-        self._collector: Any = None
+        self._actor = self._agent.as_actor()
+        self._collector: _WatchedCollector | None = None
 
     def play(
-        self, policy: Any, steps: range, seed: list[int], options: dict[str, Any]
+        self, policy: State, steps: range, seed: list[int], options: Options
     ) -> tuple[list[Step], bool]:
         """Step once for each of the run's ``steps``; also say whether episodes started anew."""
-        if self._collector is None:
-            self._begin([*seed, steps[0]], options)
-        anew, played = self._collector._obs is None, []
-        self._agent._follow(policy)
-        for self._agent.steps in steps:  # The warm-up counts the steps of all collectors.
-            step, episodes = self._collector.step()
-            self._agent._reset_noise(step.last)
-            played.append((step._replace(extras=()), episodes))
-        return played, anew
+        collector = self._collector or self._begin([*seed, steps[0]], options)
+        starts_anew = collector.needs_reset
+        self._agent.set_weights(policy["weights"])
+        self._actor.observations.load_state_dict(policy["observations"])
+        played = []
+        for run_step in steps:
+            self._agent.steps = run_step  # The warm-up counts the steps of all collectors.
+            step, episodes = collector.step()
+            self._actor.end_episodes(step.last)
+            played.append((step, episodes))
+        return played, starts_anew
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def state_dict(self) -> State | None:
         if self._collector is None:
             return None
-        return {"collector": self._collector.state_dict(), **self._agent._exploration_state()}
+        return {
+            "collector": self._collector.state_dict(),
+            "noise": self._actor.exploration_state(),
+            "rng": self._agent.rng.bit_generator.state,
+        }
 
-    def load_state_dict(self, state: Any, seed: list[int], options: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State | None, seed: list[int], options: Options) -> None:
         if state is not None:
-            self._begin(seed, options)
-            self._agent._load_exploration_state(state)
-            self._collector.load_state_dict(state["collector"])
+            collector = self._begin(seed, options)
+            self._agent.rng.bit_generator.state = state["rng"]
+            self._actor.load_exploration_state(state["noise"])
+            collector.load_state_dict(state["collector"])
 
-    def _begin(self, seed: list[int], options: dict[str, Any]) -> None:
-        rng = self._agent.rng = np.random.default_rng(seed)
-        self._collector = Collector(self.env, self._agent, seed=int(rng.integers(2**31)), **options)
+    def _begin(self, seed: list[int], options: Options) -> "_WatchedCollector":
+        self._agent.rng = np.random.default_rng(seed)
+        env_seed = int(self._agent.rng.integers(2**31))
+        self._collector = _WatchedCollector(self.env, self._agent, seed=env_seed, **options)
+        return self._collector
+
+
+class _WatchedCollector(Collector):
+    @property
+    def needs_reset(self) -> bool:
+        return self._obs is None
 
 
 class RunAheadCollector:
@@ -71,7 +94,7 @@ class RunAheadCollector:
     """
 
     def __init__(
-        self, env: HostedVectorEnv, agent: Any, *, chunk: int, seed: int, **options: Any
+        self, env: HostedVectorEnv, agent: ReplayAgent, *, chunk: int, seed: int, **options: object
     ) -> None:
         self.env, self.steps = env, 0
         self._agent, self._chunk, self._options = agent, chunk, options
@@ -79,7 +102,7 @@ class RunAheadCollector:
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Give the agent one step of every copy, and have it make the updates that those earn."""
-        policy = functools.cache(self._agent._acting_state)
+        policy = functools.cache(self._policy)
         for queue in self._queues:
             self._ask(queue, policy)
         for queue in self._queues:
@@ -98,30 +121,34 @@ class RunAheadCollector:
         self.steps += self.env.num_envs
         return episodes, self._agent.update(progress)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Wait for the chunks under way; return the unused steps and each collector's place."""
         queues = [queue.state_dict() for queue in self._queues]
         return {"version": _VERSION, "steps": self.steps, "collectors": queues}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that place. A collector that cannot starts new episodes."""
-        if state["version"] > _VERSION:
-            raise InputError(
-                f"the collectors' state has version {state['version']}, and this release reads up "
-                f"to {_VERSION}; upgrade parl-algos"
-            )
-        obs, messages = self._agent._observations.structure, []
+        check_version("the collectors' state", state["version"], _VERSION)
+        actor = self._agent.as_actor()
+        obs, action = actor.observations.spec, actor.head.spec
+        messages = []
         for queue, saved in zip(self._queues, state["collectors"], strict=True):
-            queue.restore_steps(saved, Experience(obs, 0, 0, 0, obs, 0))
+            extras = dict.fromkeys(saved.get("extras", ())) or ()
+            queue.restore_steps(saved, Experience(obs, action, 0, 0, obs, 0, extras))
             messages.append(request("load_state_dict", saved["player"], queue.seed, self._options))
-        insist(self.env.groups, messages)
+        call_with_retries(self.env.groups, messages)
         self.steps = state["steps"]
 
     def close(self) -> None:
         """End the collectors."""
         self.env.close()
 
-    def _ask(self, queue: "_Queue", policy: Callable[[], Any]) -> None:
+    def _policy(self) -> State:
+        """Return what a copy of the agent in another process needs in order to act as it does."""
+        statistics = self._agent.as_actor().observations.state_dict()
+        return {"weights": self._agent.get_weights(), "observations": statistics}
+
+    def _ask(self, queue: "_Queue", policy: Callable[[], State]) -> None:
         if not queue.asked and len(queue.steps) <= self._chunk + 1:
             stride = self.env.num_envs
             first = self.steps + len(queue.steps) * stride
@@ -147,14 +174,15 @@ class _Queue:
         """Wait for the chunk under way. After a death there is none."""
         self.asked = False
         try:
-            played, anew = self.group.receive()
+            played, starts_anew = self.group.receive()
         except WorkerDiedError:
             return
-        if anew and self.steps:
-            self.steps[-1][0].last[:] = True  # The discount stays, as at a time limit.
+        if starts_anew and self.steps:
+            newest, _ = self.steps[-1]
+            newest.last[:] = True  # The discount stays, as at a time limit.
         self.steps.extend(played)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         player = None
         try:
             if self.asked:
@@ -166,10 +194,17 @@ class _Queue:
             pass
         except Exception as error:  # It belongs to a later step, and must not cost the checkpoint.
             self._failure = error
-        columns = zip(*(leaves(step) for step, _ in self.steps), strict=True)
+        # Steps that were restored from an older file may lack extras that later ones have.
+        names = [set(step.extras) for step, _ in self.steps]
+        extras = sorted(set.intersection(*names)) if names else []
+        steps = [
+            step._replace(extras={name: step.extras[name] for name in extras})
+            for step, _ in self.steps
+        ]
         return {
             "player": player,
-            "columns": [np.stack(column) for column in columns],
+            "extras": extras,
+            "columns": [np.stack(column) for column in zip(*map(leaves, steps), strict=True)],
             "episodes": [[list(episode) for episode in ended] for _, ended in self.steps],
         }
 

@@ -3,11 +3,14 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import paddle
 
 from parl_algos.errors import InputError
+
+Place: TypeAlias = "paddle.base.libpaddle.Place"
+"""Where a tensor lives."""
 
 
 def gpu_count() -> int:
@@ -47,6 +50,6 @@ def use_device(name: str) -> Iterator[None]:
         paddle.set_device(before)
 
 
-def place_of(model: paddle.nn.Layer) -> Any:
+def place_of(model: paddle.nn.Layer) -> "Place | None":
     """Return where the model's weights are, or None if it has none."""
     return next((parameter.place for _, parameter in model.named_parameters()), None)

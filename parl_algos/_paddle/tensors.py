@@ -1,14 +1,14 @@
 """Turn what callers pass into tensors of a known dtype, place and shape."""
 
-from typing import Any
-
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._paddle.device import Place
 from parl_algos._paddle.private_api import to_tensor
 from parl_algos.errors import InputError, InputTypeError
 
+_TRACED = paddle.static.Variable if paddle.__version__.startswith("2.") else paddle.pir.Value
 _DTYPES = {
     "bool": paddle.bool,
     "int64": paddle.int64,
@@ -17,14 +17,28 @@ _DTYPES = {
 }
 
 
-def as_tensor(name: str, value: Any, dtype: str = "float32", place: Any = None) -> Tensor:
-    """Return a tensor of ``dtype``. Arrays and lists are copied to ``place``; tensors stay put."""
+def as_tensor(
+    name: str,
+    value: object,
+    dtype: str = "float32",
+    place: "Place | None" = None,
+    *,
+    like: Tensor | None = None,
+) -> Tensor:
+    """Return a tensor of ``dtype``. Tensors stay put; the rest goes to ``place``, or ``like``'s."""
     if isinstance(value, Tensor):
         return value if value.dtype == _DTYPES[dtype] else value.astype(dtype)
-    return to_tensor(as_array(name, value, dtype), place)
+    if not paddle.in_dynamic_mode() and isinstance(value, _TRACED):
+        return value.astype(dtype)
+    return to_tensor(as_array(name, value, dtype), place if like is None else like.place)
 
 
-def as_array(name: str, value: Any, dtype: str = "float32") -> np.ndarray:
+def constant_like(array: np.ndarray, like: Tensor) -> Tensor:
+    """Return ``array`` as a tensor on the device of ``like`` or, in an export, as a constant."""
+    return to_tensor(array, like.place) if paddle.in_dynamic_mode() else paddle.assign(array)
+
+
+def as_array(name: str, value: object, dtype: str = "float32") -> np.ndarray:
     """Return a NumPy array of ``dtype``, from what :func:`as_tensor` takes."""
     if isinstance(value, Tensor):
         return as_tensor(name, value, dtype).numpy()
@@ -37,7 +51,9 @@ def as_array(name: str, value: Any, dtype: str = "float32") -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def as_rows(name: str, value: Any, rows: int, dtype: str = "float32", place: Any = None) -> Tensor:
+def as_rows(
+    name: str, value: object, rows: int, dtype: str = "float32", place: "Place | None" = None
+) -> Tensor:
     """Return ``[rows]`` from ``[rows]`` or ``[rows, 1]``, so that nothing broadcasts."""
     tensor = as_tensor(name, value, dtype, place)
     shape = list(tensor.shape)

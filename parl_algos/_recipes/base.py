@@ -1,19 +1,26 @@
-"""The settings that every run has, and the register of algorithms."""
+"""The settings that every run has."""
+
+from __future__ import annotations
 
 import dataclasses
-import importlib
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._base.checks import suggestion
 from parl_algos._recipes.values import Reader, count, flag, number, optional, sizes, text
-from parl_algos.errors import InputError
 
-_R = TypeVar("_R", bound=type["Recipe"])
-_RECIPES: dict[str, type["Recipe"]] = {}
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from gymnasium.vector import VectorEnv
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import PolicyAgent
+    from parl_algos.collect import Feed
 
 
-def setting(default: Any, help: str, read: Reader | None = None, *, resumable: bool = False) -> Any:
+def setting(
+    default: object, help: str, read: Reader | None = None, *, resumable: bool = False
+) -> Any:
     """Declare a field of a :class:`Recipe`. Its flag and its row in the docs derive from this.
 
     Args:
@@ -33,7 +40,8 @@ class Recipe:
     """An algorithm's settings, and how they become a model, an agent and a feed.
 
     A subclass adds fields with :func:`setting`, defines :meth:`build_model` and
-    :meth:`build_agent`, and gets its name from :func:`register_recipe`.
+    :meth:`build_agent`. ``train`` takes it as it is, as ``"module:Recipe"``, or by a name from
+    :func:`register_recipe`.
 
     Raises:
         InputError: A setting is out of range.
@@ -42,7 +50,8 @@ class Recipe:
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Other defaults, by the kind of task. Where several kinds apply, the later one wins.
 
-    The kinds are ``any``, ``continuous``, ``mujoco``, ``atari``, ``recurrent`` and ``dataset``.
+    The kinds are ``any``, ``continuous``, ``classic`` (classic control), ``box2d``, ``mujoco``,
+    ``atari``, ``recurrent`` and ``dataset``.
     """
 
     steps: int = setting(
@@ -87,15 +96,23 @@ class Recipe:
             value = field.metadata["read"](field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
 
-    def build_model(self, observation_space: Any, action_space: Any, rng: Any) -> Any:
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} does not define build_model")
 
-    def build_agent(self, model: Any, observation_space: Any, action_space: Any, rng: Any) -> Any:
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
         """Return a :class:`~parl_algos.agents.PolicyAgent` on ``model`` that draws from ``rng``."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} does not define build_agent")
 
-    def build_feed(self, agent: Any, env: Any, rng: Any, collector: Any = None) -> Any:
+    def build_feed(
+        self,
+        agent: PolicyAgent,
+        env: VectorEnv,
+        rng: Generator,
+        collector: Callable[..., Feed] | None = None,
+    ) -> Feed:
         """Return the :class:`~parl_algos.collect.Feed` that trains ``agent`` on a vector ``env``.
 
         A run with ``collectors`` passes ``collector``, to be called in the place of
@@ -111,39 +128,28 @@ class Recipe:
             life_ends_return=self.life_ends_return,
         )
 
-    def check_spaces(self, observation_space: Any, action_space: Any) -> None:
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Raise an ``InputError`` for spaces that the algorithm cannot use."""
 
-
-def register_recipe(name: str) -> Callable[[_R], _R]:
-    """Return a decorator that makes a :class:`Recipe` dataclass known to ``train`` and ``load``."""
-
-    def register(recipe: _R) -> _R:
-        _RECIPES[name.lower()] = recipe
-        return recipe
-
-    return register
+    @classmethod
+    def _fit_defaults(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        """Change those of a new run's ``settings`` that were not ``given``, to suit the rest."""
 
 
-def recipes() -> dict[str, type[Recipe]]:
-    """Return every recipe by name."""
-    importlib.import_module("parl_algos._recipes.ready")
-    return _RECIPES
+def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
+    """Return the keyword arguments that every ready agent takes."""
+    return {
+        "normalize_obs": recipe.normalize_obs,
+        "normalize_reward": recipe.normalize_reward,
+        "seed": rng,
+    }
 
 
-def find_recipe(algo: Any) -> type[Recipe]:
-    """Return the recipe of an algorithm's name."""
-    known = recipes()
-    if str(algo).lower() not in known:
-        hint = suggestion(str(algo).lower(), known)
-        raise InputError(f"algo must be one of {', '.join(known)}, got {algo!r}.{hint}")
-    return known[algo.lower()]
-
-
-def read_settings(algo: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Check and convert some of an algorithm's settings."""
-    fields = {field.name: field for field in dataclasses.fields(find_recipe(algo))}
-    for name in settings.keys() - fields.keys():
-        hint = suggestion(name, fields) or f" See: parl-algos train {algo} --help"
-        raise InputError(f"{algo} has no setting {name!r}.{hint}")
-    return {name: fields[name].metadata["read"](name, value) for name, value in settings.items()}
+def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
+    """Lay the ``given`` settings over a recipe's defaults for these kinds of task."""
+    settings = {field.name: field.default for field in dataclasses.fields(kind)}
+    for task in tasks:
+        settings.update(kind.defaults.get(task, {}))
+    settings.update(given)
+    kind._fit_defaults(settings, given)
+    return kind(**{k: v for k, v in settings.items() if v is not dataclasses.MISSING})

@@ -11,10 +11,10 @@ import numpy as np
 from parl_algos._base.checks import check_count, check_number, suggestion
 from parl_algos.errors import InputError, InputTypeError
 
-Reader = Callable[[str, Any], Any]
+Reader = Callable[[str, object], Any]
 
 
-def _numeric(value: Any) -> Any:
+def _numeric(value: object) -> object:
     if isinstance(value, str):
         for kind in (int, float):
             try:
@@ -34,7 +34,7 @@ def number(low: float = -math.inf, high: float = math.inf, *, above: bool = Fals
     return lambda name, value: check_number(name, _numeric(value), low, high, above=above)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Read true or false."""
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
@@ -43,7 +43,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def text(name: str, value: Any) -> str:
+def text(name: str, value: object) -> str:
     """Read a string or a path."""
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise InputTypeError(f"{name} must be a name or a path, got {value!r:.80}")
@@ -53,16 +53,16 @@ def text(name: str, value: Any) -> str:
 def choice(*words: str) -> Reader:
     """Read one of some words."""
 
-    def read(name: str, value: Any) -> str:
+    def read(name: str, value: object) -> str:
         if value not in words:
             hint = suggestion(str(value), words)
             raise InputError(f"{name} must be one of {', '.join(words)}, got {value!r}.{hint}")
-        return value
+        return str(value)
 
     return read
 
 
-def sizes(name: str, value: Any) -> tuple[int, ...]:
+def sizes(name: str, value: object) -> tuple[int, ...]:
     """Read layer widths: a list, one number, or ``256,256``."""
     if isinstance(value, str):
         value = re.findall(r"[^\s,()\[\]]+", value)
@@ -75,3 +75,7 @@ def optional(read: Reader, word: str = "none") -> Reader:
     return lambda name, value: (
         None if value is None or str(value).lower() == word else read(name, value)
     )
+
+
+optional_flag = optional(flag)
+POSITIVE, NOT_NEGATIVE, SHARE = number(0, above=True), number(0), number(0, 1)

@@ -10,8 +10,9 @@ from typing import Any
 
 import parl_algos
 from parl_algos._base.atomic import StrPath, atomic_path
-from parl_algos._base.checks import check_count
-from parl_algos._recipes.base import Recipe, find_recipe, read_settings
+from parl_algos._base.checks import check_count, check_version
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
 from parl_algos.errors import InputError, InputTypeError, UserError
 
 _VERSION = 1
@@ -42,19 +43,22 @@ class Config:
             scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
-        """Read a run's own file. A setting that is newer than the file takes its default."""
-        about, settings = read_config_file(path)
+    def read(cls, path: Path, algo: str | None = None) -> "Config":
+        """Read a run's own file. A setting that is newer than the file takes its default.
+
+        ``algo`` is the user's name for the run's algorithm, where it is one of their own.
+        """
+        about, settings = read_config_file(path, algo)
         for name in {"algo", "env"} - about.keys():
             raise InputError(f"{path} lacks {name!r}, so it is not a run's config.json")
         return cls(
-            about["algo"].lower(),
-            about["env"],
-            about.get("env_kwargs") or {},
-            about.get("model"),
-            bool(about.get("atari")),
-            about.get("init_from"),
-            find_recipe(about["algo"])(**settings),
+            algo=about["algo"] if ":" in about["algo"] else about["algo"].lower(),
+            env=about["env"],
+            env_kwargs=about.get("env_kwargs") or {},
+            model=about.get("model"),
+            atari=bool(about.get("atari")),
+            init_from=about.get("init_from"),
+            recipe=find_recipe(algo or about["algo"])(**settings),
         )
 
     @property
@@ -70,17 +74,15 @@ def read_config_file(
     content = read_json(Path(path))
     try:
         about = {name: content.pop(name) for name in _ABOUT if name in content}
-        if check_count("format_version", about.get("format_version", 1)) > _VERSION:
-            raise InputError(
-                f"its format version is {about['format_version']}, and this release reads up to "
-                f"{_VERSION}; upgrade parl-algos"
-            )
+        version = check_count("format_version", about.get("format_version", 1))
+        check_version("it", version, _VERSION)
         for name, kind in {"algo": str, "env": str, "env_kwargs": dict}.items():
             if name in about and not isinstance(about[name], kind):
                 raise InputTypeError(f"{name} must be a {kind.__name__}, got {about[name]!r}")
-        found = about.get("algo", algo or "").lower()
-        if algo is not None and found != algo:
-            raise InputError(f"it is for {found}, not {algo}; train {found}, or use another file")
+        stored = about.get("algo", algo or "")
+        if algo is not None and not same_algorithm(stored, algo):
+            raise InputError(f"it is for {stored}, not {algo}; train {stored}, or use another file")
+        found = algo or stored
         if "versions" in about and hasattr(find_recipe(found), "center_frames"):
             content.setdefault("center_frames", False)  # A run's own file, older than the setting.
         return about, read_settings(found, content)
@@ -134,7 +136,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def env_of(config: Config, env: Any) -> tuple[Any, Mapping[str, Any]]:
+def env_of(config: Config, env: str | None) -> tuple[str, Mapping[str, Any]]:
     """Return the environment to play a run's policy in, and its keyword arguments."""
     if env is None and config.needs_env_named:
         name = "module:id" if config.env == FACTORY else config.env

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from parl_algos._acting.graph import PredictGraph
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.outputs import check_output
 from parl_algos._paddle.tracing import save_onnx_model, save_paddle_model
-from parl_algos._tools.graph import PredictGraph
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
 
@@ -19,7 +19,9 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
     (``obs``, or ``obs.goal``, ``obs.0`` and so on): uint8 for images, int64 for discrete parts and
     float32 for the rest. The output ``action`` is in the environment's units: int64 for whole
     numbers, and otherwise float32. A recurrent agent also takes ``state`` and gives
-    ``next_state``, float32 ``[B, state_size]``, which is zero at an episode's start.
+    ``next_state``, float32 ``[B, state_size]``, which is zero at an episode's start. Tuple
+    and dict actions have an output for each leaf (``action.0``, ``action.move``). An agent that
+    was trained with masks also takes ``action_mask``, bool ``[B, mask_size]``.
 
     Args:
         agent: From ``train`` or ``load``. It is left as it was.
@@ -50,5 +52,5 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
         raise InputError(f"out ends in .onnx, but the format is paddle; use {path.with_suffix('')}")
     if format == "onnx" and not named_onnx:
         path = Path(f"{path}.onnx")
-    graph = PredictGraph(agent)
+    graph = PredictGraph(agent.as_actor(), masked=agent.trained_with_masks)
     return _WRITERS[format](agent.alg.model, graph.compute, graph.inputs, path, graph.outputs)

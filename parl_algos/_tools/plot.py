@@ -17,7 +17,8 @@ from matplotlib.ticker import EngFormatter
 
 from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.outputs import check_output
-from parl_algos._recipes.base import Recipe, recipes
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.registry import recipes
 from parl_algos._runs.config import read_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.tables import read_curve

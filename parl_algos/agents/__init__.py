@@ -1,13 +1,28 @@
 """Ready agents: they explore, convert between arrays and tensors, and call their algorithm."""
 
 import parl_algos._backend  # noqa: F401
-from parl_algos.agents.exploration import GatedNoise, GaussianNoise, Noise, OrnsteinUhlenbeckNoise
+from parl_algos._acting.actor import Actor
+from parl_algos._acting.heads import ActionHead, action_head
+from parl_algos.agents.exploration import (
+    EpsilonGreedy,
+    Exploration,
+    GatedNoise,
+    GaussianNoise,
+    Noise,
+    OrnsteinUhlenbeckNoise,
+)
 from parl_algos.agents.off_policy import OffPolicyAgent
 from parl_algos.agents.on_policy import OnPolicyAgent
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.agents.reinforce import ReinforceAgent
+from parl_algos.agents.replay import ReplayAgent
+from parl_algos.agents.rollout import RolloutAgent
 
 __all__ = [
+    "ActionHead",
+    "Actor",
+    "EpsilonGreedy",
+    "Exploration",
     "GatedNoise",
     "GaussianNoise",
     "Noise",
@@ -16,4 +31,7 @@ __all__ = [
     "OrnsteinUhlenbeckNoise",
     "PolicyAgent",
     "ReinforceAgent",
+    "ReplayAgent",
+    "RolloutAgent",
+    "action_head",
 ]

@@ -1,23 +1,25 @@
 """What the ready agents share: spaces, normalisation, a generator, and acting."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from parl_algos._envs.scaling import ActionScaler
-from parl_algos._paddle.device import place_of
-from parl_algos._paddle.private_api import to_tensor
-from parl_algos.agents._normalize import RewardScaler
-from parl_algos.agents._observations import Observations
-from parl_algos.core import Agent
+from parl_algos._acting.actor import Actor, GreedyActor
+from parl_algos._acting.heads import ActionHead, action_head
+from parl_algos._acting.normalize import RewardScaler
+from parl_algos._acting.observations import Observations
+from parl_algos._base.nest import take_rows
+from parl_algos._base.types import Nest, NestLike, Seed
+from parl_algos._envs.masks import MASK, MaskLayout
+from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
+from parl_algos.memory import ReplayMemory
 
 
 class PolicyAgent(Agent):
@@ -25,21 +27,25 @@ class PolicyAgent(Agent):
 
     :meth:`predict` and :meth:`sample` speak the environment's units. A collector trains the agent
     by calling :meth:`act`, :meth:`to_env` and :meth:`observe` for :attr:`rollout_steps` steps,
-    and then :meth:`update`.
+    and then :meth:`update`. :class:`RolloutAgent` and :class:`ReplayAgent` define those for any
+    algorithm of their kind.
 
     Args:
         algorithm: Its ``model`` gets float32 observations, and int64 for discrete ones, in the
             tuple or dict that the space has.
         observation_space: One copy's observation space.
-        action_space: ``Discrete`` or a ``Box``. The policy's [-1, 1] maps to finite bounds.
+        action_space: What :func:`action_head` takes.
         normalize_obs: Whether to standardise float observations by running statistics.
         normalize_reward: Whether to divide rewards by the deviation of the discounted return.
         gamma: The discount of that return.
+        action_masks: Whether to use the masks that an environment offers. None does not, but
+            says that it found one.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
         rng: The generator of all exploration.
         run_dir: The run's folder, if ``train`` or ``load`` made this agent.
+        trained_with_masks: Whether it has observed a masked step. Its export then takes a mask.
 
     Raises:
         InputError: A space is of another kind.
@@ -49,68 +55,88 @@ class PolicyAgent(Agent):
     """How many steps each environment copy takes between calls of :meth:`update`."""
     state_size = 0
     """The width of a recurrent policy's state, and 0 for any other policy."""
-    memory: Any = None
+    memory: ReplayMemory | None = None
     """The replay memory, if the agent has one. Checkpoints hold it; :meth:`save` does not."""
+    needs_next_mask = False
+    """Whether a step's extras must hold the mask of its successor, as ``next_action_mask``."""
 
     def __init__(
         self,
-        algorithm: Any,
+        algorithm: Algorithm,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *,
         normalize_obs: bool = False,
         normalize_reward: bool = False,
         gamma: float = 0.99,
-        seed: Any = None,
+        action_masks: bool | None = False,
+        seed: Seed = None,
     ) -> None:
         super().__init__(algorithm)
-        if not isinstance(action_space, spaces.Discrete | spaces.Box):
-            raise InputError(
-                f"action_space must be Discrete or a Box, got {action_space}; "
-                "wrap the environment so that it takes one of those"
-            )
-        model = algorithm.model
-        self.observation_space = observation_space
-        self.action_space: Any = action_space
+        head = action_head(action_space)
+        keep_uint8 = getattr(algorithm.model, "accepts_uint8", False)
+        observations = Observations(
+            observation_space, normalize=normalize_obs, keep_uint8=keep_uint8
+        )
+        self.observation_space, self.action_space = observation_space, action_space
+        self.action_masks, self.trained_with_masks = action_masks, False
         self.rng = np.random.default_rng(seed)
         self.run_dir: Path | None = None
-        self._observations = Observations(
-            observation_space,
-            normalize=normalize_obs,
-            keep_uint8=getattr(model, "accepts_uint8", False),
-        )
+        self._own_actor = self._build_actor(observations, head)
+        self._mask_layout = MaskLayout(action_space)
         self._rewards = RewardScaler(gamma) if normalize_reward else None
-        self._scaler = ActionScaler(action_space) if isinstance(action_space, spaces.Box) else None
-        self._action_size = int(spaces.flatdim(action_space))
-        self._place = place_of(model)
-        self._layers = model.sublayers(include_self=True)
+        self._acting_extras: dict[str, np.ndarray] = {}
 
-    def predict(self, obs: Any, state: Any = None) -> Any:
+    def as_actor(self) -> Actor:
+        """Return the agent's acting half, which shares its weights and statistics."""
+        return self._own_actor
+
+    def predict(
+        self, obs: NestLike, state: ArrayLike | None = None, *, action_mask: NestLike | None = None
+    ) -> Any:
         """Return the best action for one observation, or a batch of actions for a batch.
 
         Observations are as the environment gives them, and actions are in its units and dtype.
-        A recurrent agent returns ``(action, state)``. Its state is float32 ``[state_size]``, or
-        ``[B, state_size]`` for a batch; at an episode's start it is zero, or None.
+        A recurrent agent returns ``(action, state)``.
+
+        Args:
+            obs: One observation, or ``[B, ...]``.
+            state: Float32 ``[state_size]``, or ``[B, state_size]`` for a batch. At an episode's
+                start it is zero, or None.
+            action_mask: True or 1 for each legal option: ``[mask_size]``, or ``[B, mask_size]``.
+                Without one every action is legal, unless the agent uses masks and the observation
+                has the key ``action_mask``.
 
         Raises:
-            InputError: An observation or the state has another shape, or is not finite.
+            InputError: An argument has another shape or is not finite, or no action is legal.
         """
-        return self._choose(obs, state, None)
+        return self._choose(obs, state, action_mask, None)
 
-    def sample(self, obs: Any, state: Any = None, *, rng: np.random.Generator | None = None) -> Any:
+    def sample(
+        self,
+        obs: NestLike,
+        state: ArrayLike | None = None,
+        *,
+        action_mask: NestLike | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Any:
         """As :meth:`predict`, but exploring, with ``rng`` or else the agent's generator."""
-        return self._choose(obs, state, rng or self.rng)
+        return self._choose(obs, state, action_mask, rng or self.rng)
 
-    def act(self, obs: Any) -> np.ndarray:
-        """Return training actions for ``[N, ...]``: int64 ``[N]`` from 0, or float32 ``[N, D]``."""
-        with self._inference():
-            return self._explore(self._tensors(obs), self.rng)
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
+        """Return training actions for ``[N, ...]``, in the units of :class:`ActionHead`.
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
+        ``action_mask`` is bool ``[N, mask_size]``.
+        """
+        return self._own_actor.step(obs, None, action_mask, self.rng).action
+
+    def acting_extras(self) -> dict[str, np.ndarray]:
+        """Return what the latest :meth:`act` recorded, ``[N, ...]``, for that step's extras."""
+        return self._acting_extras
+
+    def to_env(self, action: Nest) -> Any:
         """Map a batch of the policy's actions to the environment's units, clipped to its bounds."""
-        if self._scaler is None:
-            return action + self.action_space.start
-        return self._scaler.to_env(action.reshape(len(action), *self.action_space.shape))
+        return self._own_actor.head.to_env(action)
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Take in one step, ``[N, ...]``, of the environment copies from ``first_copy`` on."""
@@ -130,12 +156,15 @@ class PolicyAgent(Agent):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the algorithm's state, the running statistics and the generator's state."""
-        return {
+        state = {
             **super().state_dict(),
-            "observations": self._observations.state_dict(),
+            "observations": self._own_actor.observations.state_dict(),
             "rewards": self._rewards.state_dict() if self._rewards else None,
             "rng": self.rng.bit_generator.state,
         }
+        if self.trained_with_masks:
+            state["trained_with_masks"] = True
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned.
@@ -144,67 +173,50 @@ class PolicyAgent(Agent):
             InputError: The state is of another algorithm, architecture or normalisation.
         """
         super().load_state_dict(state)
-        self._observations.load_state_dict(state["observations"])
+        self._own_actor.observations.load_state_dict(state["observations"])
         if self._rewards and state["rewards"]:
             self._rewards.load_state_dict(state["rewards"])
         self.rng.bit_generator.state = state["rng"]
+        self.trained_with_masks = state.get("trained_with_masks", False)
 
-    def _choose(self, obs: Any, state: Any, rng: np.random.Generator | None) -> Any:
-        obs, single = self._observations.as_batch(obs)
-        memory = self._checked_state(state, () if single else (self._observations.count(obs),))
-        with self._inference():
-            obs = self._tensors(obs)
-            chosen = self._explore(obs, rng, *memory) if rng else self._best_action(obs, *memory)
-        action, state = chosen if memory else (chosen, None)
-        action, rows = self.to_env(action if rng else action.numpy()), 0 if single else slice(None)
-        return (action[rows], state.numpy()[rows]) if memory else action[rows]
+    def _build_actor(self, observations: Observations, head: ActionHead) -> Actor:
+        return GreedyActor(self.alg, observations, head)
 
-    def _checked_state(self, state: Any, outer: tuple[int, ...]) -> tuple[Tensor, ...]:
-        """Return a recurrent policy's state as its one further argument, and else no argument."""
-        if not self.state_size:
-            if state is not None:
-                raise InputError("state must be None, since this policy is not recurrent")
-            return ()
-        shape = (*outer, self.state_size)
-        state = np.zeros(shape) if state is None else np.asarray(state, np.float32)
-        if state.shape != shape or not np.isfinite(state).all():
-            raise InputError(f"state must be finite and have shape {shape}, got {state.shape}")
-        return (self._tensor(state.reshape(-1, self.state_size)),)
+    def _scaled(self, reward: np.ndarray) -> np.ndarray:
+        return self._rewards(reward) if self._rewards else reward
 
-    def _best_action(self, obs: Any) -> Any:
-        """Return the best actions, in the policy's units, for a batch of tensors.
+    def _choose(
+        self,
+        obs: NestLike,
+        state: ArrayLike | None,
+        mask: NestLike | None,
+        rng: np.random.Generator | None,
+    ) -> Any:
+        actor = self._own_actor
+        batch, is_single = actor.observations.as_batch(obs)
+        outer = () if is_single else (actor.observations.count(batch),)
+        step = actor.step(
+            batch, self._read_state(state, outer), self._read_mask(mask, obs, outer), rng
+        )
+        action = self.to_env(step.action)
+        result = (action, step.state.numpy()) if actor.state_size else action
+        return take_rows(result, 0) if is_single else result
 
-        A recurrent agent's also takes a state, and returns the actions and the next state.
-        """
-        return self.alg.predict(obs)
+    def _read_state(self, state: ArrayLike | None, outer: tuple[int, ...]) -> Tensor | None:
+        if state is None:
+            return None
+        size = self._own_actor.state_size
+        if not size:
+            raise InputError("state must be None, since this policy is not recurrent")
+        array, shape = np.asarray(state, np.float32), (*outer, size)
+        if array.shape != shape or not np.isfinite(array).all():
+            raise InputError(f"state must be finite and have shape {shape}, got {array.shape}")
+        return self._own_actor.tensor(array.reshape(-1, size))
 
-    def _explore(self, obs: Any, rng: np.random.Generator) -> Any:
-        """As ``_best_action``, but exploring, and with the actions as an array."""
-        raise NotImplementedError
-
-    def _check_width(self, output: np.ndarray) -> np.ndarray:
-        if output.shape[1:] != (self._action_size,):
-            raise InputError(
-                f"the model's policy must give shape [B, {self._action_size}] for "
-                f"{self.action_space}, got {list(output.shape)}"
-            )
-        return output
-
-    def _tensors(self, obs: Any) -> Any:
-        return self._observations.tensors(obs, self._place)
-
-    def _tensor(self, array: Any, dtype: Any = np.float32) -> Tensor:
-        return to_tensor(np.asarray(array, dtype), self._place)
-
-    @contextlib.contextmanager
-    def _inference(self) -> Iterator[None]:
-        """Run in eval mode, without gradients. ``Layer.eval`` takes longer than a small network."""
-        training = [vars(layer) for layer in self._layers if layer.training]
-        for attributes in training:
-            attributes["training"] = False
-        try:
-            with paddle.no_grad():
-                yield
-        finally:
-            for attributes in training:
-                attributes["training"] = True
+    def _read_mask(
+        self, mask: NestLike | None, obs: NestLike, outer: tuple[int, ...]
+    ) -> np.ndarray | None:
+        layout, name = self._mask_layout, "action_mask"
+        if mask is None and self.trained_with_masks and isinstance(obs, Mapping):
+            mask, name = obs.get(MASK), f"obs[{MASK!r}]"
+        return None if mask is None else layout.read(name, mask, outer).reshape(-1, layout.size)

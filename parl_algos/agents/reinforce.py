@@ -1,26 +1,38 @@
-"""The agent that learns from whole episodes."""
+"""REINFORCE's agent, whose rollouts are whole episodes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.nest import leaves, map_nest, pack, stack_rows, take_rows
+from parl_algos._acting.heads import ActionHead
+from parl_algos._acting.network import PolicyNetwork
+from parl_algos._base.checks import check_count, check_model_method
+from parl_algos._base.nest import leaves, pack, stack_rows, take_rows
+from parl_algos._base.types import Nest
+from parl_algos._envs.masks import MASK
 from parl_algos._kernels.one_backward import one_backward
-from parl_algos.agents._normalize import standardized
-from parl_algos.agents._stochastic import StochasticAgent, join_outputs
-from parl_algos.data import Experience, StepType, Trajectory
-from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops import gae
+from parl_algos._rollout.batch import RolloutBatch, Source
+from parl_algos._rollout.windows import Windows, as_windows
+from parl_algos.agents._reports import losses_of
+from parl_algos.agents.rollout import RolloutAgent
+from parl_algos.algorithms import PolicyGradient
+from parl_algos.data import Experience, Trajectory
+from parl_algos.ops import Policy
 
-_Step = tuple[Any, Any, Any]  # An observation, an action and a reward.
+
+class _Step(NamedTuple):
+    """One step of one copy or, stacked, of many."""
+
+    obs: Nest
+    action: Nest
+    reward: np.ndarray
+    extras: dict[str, np.ndarray]
 
 
-class ReinforceAgent(StochasticAgent):
+class ReinforceAgent(RolloutAgent):
     """Drives :class:`~parl_algos.algorithms.PolicyGradient`, with or without a recurrent model.
 
     Returns are those that were seen: nothing is bootstrapped, not even at a time limit.
@@ -30,16 +42,18 @@ class ReinforceAgent(StochasticAgent):
         episodes_per_update: How many finished episodes make a batch.
         baseline: Whether to subtract, and train, ``model.value(obs)``.
         normalize_returns: Whether to standardise each batch's returns, less any baseline.
+        action_masks: Whether to use an environment's masks. By default it only says it found one.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Raises:
         InputError: A number is out of range, or a space is of another kind.
-        InputTypeError: A baseline is asked of a model without ``value``.
+        InputTypeError: The model lacks ``value`` for a baseline, or ``policy`` for actions that
+            are neither ``Discrete`` nor a ``Box``.
     """
 
     def __init__(
         self,
-        algorithm: Any,
+        algorithm: PolicyGradient,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *,
@@ -47,28 +61,29 @@ class ReinforceAgent(StochasticAgent):
         episodes_per_update: int = 4,
         baseline: bool = False,
         normalize_returns: bool = True,
+        action_masks: bool | None = None,
         **options: Any,
     ) -> None:
-        self._gamma = check_number("gamma", gamma, 0, 1)
-        super().__init__(algorithm, observation_space, action_space, gamma=gamma, **options)
-        if baseline and not self.state_size and not hasattr(algorithm.model, "value"):
-            name = type(algorithm.model).__name__
-            raise InputTypeError(f"a baseline needs model.value(obs), which {name} does not define")
-        self._episodes_per_update = check_count("episodes_per_update", episodes_per_update)
         self._baseline, self._normalize_returns = baseline, normalize_returns
+        options |= {"rollout_steps": 1, "gamma": gamma, "action_masks": action_masks}
+        super().__init__(algorithm, observation_space, action_space, **options)
+        # An episode outlasts updates, so nothing that acting computed is still good at its end.
+        self._keeps_graph, self._own_actor.extras = False, ()
+        self._episodes_per_update = check_count("episodes_per_update", episodes_per_update)
         self._running: list[list[_Step]] = []
         self._finished: list[list[_Step]] = []
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Add the step that followed :meth:`act`, of all copies at once, to their episodes."""
-        if self._rewards:
-            self._rewards.update(step.reward, step.last)
+        mask = self._take_extras(step).get(MASK)
         self._running += [[] for _ in step.last[len(self._running) :]]
-        for i, last in enumerate(step.last):
-            self._running[i].append((take_rows(step.obs, i), step.action[i], step.reward[i]))
+        for copy, last in enumerate(step.last):
+            obs, action = take_rows(step.obs, copy), take_rows(step.action, copy)
+            extras = {} if mask is None else {MASK: mask[copy]}
+            self._running[copy].append(_Step(obs, action, step.reward[copy], extras))
             if last:
-                self._finished.append(self._running[i])
-                self._running[i] = []
+                self._finished.append(self._running[copy])
+                self._running[copy] = []
         self._reset_state(step.last)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
@@ -78,47 +93,33 @@ class ReinforceAgent(StochasticAgent):
         episodes, self._finished = self._finished, []
         lengths = np.array([[len(episode)] for episode in episodes])
         times = np.arange(lengths.max())
-        padded = [stack_rows(steps + steps[-1:] * (len(times) - len(steps))) for steps in episodes]
-        obs, action, reward = stack_rows(padded)
+        padded = [steps + steps[-1:] * (len(times) - len(steps)) for steps in episodes]
+        obs, action, reward, extras = stack_rows([stack_rows(steps) for steps in padded])
         last = times == lengths - 1
-        losses = self.learn(Experience(obs, action, reward, 1.0 - last, obs, last))
-        self._observations.measure(take_rows(obs, times < lengths))
+        losses = self.learn(Experience(obs, action, reward, 1.0 - last, obs, last, extras or ()))
+        self._own_actor.measure(take_rows(obs, times < lengths))
         return losses
 
     def learn(self, batch: Experience | Trajectory) -> dict[str, float]:
         """Make one update from windows ``[B, T, ...]``, with actions as :meth:`act` gives them.
 
         A recurrent state is zero at each window's start and at each episode's. Episodes that do
-        not finish inside their window add no loss; if none finishes, the result is empty.
+        not finish inside their window add no loss; if none finishes, the result is empty. An
+        ``Experience`` may hold masks, as ``extras["action_mask"]``.
 
         Raises:
             InputTypeError: ``batch`` is of another type.
             InputError: A shape does not fit.
         """
-        obs, action, reward, first, last, real = _windows(batch)
-        flat = map_nest(lambda x: np.reshape(x, (-1, *np.shape(x)[2:])), obs)
-        if self._observations.count(self._observations.as_batch(flat)[0]) != last.size:
-            raise InputError(f"observations must have the leading axes {last.shape}")
-        # Time first from here on. A row counts if its episode's end is in the window.
-        obs, action, reward, first, last, real = map_nest(
-            lambda x: np.swapaxes(x, 0, 1), (obs, action, reward, first, last, real)
-        )
-        zeros, stop = np.zeros(last.shape), np.roll(first, -1, axis=0)
-        counts = real & (gae(last, zeros, zeros, last, stop, 1.0, 1.0)[1].numpy() > 0)
-        if not counts.any():
+        windows = as_windows(batch)
+        if not windows.finishes.any():
             return {}
-        reward = self._rewards(reward) if self._rewards else reward
-        returns = self._tensor(
-            gae(reward, zeros, zeros, last, stop, self._gamma, 1.0)[1].numpy()[counts]
-        )
-
         with one_backward(self.alg, {}):
-            policy, values = self._outputs(obs, first, counts)
-        advantages = returns if values is None else returns - values.detach().flatten()
-        if self._normalize_returns:
-            advantages = standardized(advantages)
-        loss = self.alg.learn_from_outputs(policy, action[counts], advantages, values, returns)
-        return {"loss": loss.item()}
+            # Any algorithm with PolicyGradient's learn_from_outputs will do.
+            kind = type(self.alg) if isinstance(self.alg, PolicyGradient) else PolicyGradient
+            rows = self._windows_as_batch(windows)
+            update = kind.update(self.alg, rows, self._baseline, self._normalize_returns)
+        return losses_of(update, self.alg)
 
     def restart(self) -> None:
         """Drop the episodes under way."""
@@ -127,63 +128,60 @@ class ReinforceAgent(StochasticAgent):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that acting and learning depend on, the episodes not yet used included."""
-        episodes = {"running": self._running, "finished": self._finished}
-        stored = {
-            name: [leaves(stack_rows(steps)) if steps else [] for steps in group]
-            for name, group in episodes.items()
+        return {
+            **super().state_dict(),
+            "running": [_as_columns(episode) for episode in self._running],
+            "finished": [_as_columns(episode) for episode in self._finished],
         }
-        return {**super().state_dict(), **stored}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         super().load_state_dict(state)
-        structure = (self._observations.structure, None, None)
-        self._running, self._finished = (
-            [
-                [pack(structure, row) for row in zip(*columns, strict=True)]
-                for columns in state[name]
-            ]
-            for name in ("running", "finished")
-        )
+        self._running = [self._as_episode(columns) for columns in state["running"]]
+        self._finished = [self._as_episode(columns) for columns in state["finished"]]
 
-    def _policy(self, obs: Any) -> Any:
-        return self.alg.policy(obs)
-
-    def _outputs(
-        self, obs: Any, first: np.ndarray, counts: np.ndarray
-    ) -> tuple[Any, Tensor | None]:
-        """Return the policy, and any baseline, for the rows of ``[T, B]`` that count."""
+    def _network(self, head: ActionHead) -> PolicyNetwork:
         model = self.alg.model
-        if not self.state_size:
-            rows = self._tensors(take_rows(obs, counts))
-            return self._policy(rows), model.value(rows) if self._baseline else None
-        state, outputs = self._tensor(np.zeros((first.shape[1], self.state_size))), []
-        for t, starts in enumerate(first):
-            state = state * self._tensor(~starts[:, None])
-            policy, value, state = model.policy_and_value(self._tensors(take_rows(obs, t)), state)
-            outputs.append((policy, value))
-        index = self._tensor(np.flatnonzero(counts), np.int64)
-        policy, values = map_nest(lambda x: paddle.gather(x, index), join_outputs(outputs))
-        return policy, values if self._baseline else None
+        gives_probabilities = isinstance(head.space, spaces.Discrete | spaces.Box)
+        if getattr(model, "state_size", 0):
+            return model
+        if self._baseline:
+            check_model_method(model, "value(obs)", "a baseline")
+        if not gives_probabilities:
+            check_model_method(model, "policy(obs)", f"REINFORCE on {head.space}")
+        return _Network(self.alg if gives_probabilities else model, model, self._baseline)
+
+    def _windows_as_batch(self, windows: Windows) -> RolloutBatch:
+        columns = dict(windows.columns)
+        columns["obs"] = self._own_actor.observations.as_batch(columns["obs"])[0]
+        returns = windows.returns(self._scaled(windows.reward), self._gamma).ravel()
+        columns |= {"returns": returns, "advantage": returns, "value": np.zeros_like(returns)}
+        grid = np.arange(returns.size).reshape(windows.reward.shape)
+        return RolloutBatch(Source(columns, self._own_actor, self.rng), grid, windows.finishes)
+
+    def _as_episode(self, columns: list[np.ndarray]) -> list[_Step]:
+        actor = self._own_actor
+        extras = {MASK: None} if self.trained_with_masks else {}
+        structure = (actor.observations.structure, actor.head.spec, None, extras)
+        return [_Step(*pack(structure, row)) for row in zip(*columns, strict=True)]
 
 
-def _windows(batch: Any) -> tuple[Any, ...]:
-    """Return observations, actions, rewards, and which rows start, end and belong to an episode."""
-    if isinstance(batch, Trajectory):
-        obs, types = batch.observation, np.asarray(batch.step_type)
-        first, real = types == StepType.FIRST, types != StepType.LAST
-        last = (np.asarray(batch.next_step_type) == StepType.LAST) & real
-    elif isinstance(batch, Experience):
-        obs, last = batch.obs, np.asarray(batch.last, bool)
-        first, real = np.roll(last, 1, axis=-1), np.ones_like(last)
-    else:
-        raise InputTypeError(
-            f"batch must be an Experience or a Trajectory, got {type(batch).__name__}"
-        )
-    action, reward = np.asarray(batch.action), np.asarray(batch.reward, np.float32)
-    if last.ndim != 2 or reward.shape != last.shape or action.shape[:2] != last.shape:
-        raise InputError(
-            "batch must have the leading axes [B, T] in every field, got endings "
-            f"{last.shape}, rewards {reward.shape} and actions {action.shape}"
-        )
-    return obs, action, reward, first, last, real
+class _Network(NamedTuple):
+    """Takes the policy from one object and, only for a baseline, the value from the model."""
+
+    policy_source: PolicyNetwork
+    model: PolicyNetwork
+    baseline: bool
+
+    def policy(self, obs: Nest) -> Policy:
+        return self.policy_source.policy(obs)
+
+    def value(self, obs: Nest) -> Tensor | None:
+        return self.model.value(obs) if self.baseline else None
+
+    def policy_and_value(self, obs: Nest, *state: Tensor) -> tuple[Policy, Tensor | None]:
+        return self.policy(obs), self.value(obs)
+
+
+def _as_columns(episode: list[_Step]) -> list[np.ndarray]:
+    return leaves(stack_rows(episode)) if episode else []

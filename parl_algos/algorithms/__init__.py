@@ -1,11 +1,26 @@
 """Losses and updates: one short class for each algorithm."""
 
 import parl_algos._backend  # noqa: F401
+from parl_algos._rollout.batch import RolloutBatch
+from parl_algos.algorithms._base import ReplayAlgorithm, RolloutAlgorithm, Update
 from parl_algos.algorithms.a2c import A2C
 from parl_algos.algorithms.ddpg import DDPG
-from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm
 from parl_algos.algorithms.policy_gradient import PolicyGradient
+from parl_algos.algorithms.ppo import PPO
 from parl_algos.algorithms.sac import SAC
 from parl_algos.algorithms.td3 import TD3
 
-__all__ = ["A2C", "DDPG", "SAC", "TD3", "OffPolicyAlgorithm", "PolicyGradient", "Update"]
+__all__ = [
+    "A2C",
+    "DDPG",
+    "PPO",
+    "SAC",
+    "TD3",
+    "OffPolicyAlgorithm",
+    "PolicyGradient",
+    "ReplayAlgorithm",
+    "RolloutAlgorithm",
+    "RolloutBatch",
+    "Update",
+]

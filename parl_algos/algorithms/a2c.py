@@ -1,19 +1,20 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
 
-from typing import Any
-
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
+from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._kernels.one_backward import one_backward
 from parl_algos._paddle.tensors import as_rows
-from parl_algos.core import Adam, Algorithm
-from parl_algos.ops import Categorical, policy_distribution
+from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
+from parl_algos.algorithms._base import RolloutAlgorithm, Update
+from parl_algos.core import Adam
+from parl_algos.ops import Categorical, Distribution, Policy, policy_distribution
 
 
-class A2C(Algorithm):
-    """A2C, for discrete and continuous actions. Losses are sums over the batch, not means.
+class A2C(RolloutAlgorithm):
+    """A2C, for any action space. Losses are sums over the batch, not means.
 
     Args:
         model: Its ``policy`` gives logits ``[B, A]``, or a mean ``[B, D]`` and a log standard
@@ -28,10 +29,11 @@ class A2C(Algorithm):
     """
 
     model_methods = ("policy(obs)", "value(obs)", "policy_and_value(obs)")
+    steps_once = True
 
     def __init__(
         self,
-        model: Any,
+        model: paddle.nn.Layer,
         vf_loss_coeff: float = 0.5,
         *,
         max_grad_norm: float | None = 40.0,
@@ -41,12 +43,29 @@ class A2C(Algorithm):
         self.vf_loss_coeff = check_number("vf_loss_coeff", vf_loss_coeff, 0)
         self.optimizer = Adam(model.parameters(), epsilon=adam_epsilon, max_grad_norm=max_grad_norm)
 
+    def update(
+        self, batch: RolloutBatch, learning_rate: float = 7e-4, entropy_coeff: float = -0.01
+    ) -> Update:
+        """Take one step on a whole rollout, and report the four losses of :meth:`learn` by name."""
+        total_loss, pi_loss, vf_loss, entropy = self.learn_from_outputs(
+            policy_or_distribution(batch),
+            batch.outputs.value,
+            batch.action,
+            batch.advantage,
+            batch.returns,
+            learning_rate,
+            entropy_coeff,
+        )
+        return Update(
+            {"total_loss": total_loss, "pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        )
+
     def learn(
         self,
-        obs: Any,
-        actions: Any,
-        advantages: Any,
-        target_values: Any,
+        obs: Nest,
+        actions: NestLike,
+        advantages: TensorLike,
+        target_values: TensorLike,
         learning_rate: float,
         entropy_coeff: float,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -72,38 +91,34 @@ class A2C(Algorithm):
 
     def learn_from_outputs(
         self,
-        policy: Any,
+        policy: Policy | Distribution,
         values: Tensor,
-        actions: Any,
-        advantages: Any,
-        target_values: Any,
+        actions: NestLike,
+        advantages: TensorLike,
+        target_values: TensorLike,
         learning_rate: float,
         entropy_coeff: float,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As :meth:`learn`, from the outputs of ``policy_and_value``, still with their graph."""
+        """As :meth:`learn`, from the outputs of ``policy_and_value``, still with their graph.
+
+        ``policy`` may also be a :class:`~parl_algos.ops.Distribution`, as it is under masks and
+        for actions that are neither ``Discrete`` nor a ``Box``.
+        """
         rows, place = len(values), values.place
         advantages = as_rows("advantages", advantages, rows, place=place).detach()
         target_values = as_rows("target_values", target_values, rows, place=place).detach()
         distribution = policy_distribution(policy)
 
         pi_loss = -(distribution.log_prob(actions) * advantages).sum()
-        vf_loss = 0.5 * (as_rows("the model's value", values, rows) - target_values).square().sum()
+        value_error = as_rows("the model's value", values, rows) - target_values
+        vf_loss = 0.5 * value_error.square().sum()
         entropy = distribution.entropy().sum()
         total_loss = pi_loss + self.vf_loss_coeff * vf_loss + float(entropy_coeff) * entropy
 
         self.optimizer.minimize(total_loss, float(learning_rate))
         return total_loss, pi_loss, vf_loss, entropy
 
-    def prob_and_value(self, obs: Any) -> tuple[Any, Tensor]:
+    def prob_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return probabilities ``[B, A]``, or a mean and a log deviation, and the values."""
         policy, values = self.model.policy_and_value(obs)
         return Categorical(policy).probs() if isinstance(policy, Tensor) else policy, values
-
-    def predict(self, obs: Any) -> Tensor:
-        """Return the most likely action: int64 ``[B]``, or float32 ``[B, D]``."""
-        policy = self.model.policy(obs)
-        return policy[0] if isinstance(policy, tuple | list) else paddle.argmax(policy, axis=-1)
-
-    def value(self, obs: Any) -> Tensor:
-        """Return the model's value of each observation."""
-        return self.model.value(obs)

@@ -1,24 +1,31 @@
 """REINFORCE (Williams, 1992)."""
 
-from typing import Any
-
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._paddle.tensors import as_rows
+from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
+from parl_algos.algorithms._base import Update
 from parl_algos.core import Adam, Algorithm
-from parl_algos.errors import InputTypeError
-from parl_algos.ops import mean_squared_error, policy_distribution
+from parl_algos.ops import (
+    Distribution,
+    Policy,
+    mean_squared_error,
+    policy_distribution,
+    standardize,
+)
 
 _SMALLEST_PROBABILITY = 1e-30
 
 
 class PolicyGradient(Algorithm):
-    """REINFORCE, for discrete and continuous actions.
+    """REINFORCE, for any action space.
 
     Args:
         model: ``model(obs)`` gives probabilities ``[B, A]``, or a mean ``[B, D]`` and a log
-            standard deviation.
+            standard deviation. For actions that are neither ``Discrete`` nor a ``Box``, it has
+            a ``policy(obs)`` as A2C's does.
         lr: Adam's learning rate.
 
     Raises:
@@ -28,27 +35,40 @@ class PolicyGradient(Algorithm):
 
     model_methods = ("forward(obs)",)
 
-    def __init__(self, model: Any, lr: float = 1e-3) -> None:
+    def __init__(self, model: paddle.nn.Layer, lr: float = 1e-3) -> None:
         super().__init__(model)
-        if type(model).forward is paddle.nn.Layer.forward:
-            name = type(model).__name__
-            raise InputTypeError(
-                f"PolicyGradient needs model.forward(obs), which {name} does not define"
-            )
         self.optimizer = Adam(model.parameters(), lr)
 
-    def predict(self, obs: Any) -> Any:
+    def predict(self, obs: Nest) -> Policy:
         """Return probabilities ``[B, A]``, or a mean and a log standard deviation."""
         return self.model(obs)
 
-    def policy(self, obs: Any) -> Any:
+    def policy(self, obs: Nest) -> Policy:
         """Return logits ``[B, A]``, or a mean and a log standard deviation."""
         output = self.model(obs)
-        return (
-            output if isinstance(output, tuple | list) else output.clip(_SMALLEST_PROBABILITY).log()
-        )
+        if isinstance(output, tuple | list):
+            return output
+        return output.clip(_SMALLEST_PROBABILITY).log()
 
-    def learn(self, obs: Any, action: Any, reward: Any) -> Tensor:
+    def update(
+        self, batch: RolloutBatch, baseline: bool = False, normalize_returns: bool = True
+    ) -> Update:
+        """Take one step on the rows of finished episodes, and report it as ``loss``.
+
+        ``baseline`` subtracts, and trains, the model's value. ``normalize_returns`` standardises
+        the returns, less any baseline.
+        """
+        values = batch.outputs.value if baseline else None
+        advantages = batch.returns
+        if values is not None:
+            advantages = advantages - values.detach().flatten()
+        if normalize_returns:
+            advantages = standardize(advantages)
+        policy = policy_or_distribution(batch)
+        loss = self.learn_from_outputs(policy, batch.action, advantages, values, batch.returns)
+        return Update({"loss": loss})
+
+    def learn(self, obs: Nest, action: NestLike, reward: TensorLike) -> Tensor:
         """Take one step on the scalar ``mean(-log_prob * reward)``, and return it.
 
         ``action`` is whole numbers ``[B]`` or ``[B, 1]``, or float32 ``[B, D]``. ``reward`` is the
@@ -62,11 +82,11 @@ class PolicyGradient(Algorithm):
 
     def learn_from_outputs(
         self,
-        policy: Any,
-        action: Any,
-        reward: Any,
+        policy: Policy | Distribution,
+        action: NestLike,
+        reward: TensorLike,
         values: Tensor | None = None,
-        returns: Any = None,
+        returns: TensorLike | None = None,
     ) -> Tensor:
         """As :meth:`learn`, from the output of :meth:`policy`, still with its graph.
 

@@ -29,13 +29,15 @@ class Parser(argparse.ArgumentParser):
         )
 
 
-def build_parser() -> Parser:
-    """Return the parser of every command."""
+def build_parser(argv: Sequence[str] = ()) -> Parser:
+    """Return the parser of every command, and of any ``train module:Recipe`` in ``argv``."""
     parser = Parser(prog="parl-algos", description="Reinforcement learning for PaddlePaddle.")
     parser.add_argument("--version", action="version", version=parl_algos.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (_train, _policies, _tools):
-        group.add_commands(commands)
+    names_own_algo = len(argv) > 1 and argv[0] == "train" and ":" in argv[1]
+    _train.add_commands(commands, argv[1] if names_own_algo else None)
+    _policies.add_commands(commands)
+    _tools.add_commands(commands)
     return parser
 
 
@@ -46,14 +48,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     try:
         with exit_on_error():
-            arguments, unknown = build_parser().parse_known_args(argv)
+            if os.getcwd() not in sys.path:  # For module:name, as under `python -m`.
+                sys.path.append(os.getcwd())
+            argv = sys.argv[1:] if argv is None else argv
+            arguments, unknown = build_parser(argv).parse_known_args(argv)
             options = vars(arguments)
             parser, command = options.pop("parser"), options.pop("command")
             if unknown:
                 flags = [flag for action in parser._actions for flag in action.option_strings]
                 parser.error(f"unknown argument {unknown[0]!r}.{suggestion(unknown[0], flags)}")
-            if os.getcwd() not in sys.path:  # For module:name, as under `python -m`.
-                sys.path.append(os.getcwd())
             script = command(**options)
     except SystemExit as stop:
         if not isinstance(stop.code, int):

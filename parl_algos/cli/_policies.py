@@ -4,16 +4,17 @@ import argparse
 import contextlib
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from parl_algos import run as runs
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import Config, env_of
 from parl_algos._runs.folder import RunFolder
-from parl_algos.cli._train import MODEL_HELP, add_env_kwargs
+from parl_algos.cli._train import MODEL_HELP, Commands, add_env_kwargs
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     """Add the three commands."""
     parser = _with_policy(commands, "eval", "Score a run's policy, and film or record it.", _eval)
     add = parser.add_argument
@@ -41,7 +42,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--out", metavar="FILE", default="curves.png", help="[curves.png]")
 
 
-def _with_policy(commands: Any, name: str, summary: str, command: Any) -> Any:
+def _with_policy(
+    commands: Commands, name: str, summary: str, command: Callable[..., None]
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(command=command)
     parser.add_argument("run_dir", metavar="RUN", help="The run's folder.")
@@ -49,17 +52,25 @@ def _with_policy(commands: Any, name: str, summary: str, command: Any) -> Any:
         "--checkpoint", choices=("latest", "best"), default="latest", help="[latest]"
     )
     parser.add_argument("--model", metavar="MODULE:NAME", help=MODEL_HELP)
+    parser.add_argument("--algo", metavar="MODULE:RECIPE", help="The run's own algorithm, again.")
     return parser
 
 
 def _eval(
-    run_dir: str, checkpoint: str, model: Any, env: Any, device: str, as_json: bool, **options: Any
+    run_dir: str,
+    checkpoint: str,
+    model: str | None,
+    algo: str | None,
+    env: str | None,
+    device: str,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     for name, low in (("episodes", 1), ("seed", 0)):
         options[name] = count(low)(name, options[name])
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
-        agent = runs.load(run_dir, model, checkpoint, device=device)
-        env, env_kwargs = env_of(Config.read(RunFolder(run_dir).config), env)
+        agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
+        env, env_kwargs = env_of(Config.read(RunFolder(run_dir).config, algo), env)
         options["env_kwargs"] = {**env_kwargs, **(options["env_kwargs"] or {})}
         scores = runs.evaluate(agent, env, **options)
     mean, std, played = scores["mean_return"], scores["std_return"], len(scores["returns"])
@@ -68,8 +79,17 @@ def _eval(
     )
 
 
-def _export(run_dir: str, checkpoint: str, model: Any, env: Any, out: str, format: Any) -> None:
-    for path in runs.export(runs.load(run_dir, model, checkpoint, device="cpu"), out, format):
+def _export(
+    run_dir: str,
+    checkpoint: str,
+    model: str | None,
+    algo: str | None,
+    env: str | None,
+    out: str,
+    format: str | None,
+) -> None:
+    agent = runs.load(run_dir, model, checkpoint, device="cpu", algo=algo)
+    for path in runs.export(agent, out, format):
         print(path)
 
 

@@ -3,49 +3,63 @@
 import argparse
 import dataclasses
 import json
-from typing import Any
+from typing import Any, TypeAlias
 
 import parl_algos
-from parl_algos._recipes.base import Recipe, recipes
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.registry import find_recipe, name_algorithm, recipes
+from parl_algos._recipes.values import optional_flag
+
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 ENV_HELP = "A Gymnasium id, module:id, or an Atari game such as pong."
 MODEL_HELP = "Your own network: a class or function of (observation_space, action_space)."
 
 
-def add_commands(commands: Any) -> None:
-    """Add ``train``, with a subcommand for each algorithm."""
-    parser = commands.add_parser("train", help="Train an agent, or resume a run.")
+def add_commands(commands: Commands, own_algo: str | None = None) -> None:
+    """Add ``train``, with a subcommand for each algorithm, and for the user's ``module:Recipe``."""
+    parser = commands.add_parser(
+        "train",
+        help="Train an agent, or resume a run.",
+        epilog="ALGO may also be module:Recipe, for an algorithm of your own.",
+    )
     algorithms = parser.add_subparsers(required=True, dest="algo", metavar="ALGO")
     for name, recipe in recipes().items():
-        summary = (recipe.__doc__ or "").partition("\n")[0]
-        parser = algorithms.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            argument_default=argparse.SUPPRESS,
-            usage="%(prog)s ENV [flags]",
-        )
-        parser.set_defaults(command=_train)
-        add = parser.add_argument
-        add("env", metavar="ENV", help=ENV_HELP)
-        add("--run-dir", metavar="DIR", help="The run's folder; by default a fresh one in runs/.")
-        add("--resume", action="store_true", help="Go on with the run in --run-dir.")
-        add("--config", metavar="FILE", help="Read settings from JSON. Flags override them.")
-        add("--model", metavar="MODULE:NAME", help=MODEL_HELP)
-        add_env_kwargs(parser)
-        add("--init-from", metavar="RUN", help="Start from another run's weights.")
-        add("--no-progress", dest="progress", action="store_false", help="Show no progress bar.")
-        add = parser.add_argument_group("settings").add_argument
-        for field in dataclasses.fields(recipe):
-            is_switch = isinstance(field.default, bool)
-            kind: Any = (
-                {"action": argparse.BooleanOptionalAction} if is_switch else {"metavar": "X"}
-            )
-            text = f"{field.metadata['help']} [{describe_default(recipe, field)}]"
-            add(f"--{field.name.replace('_', '-')}", help=text.replace("%", "%%"), **kind)
+        _add_algorithm(algorithms, name, recipe)
+    if own_algo is not None:
+        _add_algorithm(algorithms, own_algo, find_recipe(name_algorithm(own_algo)))
 
 
-def add_env_kwargs(parser: Any) -> None:
+def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> None:
+    summary = (recipe.__doc__ or "").partition("\n")[0].replace("%", "%%")
+    parser = algorithms.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        argument_default=argparse.SUPPRESS,
+        usage="%(prog)s ENV [flags]",
+    )
+    parser.set_defaults(command=_train)
+    add = parser.add_argument
+    add("env", metavar="ENV", help=ENV_HELP)
+    add("--run-dir", metavar="DIR", help="The run's folder; by default a fresh one in runs/.")
+    add("--resume", action="store_true", help="Go on with the run in --run-dir.")
+    add("--config", metavar="FILE", help="Read settings from JSON. Flags override them.")
+    add("--model", metavar="MODULE:NAME", help=MODEL_HELP)
+    add_env_kwargs(parser)
+    add("--init-from", metavar="RUN", help="Start from another run's weights.")
+    add("--no-progress", dest="progress", action="store_false", help="Show no progress bar.")
+    settings = parser.add_argument_group("settings")
+    for field in dataclasses.fields(recipe):
+        flag = f"--{field.name.replace('_', '-')}"
+        text = f"{field.metadata['help']} [{describe_default(recipe, field)}]".replace("%", "%%")
+        if isinstance(field.default, bool) or field.metadata["read"] is optional_flag:
+            settings.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            settings.add_argument(flag, metavar="X", help=text)
+
+
+def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
     """Add ``--env-kwargs``."""
     parser.add_argument(
         "--env-kwargs", metavar="JSON", type=_json_object, help="For the environment's constructor."
@@ -59,7 +73,7 @@ def describe_default(recipe: type[Recipe], field: "dataclasses.Field[Any]") -> s
     return "; ".join([_spell(usual), *(f"{kind}: {_spell(v)}" for kind, v in by_kind.items())])
 
 
-def _spell(value: Any) -> str:
+def _spell(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, tuple):

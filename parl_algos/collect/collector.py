@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from parl_algos._base.nest import map_nest, named_leaves
-from parl_algos.collect.feed import Episode
+from parl_algos._base.types import Nest
+from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies, report_action_masks
+from parl_algos.collect.feed import Acts, Episode
 from parl_algos.data import Experience
 from parl_algos.errors import NonFiniteError
 
@@ -16,6 +19,10 @@ _log = logging.getLogger(__name__)
 
 class Collector:
     """A :class:`Feed` that steps a vector environment with an agent, in this process.
+
+    A step's ``extras`` hold what the agent recorded as it acted. If the agent uses masks and the
+    environment offers them, they also hold ``action_mask`` and, where the agent needs it,
+    ``next_action_mask``.
 
     Args:
         env: From :func:`~parl_algos.env.make_env`. It is reset on the first step.
@@ -33,18 +40,24 @@ class Collector:
 
     def __init__(
         self,
-        env: Any,
-        agent: Any,
+        env: VectorEnv,
+        agent: Acts,
         *,
         seed: int | None = None,
         clip_rewards: bool = False,
         life_ends_return: bool = False,
     ) -> None:
-        self.env, self.steps = env, 0
-        self._agent, self._seed = agent, seed
+        self.env: Any = env
+        self.steps = 0
+        self._agent: Any = agent
+        self._seed = seed
         self._clip_rewards, self._life_ends_return = clip_rewards, life_ends_return
-        self._obs: Any = None
-        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+        self._uses_masks = getattr(agent, "action_masks", False)
+        self._needs_next_mask = getattr(agent, "needs_next_mask", False)
+        self._obs: Nest | None = None
+        self._mask: np.ndarray | None = None
+        self._returns = np.zeros(env.num_envs)
+        self._lengths = np.zeros(env.num_envs, np.int64)
         self._lives = np.zeros(env.num_envs, np.int64)
 
     def step(self) -> tuple[Experience, list[Episode]]:
@@ -52,37 +65,32 @@ class Collector:
 
         Raises:
             NonFiniteError: An observation, an action or a reward is NaN or infinite.
+            InputError: A mask has the wrong size, or no legal action.
         """
         if self._obs is None:
             self._reset()
-        obs, action = self._obs, self._agent.act(self._obs)
-        _check_finite("the policy's action", action)
+        obs = self._obs
+        action, extras = self._act()
         self._obs, reward, terminated, truncated, info = self.env.step(self._agent.to_env(action))
-        first, self.steps = self.steps + 1, self.steps + len(reward)
+        self.steps += len(reward)
         _check_finite("the environment's reward", reward)
         _check_finite("the environment's observation", self._obs)
-        self._returns += reward
-        self._lengths += 1
 
-        over, next_obs, episodes = terminated | truncated, self._obs, []
-        if over.any():
-            next_obs = map_nest(np.array, next_obs)
-            for i in np.flatnonzero(over).tolist():
-                _put_row(next_obs, i, info["final_obs"][i])
-                episodes.append(
-                    Episode(first + i, float(self._returns[i]), int(self._lengths[i]), i)
-                )
-            _check_finite("the environment's final observation", next_obs)
-            self._returns[over], self._lengths[over] = 0, 0
-
-        extras: Any = ()
+        over = terminated | truncated
+        next_obs = _successors(self._obs, over, info)
+        episodes = self._score(reward, over)
+        if self._mask is not None:
+            extras[MASK], self._mask = self._mask, info[MASK]
+            if self._needs_next_mask:
+                extras[NEXT_MASK] = info[NEXT_MASK]
         if self._life_ends_return and "lives" in info:
-            # Where the game is over, the count is that of the next game.
-            terminated = terminated | ((info["lives"] < self._lives) & ~over)
-            self._lives, extras = np.array(info["lives"], np.int64), {"episode_over": over}
+            terminated = terminated | self._lost_a_life(info["lives"], over)
+            extras["episode_over"] = over
+
         reward = (np.sign(reward) if self._clip_rewards else reward).astype(np.float32)
-        discount, last = (~terminated).astype(np.float32), terminated | over
-        return Experience(obs, action, reward, discount, next_obs, last, extras), episodes
+        discount = (~terminated).astype(np.float32)
+        last = terminated | over
+        return Experience(obs, action, reward, discount, next_obs, last, extras or ()), episodes
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Play one rollout and have the agent learn; return finished episodes and the losses."""
@@ -106,11 +114,13 @@ class Collector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that place or, where the environment cannot, start new episodes."""
         self.steps = state["steps"]
+        self._returns = np.array(state["returns"])
+        self._lengths = np.array(state["lengths"])
+        self._lives = np.array(state["lives"])
         self._obs = None if state["env"] is None else self.env.load_state_dict(state["env"])
-        self._returns, self._lengths, self._lives = (
-            np.array(state[name]) for name in ("returns", "lengths", "lives")
-        )
-        if self._obs is None and self.steps:
+        if self._obs is not None:
+            self._find_masks()
+        elif self.steps:
             _log.warning("This environment's state cannot be restored, so its episodes start anew.")
             self._agent.restart()
 
@@ -124,19 +134,71 @@ class Collector:
             seed = int(np.random.SeedSequence([seed, self.steps]).generate_state(1)[0])
         obs, info = self.env.reset(seed=seed)
         _check_finite("the environment's first observation", obs)
+        self._find_masks()
         self._obs, self._returns[:], self._lengths[:] = obs, 0, 0
         if self._life_ends_return:
             self._lives[:] = info.get("lives", 0)
 
+    def _find_masks(self) -> None:
+        if self._uses_masks:
+            self._mask = report_action_masks(self.env, final=self._needs_next_mask)
+        elif self._uses_masks is None:
+            self._uses_masks = False
+            if any(call_copies(self.env, "offers_action_mask")):
+                _log.warning(
+                    "This environment offers an action mask, which is not used; "
+                    "a new run with --action-masks uses it."
+                )
 
-def _put_row(batch: Any, index: int, row: Any) -> None:
+    def _act(self) -> tuple[Nest, dict[str, np.ndarray]]:
+        """Return the agent's actions, and the extras that it recorded."""
+        if self._mask is None:
+            action = self._agent.act(self._obs)
+        else:
+            action = self._agent.act(self._obs, action_mask=self._mask)
+        _check_finite("the policy's action", action)
+        return action, dict(getattr(self._agent, "acting_extras", dict)())
+
+    def _score(self, reward: np.ndarray, over: np.ndarray) -> list[Episode]:
+        """Add a step's true rewards to the scores, and return the episodes that it ended."""
+        self._returns += reward
+        self._lengths += 1
+        if not over.any():
+            return []
+        first_step = self.steps - len(reward) + 1
+        episodes = [
+            Episode(first_step + copy, float(self._returns[copy]), int(self._lengths[copy]), copy)
+            for copy in np.flatnonzero(over).tolist()
+        ]
+        self._returns[over], self._lengths[over] = 0, 0
+        return episodes
+
+    def _lost_a_life(self, lives: np.ndarray, over: np.ndarray) -> np.ndarray:
+        # Where the game is over, the count is that of the next game.
+        lost = (lives < self._lives) & ~over
+        self._lives = np.array(lives, np.int64)
+        return lost
+
+
+def _successors(obs: Nest, over: np.ndarray, info: Mapping[str, Any]) -> Nest:
+    """Return ``obs``, but with the final observation of each copy that has just been reset."""
+    if not over.any():
+        return obs
+    successors = map_nest(np.array, obs)
+    for copy in np.flatnonzero(over).tolist():
+        _put_row(successors, copy, info["final_obs"][copy])
+    _check_finite("the environment's final observation", successors)
+    return successors
+
+
+def _put_row(batch: Nest, index: int, row: Nest) -> None:
     map_nest(lambda part, value: part.__setitem__(index, value), batch, row)
 
 
-def _check_finite(what: str, nest: Any) -> None:
+def _check_finite(what: str, nest: Nest) -> None:
     for path, array in [("", nest)] if isinstance(nest, np.ndarray) else named_leaves(nest):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            place = tuple(np.argwhere(~np.isfinite(array))[0])
+            index = tuple(np.argwhere(~np.isfinite(array))[0])
             raise NonFiniteError(
-                f"{what}{f' {path!r}' if path else ''} is {array[place]} in copy {place[0]}"
+                f"{what}{f' {path!r}' if path else ''} is {array[index]} in copy {index[0]}"
             )

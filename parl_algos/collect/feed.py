@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from parl_algos._base.types import Nest
+from parl_algos.agents import ReplayAgent
 from parl_algos.errors import UserError
 
 
@@ -17,6 +19,16 @@ class Episode(NamedTuple):
     """Its number of steps."""
     copy: int
     """The environment copy that played it."""
+
+
+class Acts(Protocol):
+    """The least that a collector needs of an agent in order to step."""
+
+    def act(self, obs: Nest) -> Nest:
+        """Return the policy's actions for ``[N, ...]``."""
+
+    def to_env(self, action: Nest) -> Nest:
+        """Map them to the environment's units."""
 
 
 class Feed(Protocol):
@@ -44,7 +56,7 @@ class Feed(Protocol):
 class OfflineFeed:
     """A :class:`Feed` that only replays the memory of an off-policy agent. A step is one update."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: ReplayAgent) -> None:
         self._agent, self.steps = agent, 0
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:

@@ -1,74 +1,126 @@
 """Find the state that an algorithm keeps in its attributes, so that it need not list it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
+from parl_algos._base.types import State
 from parl_algos.core import _weights
 from parl_algos.core.target import TargetNetwork
 from parl_algos.errors import InputError
 
-_Part = tuple[Callable[[], Any], Callable[[Any], None]]
+_log = logging.getLogger(__name__)
+_DEEPEST_NESTING = 4
 
 
-def attribute_state(owner: Any) -> dict[str, Any]:
-    """Return the state of each attribute that has one."""
-    return {name: read() for name, (read, _) in _parts(owner).items()}
+class _Part(NamedTuple):
+    """One thing that has state."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
 
 
-def load_attribute_state(owner: Any, state: Mapping[str, Any]) -> None:
+def attribute_state(owner: object) -> State:
+    """Return the state of each attribute that has one, and of what its containers hold."""
+    return {name: part.read() for name, part in _parts(owner).items()}
+
+
+def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
     """Restore what ``attribute_state`` returned."""
     parts = _parts(owner)
-    if set(parts) != set(state):
+    unmatched = sorted(set(parts) ^ set(state))
+    if any("." not in name for name in unmatched):
         raise InputError(
             f"{type(owner).__name__} keeps {sorted(parts)}, but the saved state holds "
             f"{sorted(state)}: it belongs to another algorithm"
         )
-    for name, (_, write) in parts.items():
-        write(state[name])
+    if unmatched:  # A container may grow during a run, and older files hold nothing of containers.
+        _log.warning(
+            "Not restored, since %s and its saved state do not both have them: %s.",
+            type(owner).__name__,
+            ", ".join(unmatched),
+        )
+    for name, part in parts.items():
+        if name in state:
+            part.write(state[name])
 
 
-def _parts(owner: Any) -> dict[str, _Part]:
-    layers = {name: v for name, v in vars(owner).items() if isinstance(v, paddle.nn.Layer)}
-    places = {
+def _parts(owner: object) -> dict[str, _Part]:
+    values = dict(vars(owner))
+    paths = _tensor_paths(values)
+    for name, attribute in vars(owner).items():
+        for path, value in _contents(name, attribute):
+            # A list of losses, or of the model's own parameters, is no state.
+            if not isinstance(value, paddle.Tensor) or _is_trained(value, paths):
+                values[path] = value
+                paths = {**_tensor_paths({path: value}), **paths}
+    parts = {}
+    for name, value in values.items():
+        is_counter = name in getattr(owner, "counters", ())
+        part = _counter(owner, name) if is_counter else _part(name, value, paths)
+        if part:
+            # Saved names have no leading underscore: files outlive what is public and what is not.
+            parts[name.lstrip("_")] = part
+    return parts
+
+
+def _contents(path: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
+    """Yield what may have state inside lists, tuples and dicts, with paths such as ``heads.0``."""
+    if isinstance(value, Mapping | list | tuple) and not hasattr(value, "state_dict"):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items if depth < _DEEPEST_NESTING else ():
+            yield from _contents(f"{path}.{key}", item, depth + 1)
+    elif depth and _part(path, value, {}):
+        yield path, value
+
+
+def _is_trained(tensor: paddle.Tensor, known: Mapping[str, str]) -> bool:
+    return tensor.is_leaf and not tensor.stop_gradient and tensor.name not in known
+
+
+def _tensor_paths(values: Mapping[str, object]) -> dict[str, str]:
+    """Map the names that Paddle generated for tensors to paths, which are the same in every run."""
+    paths = {
         parameter.name: f"{name}.{path}"
-        for name, layer in layers.items()
+        for name, layer in values.items()
+        if isinstance(layer, paddle.nn.Layer)
         for path, parameter in layer.named_parameters()
     }
-    places.update({v.name: name for name, v in vars(owner).items() if isinstance(v, paddle.Tensor)})
-    # Saved names have no leading underscore: files outlive what is public and what is not.
-    parts = {name.lstrip("_"): _part(owner, name, places) for name in vars(owner)}
-    return {name: part for name, part in parts.items() if part}
+    return paths | {v.name: name for name, v in values.items() if isinstance(v, paddle.Tensor)}
 
 
-def _part(owner: Any, name: str, places: dict[str, str]) -> _Part | None:
-    value = getattr(owner, name)
-    if name in getattr(owner, "counters", ()):
-        return lambda: value, lambda saved: setattr(owner, name, saved)
+def _counter(owner: object, name: str) -> _Part:
+    return _Part(lambda: getattr(owner, name), lambda saved: setattr(owner, name, saved))
+
+
+def _part(name: str, value: object, paths: Mapping[str, str]) -> _Part | None:
     if isinstance(value, paddle.nn.Layer | TargetNetwork):
         layer = value.model if isinstance(value, TargetNetwork) else value
-        return lambda: _weights.get_weights(layer), lambda saved: _weights.set_weights(layer, saved)
+        return _Part(
+            lambda: _weights.get_weights(layer), lambda saved: _weights.set_weights(layer, saved)
+        )
     if isinstance(value, paddle.Tensor):
-        return value.numpy, lambda saved: _weights.assign({name: value}, {name: saved})
+        return _Part(value.numpy, lambda saved: _weights.assign({name: value}, {name: saved}))
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return lambda: bits.state, lambda saved: setattr(bits, "state", saved)
+        return _Part(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
     if isinstance(value, paddle.optimizer.Optimizer):
-        names = {place: generated for generated, place in places.items()}
-        return (
-            lambda: _renamed(value.state_dict(), places, lambda tensor: tensor.numpy()),
+        names = {path: generated for generated, path in paths.items()}
+        return _Part(
+            lambda: _renamed(value.state_dict(), paths, lambda tensor: tensor.numpy()),
             lambda saved: value.set_state_dict(_renamed(saved, names, paddle.to_tensor)),
         )
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return value.state_dict, value.load_state_dict
+        return _Part(value.state_dict, value.load_state_dict)
     return None
 
 
 def _renamed(
     state: Mapping[str, Any], names: Mapping[str, str], convert: Callable[[Any], Any]
-) -> dict[str, Any]:
+) -> State:
     """Swap the parameter name that starts each key of a Paddle optimiser's state."""
     renamed = {}
     for key, value in state.items():

@@ -7,7 +7,9 @@ import numpy as np
 import paddle
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.checks import check_model_method
 from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
+from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.state_files import load_state, save_state
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
@@ -116,7 +118,7 @@ class Agent:
             if hasattr(self.alg, "target_model"):
                 _weights.set_weights(self.alg.target_model, state["weights"])
         else:
-            self._load_all_or_nothing(state, save_path)
+            load_all_or_nothing(self, state, save_path)
 
     def save_inference_model(
         self,
@@ -143,26 +145,9 @@ class Agent:
                 f"input_dtype_list must have one entry for each of the {len(input_shape_list)} "
                 f"shapes, got {len(input_dtype_list)}"
             )
-        if type(model).forward is paddle.nn.Layer.forward and "forward" not in vars(model):
-            raise InputTypeError(
-                f"save_inference_model needs model.forward, which {type(model).__name__} does not "
-                "define; define it, or pass the layer to write as model="
-            )
+        check_model_method(model, "forward", "save_inference_model")
         pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
         inputs = {f"input_{i}": pair for i, pair in pairs}
         from parl_algos._paddle.tracing import save_paddle_model  # Training need not load it.
 
         save_paddle_model(model, model, inputs, save_path)
-
-    def _load_all_or_nothing(self, state: Mapping[str, Any], path: StrPath) -> None:
-        before = self.state_dict()
-        if set(before) != set(state):
-            raise InputError(
-                f"{path} holds {sorted(state)}, but {type(self).__name__} keeps {sorted(before)}; "
-                "pass model= to take only the weights"
-            )
-        try:
-            self.load_state_dict(state)
-        except BaseException:
-            self.load_state_dict(before)
-            raise

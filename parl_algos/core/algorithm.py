@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import paddle
 
+from parl_algos._base.checks import check_model_method
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputTypeError
@@ -29,16 +30,12 @@ class Algorithm:
     counters: ClassVar[tuple[str, ...]] = ()
     """The names of attributes that hold plain numbers and belong in :meth:`state_dict`."""
 
-    def __init__(self, model: Any = None) -> None:
+    def __init__(self, model: paddle.nn.Layer | None = None) -> None:
         if (model is not None or self.model_methods) and not isinstance(model, paddle.nn.Layer):
             raise InputTypeError(f"model must be a Paddle layer, got {type(model).__name__}")
         for method in self.model_methods:
-            if not callable(getattr(model, method.partition("(")[0], None)):
-                raise InputTypeError(
-                    f"{type(self).__name__} needs model.{method}, "
-                    f"which {type(model).__name__} does not define"
-                )
-        self.model: Any = model
+            check_model_method(model, method, type(self).__name__)
+        self.model: paddle.nn.Layer = model
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         """Update the model from one batch. A subclass defines this."""
@@ -69,7 +66,8 @@ class Algorithm:
 
         That is each attribute that is a layer, a target network, a tensor, an optimiser (Paddle's
         too) or a NumPy generator, that has ``state_dict`` and ``load_state_dict`` itself, or that
-        :attr:`counters` names.
+        :attr:`counters` names. Those inside lists, tuples and dicts count too, though of the
+        tensors there only the ones that are trained.
         """
         return attribute_state(self)
 

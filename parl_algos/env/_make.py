@@ -8,6 +8,7 @@ from typing import Any
 from parl_algos._base.checks import check_count
 from parl_algos._envs.atari import AtariGames
 from parl_algos._envs.journal import Journal
+from parl_algos._envs.masks import ActionMasks
 from parl_algos._envs.render import check_frame
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
 from parl_algos._envs.subprocesses import SubprocessVectorEnv
@@ -95,4 +96,4 @@ def is_atari(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> bool:
 
 
 def _copy(source: Source, env_kwargs: dict[str, Any], render: bool, index: int) -> Journal:
-    return Journal(source.build(env_kwargs, render), index)
+    return Journal(ActionMasks(source.build(env_kwargs, render), index), index)

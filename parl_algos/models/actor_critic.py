@@ -1,18 +1,19 @@
 """The ready network of the on-policy algorithms."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
+from parl_algos._acting.heads import action_head
+from parl_algos._base.checks import check_number
+from parl_algos._base.types import Nest, Seed
 from parl_algos.core import Model
-from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
+from parl_algos.ops import Policy
 
 
 class ActorCritic(Model):
@@ -22,9 +23,10 @@ class ActorCritic(Model):
 
     Args:
         observation_space: What :class:`ObservationEncoder` takes.
-        action_space: ``Discrete``, or a ``Box`` of D numbers.
+        action_space: What :func:`~parl_algos.agents.action_head` takes.
         hidden_sizes: The tanh layers of each head. By default 64 and 64, and none after a CNN.
         center_frames: Passed to each :class:`NatureCNN`.
+        initial_log_std: Where the log standard deviation of continuous actions starts.
         seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
 
     Raises:
@@ -33,6 +35,8 @@ class ActorCritic(Model):
 
     accepts_uint8 = True
     """Tells agents to pass uint8 observations as they are. Other models get float32."""
+    gives_log_std = True
+    """Tells PPO that the second of a policy's pair is never PARL's plain deviation."""
 
     def __init__(
         self,
@@ -41,43 +45,43 @@ class ActorCritic(Model):
         hidden_sizes: Sequence[int] | None = None,
         *,
         center_frames: bool = False,
-        seed: Any = None,
+        initial_log_std: float = 0.0,
+        seed: Seed = None,
     ) -> None:
         super().__init__()
         rng = np.random.default_rng(seed)
-        if isinstance(action_space, spaces.Discrete):
-            outputs, self.log_std = int(action_space.n), None
-        elif isinstance(action_space, spaces.Box):
-            outputs = math.prod(action_space.shape)
-            zero = paddle.nn.initializer.Constant(0.0)
-            self.log_std = self.create_parameter([outputs], default_initializer=zero)
+        head = action_head(action_space)
+        self._is_one_choice = isinstance(action_space, spaces.Discrete)
+        if head.continuous_size:
+            start = paddle.nn.initializer.Constant(check_number("initial_log_std", initial_log_std))
+            self.log_std = self.create_parameter([head.continuous_size], default_initializer=start)
         else:
-            raise InputError(f"action_space must be Discrete or a Box, got {action_space}")
+            self.log_std = None
         self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64, 64)
         sizes = [self.encoder.size, *hidden_sizes]
-        self.actor = MLP([*sizes, outputs], "tanh", output_gain=0.01, seed=rng)
+        self.actor = MLP([*sizes, head.width], "tanh", output_gain=0.01, seed=rng)
         self.critic = MLP([*sizes, 1], "tanh", output_gain=1.0, seed=rng)
 
-    def policy(self, obs: Any) -> Any:
-        """Return logits ``[B, A]``, or a mean ``[B, D]`` and a log standard deviation ``[D]``."""
+    def policy(self, obs: Nest) -> Policy:
+        """Return logits and means ``[B, width]``; with any means, also log deviations ``[D]``."""
         return self._policy(self.encoder(obs))
 
-    def value(self, obs: Any) -> Tensor:
+    def value(self, obs: Nest) -> Tensor:
         """Return each observation's value, ``[B]``."""
         return self.critic(self.encoder(obs)).squeeze(1)
 
-    def policy_and_value(self, obs: Any) -> tuple[Any, Tensor]:
+    def policy_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return :meth:`policy` and :meth:`value`, from one pass through the encoder."""
         code = self.encoder(obs)
         return self._policy(code), self.critic(code).squeeze(1)
 
-    def forward(self, obs: Any) -> Any:
-        """Return probabilities ``[B, A]``, or a mean and a log standard deviation."""
+    def forward(self, obs: Nest) -> Policy:
+        """Return probabilities ``[B, A]`` for a ``Discrete`` space, and otherwise the policy."""
         policy = self.policy(obs)
-        return paddle.nn.functional.softmax(policy) if self.log_std is None else policy
+        return paddle.nn.functional.softmax(policy) if self._is_one_choice else policy
 
-    def _policy(self, code: Tensor) -> Any:
+    def _policy(self, code: Tensor) -> Policy:
         output = self.actor(code)
         return output if self.log_std is None else (output, self.log_std)

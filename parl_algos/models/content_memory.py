@@ -82,7 +82,7 @@ class ContentMemory:
         slots = paddle.where(mask.unsqueeze(2).expand(slots.shape), everywhere, slots)
         self._store(slots, paddle.where(mask, paddle.ones_like(usage), usage))
 
-    def read(self, keys: TensorLike, scale: "TensorLike | None" = None) -> Tensor:
+    def read(self, keys: TensorLike, scale: TensorLike | None = None) -> Tensor:
         """Return the slots averaged under ``softmax(scale * similarity)``, shaped like ``keys``.
 
         The attention, summed over K, is added to :attr:`usage`.

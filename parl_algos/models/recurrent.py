@@ -1,7 +1,6 @@
 """The ready network with a memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
@@ -9,11 +8,13 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.types import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models._layers import orthogonal
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.ops import Policy
 
 
 class RecurrentActorCritic(Model):
@@ -25,10 +26,11 @@ class RecurrentActorCritic(Model):
 
     Args:
         observation_space: What :class:`ObservationEncoder` takes.
-        action_space: ``Discrete``, or a ``Box``.
+        action_space: What :func:`~parl_algos.agents.action_head` takes.
         hidden_sizes: The tanh layers of each head; by default 64, and none after a CNN.
         lstm_size: The cell's width.
         center_frames: Passed to each :class:`NatureCNN`.
+        initial_log_std: Where the log standard deviation of continuous actions starts.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
@@ -40,6 +42,8 @@ class RecurrentActorCritic(Model):
 
     accepts_uint8 = True
     """Tells agents to pass uint8 observations as they are. Other models get float32."""
+    gives_log_std = True
+    """Tells PPO that the second of a policy's pair is never PARL's plain deviation."""
 
     def __init__(
         self,
@@ -49,7 +53,8 @@ class RecurrentActorCritic(Model):
         lstm_size: int = 64,
         *,
         center_frames: bool = False,
-        seed: Any = None,
+        initial_log_std: float = 0.0,
+        seed: Seed = None,
     ) -> None:
         super().__init__()
         rng, size = np.random.default_rng(seed), check_count("lstm_size", lstm_size)
@@ -64,30 +69,36 @@ class RecurrentActorCritic(Model):
         self.cell.bias_hh.set_value(np.zeros(4 * size, np.float32))
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64,)
-        self.heads = ActorCritic(spaces.Box(-1, 1, (size,)), action_space, hidden_sizes, seed=rng)
+        self.heads = ActorCritic(
+            spaces.Box(-1, 1, (size,)),
+            action_space,
+            hidden_sizes,
+            initial_log_std=initial_log_std,
+            seed=rng,
+        )
 
-    def policy(self, obs: Any, state: Tensor) -> tuple[Any, Tensor]:
+    def policy(self, obs: Nest, state: Tensor) -> tuple[Policy, Tensor]:
         """Return logits ``[B, A]``, or a mean and a log deviation; and the next state."""
         output, state = self._step(obs, state)
         return self.heads.policy(output), state
 
-    def value(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+    def value(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values ``[B]``, and the next state."""
         output, state = self._step(obs, state)
         return self.heads.value(output), state
 
-    def policy_and_value(self, obs: Any, state: Tensor) -> tuple[Any, Tensor, Tensor]:
+    def policy_and_value(self, obs: Nest, state: Tensor) -> tuple[Policy, Tensor, Tensor]:
         """Return the policy, the values and the next state."""
         output, state = self._step(obs, state)
         policy, value = self.heads.policy_and_value(output)
         return policy, value, state
 
-    def forward(self, obs: Any, state: Tensor) -> tuple[Any, Tensor]:
+    def forward(self, obs: Nest, state: Tensor) -> tuple[Policy, Tensor]:
         """Return probabilities ``[B, A]``, or a mean and a log deviation; and the next state."""
         output, state = self._step(obs, state)
         return self.heads(output), state
 
-    def _step(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
         code = self.encoder(obs)
         if paddle.in_dynamic_mode() and list(state.shape) != [len(code), self.state_size]:
             raise InputError(

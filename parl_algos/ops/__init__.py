@@ -1,8 +1,17 @@
 """Stateless maths on Paddle tensors."""
 
 import parl_algos._backend  # noqa: F401
-from parl_algos.ops.distributions import Categorical, DiagonalNormal, policy_distribution
+from parl_algos.ops.distributions import (
+    Categorical,
+    DiagonalNormal,
+    Distribution,
+    Joint,
+    MultiCategorical,
+    Policy,
+    policy_distribution,
+)
 from parl_algos.ops.losses import mean_squared_error
+from parl_algos.ops.normalize import standardize
 from parl_algos.ops.returns import (
     discounted_return,
     gae,
@@ -14,6 +23,10 @@ from parl_algos.ops.scatter import scatter_rows
 __all__ = [
     "Categorical",
     "DiagonalNormal",
+    "Distribution",
+    "Joint",
+    "MultiCategorical",
+    "Policy",
     "discounted_return",
     "gae",
     "generalized_advantage_estimation",
@@ -21,4 +34,5 @@ __all__ = [
     "one_step_discounted_return",
     "policy_distribution",
     "scatter_rows",
+    "standardize",
 ]

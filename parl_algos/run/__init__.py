@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parl_algos._recipes.base import Recipe, register_recipe, setting
-    from parl_algos._recipes.ready import OffPolicyRecipe
+    from parl_algos._recipes.base import Recipe, setting
+    from parl_algos._recipes.registry import register_recipe
+    from parl_algos._recipes.replay import OffPolicyRecipe, ReplayRecipe
+    from parl_algos._recipes.rollout import RolloutRecipe
     from parl_algos._tools.export import export
     from parl_algos._tools.plot import plot
     from parl_algos.run._evaluate import evaluate
@@ -17,6 +19,8 @@ __all__ = [
     "Callback",
     "OffPolicyRecipe",
     "Recipe",
+    "ReplayRecipe",
+    "RolloutRecipe",
     "Run",
     "evaluate",
     "export",
@@ -30,14 +34,16 @@ __all__ = [
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
     "Callback": "run._loop",
-    "OffPolicyRecipe": "_recipes.ready",
+    "OffPolicyRecipe": "_recipes.replay",
     "Recipe": "_recipes.base",
+    "ReplayRecipe": "_recipes.replay",
+    "RolloutRecipe": "_recipes.rollout",
     "Run": "run._loop",
     "evaluate": "run._evaluate",
     "export": "_tools.export",
     "load": "run._load",
     "plot": "_tools.plot",
-    "register_recipe": "_recipes.base",
+    "register_recipe": "_recipes.registry",
     "setting": "_recipes.base",
     "train": "run._train",
 }

@@ -1,17 +1,25 @@
 """Put a recipe's model and agent together, from the run's seed."""
 
-import functools
-import importlib
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
+from gymnasium import Space
 
 from parl_algos._backend import paddle
+from parl_algos._base.importing import import_named
 from parl_algos._paddle.device import place_of
 from parl_algos._recipes.base import Recipe
 from parl_algos._runs.config import FACTORY
+from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
+
+if TYPE_CHECKING:
+    from paddle.nn import Layer
+
+ModelLike: TypeAlias = Union["Layer", str, Callable[..., "Layer"]]
+"""A network, a class or function that makes one, or the ``module:name`` of either."""
 
 _STREAMS = ("model", "agent", "feed", "evaluation", "paddle")
 
@@ -21,30 +29,32 @@ def generator(seed: int, stream: str) -> np.random.Generator:
     return np.random.default_rng([seed, _STREAMS.index(stream)])
 
 
-def build_agent(recipe: Recipe, model: Any, observation_space: Any, action_space: Any) -> Any:
+def build_agent(
+    recipe: Recipe, model: ModelLike | None, observation_space: Space, action_space: Space
+) -> PolicyAgent:
     """Build the agent on Paddle's current device, around the user's model or the ready one."""
     spaces = observation_space, action_space
     recipe.check_spaces(*spaces)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     if model is None:
-        model = recipe.build_model(*spaces, generator(recipe.seed, "model"))
-    elif not isinstance(model, paddle.nn.Layer):
-        model = _call_factory(_import(model) if isinstance(model, str) else model, spaces)
-    if not isinstance(model, paddle.nn.Layer):
-        raise InputTypeError(f"model must give a Paddle layer, got {type(model).__name__}")
-    if str(place_of(model)) != str(paddle.zeros([1]).place):
-        model.to(device=paddle.get_device())
-    for layer in model.sublayers(include_self=True):
+        network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
+    else:
+        network = _call_factory(import_model(model) if isinstance(model, str) else model, spaces)
+    if not isinstance(network, paddle.nn.Layer):
+        raise InputTypeError(f"model must give a Paddle layer, got {type(network).__name__}")
+    if str(place_of(network)) != str(paddle.zeros([1]).place):
+        network.to(device=paddle.get_device())
+    for layer in network.sublayers(include_self=True):
         layer.training = True
-    return recipe.build_agent(model, *spaces, generator(recipe.seed, "agent"))
+    return recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
 
 
-def label(code: Any) -> Any:
+def label(code: object) -> Any:
     """Return how a config records an environment or a model."""
     return code if code is None or isinstance(code, str) else FACTORY
 
 
-def check_model_named(recorded: str | None, model: Any, where: Any) -> None:
+def check_model_named(recorded: str | None, model: object, where: str) -> None:
     """Refuse to go on without the user's own network, which no file may cause to be imported."""
     if recorded is not None and model is None:
         name = "module:name" if recorded == FACTORY else recorded
@@ -54,24 +64,12 @@ def check_model_named(recorded: str | None, model: Any, where: Any) -> None:
         )
 
 
-def _import(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
-        raise InputError(f"model must be spelled module:name, such as nets:MyModel, got {name!r}")
-    try:
-        found = importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"the module of model {name!r} cannot be imported ({error}); run from its folder, or "
-            "add that to PYTHONPATH"
-        ) from error
-    try:
-        return functools.reduce(getattr, attribute.split("."), found)
-    except AttributeError:
-        raise InputError(f"the module {module!r} has no {attribute!r}; check --model") from None
+def import_model(name: str) -> object:
+    """Return the layer or the factory that the user has named as ``module:name``."""
+    return import_named("model", name, "nets:MyModel")
 
 
-def _call_factory(factory: Any, spaces: tuple[Any, Any]) -> Any:
+def _call_factory(factory: object, spaces: tuple[Space, Space]) -> Any:
     if isinstance(factory, paddle.nn.Layer):
         return factory
     if callable(factory):

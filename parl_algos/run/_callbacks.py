@@ -17,7 +17,7 @@ from parl_algos._base.tuning import release_free_memory
 from parl_algos._envs.spaces import space_to_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.metrics import Scalars, Table
-from parl_algos.collect import Feed
+from parl_algos.collect import Episode, Feed
 from parl_algos.errors import DamagedFileError, NonFiniteError
 from parl_algos.run._loop import Callback, Run
 
@@ -29,15 +29,16 @@ class Curves(Callback):
     """Writes metrics.csv, evaluations.csv and the TensorBoard scalars, from ``step`` on."""
 
     def __init__(self, folder: RunFolder, step: int, stack: contextlib.ExitStack) -> None:
-        def opened(log: Any) -> Any:
-            return stack.enter_context(contextlib.closing(log))
-
         columns = ("step", "seconds", "episode_return", "episode_length")
-        self._episodes = opened(Table(folder.metrics, step, columns))
+        self._episodes = stack.enter_context(
+            contextlib.closing(Table(folder.metrics, step, columns))
+        )
         columns = ("step", "seconds", "mean_return", "std_return")
-        self._evaluations = opened(Table(folder.evaluations, step, columns))
-        self._scalars = opened(Scalars(folder.events, step))
-        self._unreported: list[Any] = []
+        self._evaluations = stack.enter_context(
+            contextlib.closing(Table(folder.evaluations, step, columns))
+        )
+        self._scalars = stack.enter_context(contextlib.closing(Scalars(folder.events, step)))
+        self._unreported: list[Episode] = []
 
     def on_start(self, run: Run) -> None:
         self._since = run.step, run.seconds

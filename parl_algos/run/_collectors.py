@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from gymnasium import Space
+
 import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
-from parl_algos._envs.source import Source, resolve
+from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._hosted.groups import split, stop
 from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
 from parl_algos._hosted.run_ahead import Player, RunAheadCollector
@@ -16,12 +18,14 @@ from parl_algos._paddle.device import use_device
 from parl_algos._ray.actors import RayWorker
 from parl_algos._ray.session import joined
 from parl_algos._recipes.base import Recipe
-from parl_algos._recipes.ready import OffPolicyRecipe
+from parl_algos._recipes.replay import MemoryRecipe
 from parl_algos._workers.calls import Host
 from parl_algos._workers.processes import ProcessWorker
+from parl_algos.agents import PolicyAgent
+from parl_algos.collect import Feed
 from parl_algos.env import make_env
 from parl_algos.errors import InputError
-from parl_algos.run._build import _import, build_agent, generator
+from parl_algos.run._build import ModelLike, build_agent, generator, import_model
 
 _USUAL_LAG = 256
 # A checkpoint waits for the chunk under way, and longer ones would save next to nothing.
@@ -52,20 +56,24 @@ def check_cluster(recipe: Recipe, named: bool) -> None:
 
 
 def build_with_collectors(
-    recipe: Recipe, env: Any, env_kwargs: Any, model: Any, stack: contextlib.ExitStack
-) -> tuple[Any, Any]:
+    recipe: Recipe,
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None,
+    model: ModelLike | None,
+    stack: contextlib.ExitStack,
+) -> tuple[PolicyAgent, Feed]:
     """Start the collectors, which ``stack`` ends, and return the agent and its feed."""
     source = resolve(env)
     # An id that only this process has registered would mean nothing to another.
     env = source.factory if isinstance(source, Source) else env
     if isinstance(model, str):
-        _import(model)  # A mistake shows at once, and a cluster is sent the model's package.
+        import_model(model)  # A mistake shows at once, and a cluster is sent the model's package.
     copies = functools.partial(
         make_env, env, env_kwargs=env_kwargs, subprocesses=recipe.subprocesses, threads=1
     )
-    hosted: Any = functools.partial(Copies, copies)
-    collector: Any = InStepCollector
-    if isinstance(recipe, OffPolicyRecipe):
+    hosted: Callable[[range], Copies] = functools.partial(Copies, copies)
+    collector: Callable[..., Feed] = InStepCollector
+    if isinstance(recipe, MemoryRecipe):
         if recipe.dataset is not None:
             raise InputError("a run on a dataset steps no environment; leave out --collectors")
         hosted = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
@@ -87,7 +95,7 @@ def _host(recipe: Recipe, stack: contextlib.ExitStack) -> Host:
     return RayWorker
 
 
-def _chunk(recipe: OffPolicyRecipe) -> int:
+def _chunk(recipe: MemoryRecipe) -> int:
     """Return the most steps that a collector may play on one set of weights."""
     updates = 2 * recipe.num_envs * recipe.updates_per_step  # The lag that each step adds.
     lag = recipe.max_policy_lag or max(_USUAL_LAG, math.ceil(updates))
@@ -99,6 +107,6 @@ def _chunk(recipe: OffPolicyRecipe) -> int:
     return min(int(lag / updates), _LONGEST_CHUNK)
 
 
-def _acting_agent(recipe: Recipe, model: Any, *spaces: Any) -> Any:
+def _acting_agent(recipe: Recipe, model: ModelLike | None, *spaces: Space) -> Any:
     with use_device("cpu"):
         return build_agent(recipe, model, *spaces)

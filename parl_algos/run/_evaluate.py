@@ -2,16 +2,21 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
-from parl_algos._base.nest import take_rows
+from parl_algos._base.nest import map_nest, named_leaves, take_rows
+from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.tuning import default_threads
+from parl_algos._base.types import Nest
+from parl_algos._envs.masks import choice_sizes
+from parl_algos._envs.source import EnvLike
 from parl_algos._kernels.threads import use_threads
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
@@ -23,9 +28,16 @@ _log = logging.getLogger(__name__)
 _MOST_COPIES, _MOST_STEPS = 16, 100_000
 
 
+class Predictor(Protocol):
+    """Any agent that maps one observation to one action."""
+
+    def predict(self, obs: Nest, /) -> Any:
+        """Return the best action."""
+
+
 def evaluate(
-    agent: Any,
-    env: Any,
+    agent: Predictor,
+    env: EnvLike | VectorEnv,
     episodes: int = 10,
     seed: int = 0,
     deterministic: bool | None = None,
@@ -38,6 +50,7 @@ def evaluate(
 
     Episodes are shared out evenly over up to 16 copies beforehand, so that short ones do not bias
     the mean. Atari games end after 108,000 frames, and any episode is cut after 100,000 steps.
+    An agent that uses action masks gets those that the environment offers.
 
     Args:
         agent: From ``train`` or ``load``, or any object whose ``predict`` (and, unless
@@ -61,13 +74,15 @@ def evaluate(
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
     if deterministic is None:
-        made = isinstance(env, gymnasium.vector.VectorEnv)
-        deterministic = not (hasattr(env.unwrapped, "ale") if made else is_atari(env, env_kwargs))
+        if isinstance(env, VectorEnv):
+            deterministic = not hasattr(env.unwrapped, "ale")
+        else:
+            deterministic = not is_atari(env, env_kwargs)
     threads = default_threads()
     with contextlib.ExitStack() as stack:
         if isinstance(agent, PolicyAgent):
             stack.enter_context(use_threads(threads, agent.alg.model))
-        watchers: list[Any] = [stack.enter_context(Video(video))] if video else []
+        watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
         scores = play(
             agent, env, env_kwargs, episodes, seed, deterministic, threads, watchers=watchers
@@ -76,19 +91,19 @@ def evaluate(
 
 
 def play(
-    agent: Any,
-    env: Any,
+    agent: Predictor,
+    env: EnvLike | VectorEnv,
     env_kwargs: Mapping[str, Any] | None,
     episodes: int,
     seed: int,
     deterministic: bool,
     threads: int,
     cancelled: Callable[[], bool] = bool,
-    watchers: Any = (),
+    watchers: Sequence[Video | Recorder] = (),
 ) -> dict[str, Any] | None:
     """Do the work of ``evaluate``. Return None as soon as ``cancelled()`` is true."""
     with contextlib.ExitStack() as stack:
-        if not isinstance(env, gymnasium.vector.VectorEnv):
+        if not isinstance(env, VectorEnv):
             render = any(isinstance(watcher, Video) for watcher in watchers)
             copies = min(episodes, _MOST_COPIES)
             env = make_env(env, copies, env_kwargs=env_kwargs, threads=threads, render=render)
@@ -129,30 +144,35 @@ def play(
 class _Player:
     """Gives a collector an agent's ``predict`` or ``sample``, in the environment's units."""
 
-    def __init__(self, agent: Any, env: Any, deterministic: bool, seed: int) -> None:
+    def __init__(self, agent: Predictor, env: VectorEnv, deterministic: bool, seed: int) -> None:
         self._agent, self._deterministic = agent, deterministic
         self._rng, self._copies = np.random.default_rng(seed), env.num_envs
         self._state: np.ndarray | None = None
-        self._action_shape = env.single_action_space.shape
+        self._action_spaces = nest_of_space(env.single_action_space)
+        self.action_masks = self._expects_masks = False
         if isinstance(agent, PolicyAgent):
             _check_fit("observations", agent.observation_space, env.single_observation_space)
             _check_fit("actions", agent.action_space, env.single_action_space)
+            self._expects_masks = agent.trained_with_masks
+            self.action_masks = bool(agent.action_masks) or agent.trained_with_masks
 
-    def act(self, obs: Any) -> np.ndarray:
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Nest:
         agent = self._agent
-        if isinstance(agent, PolicyAgent):
-            if self._deterministic:
-                action = agent.predict(obs, self._state)
-            else:
-                action = agent.sample(obs, self._state, rng=self._rng)
-            if agent.state_size:
-                action, self._state = action
-            return action
-        choose = agent.predict if self._deterministic else agent.sample
-        actions = [choose(take_rows(obs, i)) for i in range(self._copies)]
-        return np.reshape(actions, (self._copies, *self._action_shape))
+        if not isinstance(agent, PolicyAgent):
+            return self._act_one_by_one(obs)
+        if self._expects_masks and action_mask is None:
+            _log.warning("The agent was trained with action masks, but this environment has none.")
+        self._expects_masks = False
+        mask = {} if action_mask is None else {"action_mask": action_mask}
+        if self._deterministic:
+            action = agent.predict(obs, self._state, **mask)
+        else:
+            action = agent.sample(obs, self._state, rng=self._rng, **mask)
+        if agent.state_size:
+            action, self._state = action
+        return action
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
+    def to_env(self, action: Nest) -> Nest:
         return action
 
     def end_episodes(self, last: np.ndarray) -> None:
@@ -160,9 +180,24 @@ class _Player:
         if self._state is not None:
             self._state[last] = 0
 
+    def _act_one_by_one(self, obs: Nest) -> Nest:
+        choose = getattr(self._agent, "predict" if self._deterministic else "sample")
+        actions = [choose(take_rows(obs, copy)) for copy in range(self._copies)]
+        return map_nest(
+            lambda space, *each: np.reshape(each, (self._copies, *space.shape)),
+            self._action_spaces,
+            *actions,
+        )
 
-def _check_fit(what: str, trained: Any, given: Any) -> None:
-    if (trained.shape, getattr(trained, "n", None)) != (given.shape, getattr(given, "n", None)):
+
+def _check_fit(what: str, trained: gymnasium.Space, given: gymnasium.Space) -> None:
+    def layout(space: gymnasium.Space) -> list[object]:
+        parts = named_leaves(nest_of_space(space))
+        shapes = [(name, part.shape) for name, part in parts]
+        is_one_choice = isinstance(space, gymnasium.spaces.Discrete)
+        return [shapes, choice_sizes(space) if what == "actions" or is_one_choice else None]
+
+    if layout(trained) != layout(given):
         raise InputError(
             f"the agent was built for the {what} {trained}, but this environment has {given}; "
             "use the environment that it was trained on"

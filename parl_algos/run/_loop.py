@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from parl_algos._backend import paddle
+from parl_algos._recipes.base import Recipe
+from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Episode, Feed
 from parl_algos.errors import NonFiniteError
 
@@ -27,7 +28,9 @@ class Run:
         stopping: Whether the run ends after this update.
     """
 
-    def __init__(self, agent: Any, settings: Any, run_dir: Path, step: int, seconds: float) -> None:
+    def __init__(
+        self, agent: PolicyAgent, settings: Recipe, run_dir: Path, step: int, seconds: float
+    ) -> None:
         self.agent, self.settings, self.run_dir = agent, settings, run_dir
         self.step, self.seconds, self._previous_step = step, seconds, step
         self.episodes: list[Episode] = []
@@ -91,7 +94,7 @@ def _deferred_signals(run: Run) -> Iterator[None]:
     """Turn Ctrl-C and SIGTERM into a stop between updates. A later Ctrl-C does not wait."""
     first = 0.0
 
-    def handle(number: int, _: Any) -> None:
+    def handle(number: int, _: object) -> None:
         nonlocal first
         if run._signal is None:
             run._signal, first = number, time.monotonic()

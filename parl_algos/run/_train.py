@@ -4,22 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.tuning import default_threads
-from parl_algos._envs.source import check_env_kwargs
+from parl_algos._envs.source import EnvLike, check_env_kwargs
 from parl_algos._envs.spaces import space_to_json
 from parl_algos._kernels.plain import tuned_layers
 from parl_algos._kernels.threads import use_threads
 from parl_algos._paddle.device import resolve_device, use_device
-from parl_algos._recipes.base import read_settings
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.registry import name_algorithm, read_settings
 from parl_algos._runs.config import Config, read_config_file, storable
 from parl_algos._runs.folder import RunFolder
+from parl_algos.agents import PolicyAgent
+from parl_algos.collect import Feed
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run._build import build_agent, check_model_named, generator, label
+from parl_algos.run._build import ModelLike, build_agent, check_model_named, generator, label
 from parl_algos.run._callbacks import Checkpoints, Curves, Evaluation, Progress
 from parl_algos.run._collectors import build_with_collectors, check_cluster, share_out
 from parl_algos.run._evaluate import play
@@ -29,25 +33,27 @@ from parl_algos.run._settle import inherited_settings, new_recipe, resumed_confi
 
 
 def train(
-    algo: str,
-    env: Any,
+    algo: str | type[Recipe],
+    env: EnvLike,
     *,
-    model: Any = None,
+    model: ModelLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    callbacks: Iterable[Any] = (),
+    callbacks: Iterable[Callback | Callable[[Run], object]] = (),
     init_from: StrPath | None = None,
     run_dir: StrPath | None = None,
     resume: bool = False,
     config: StrPath | None = None,
     progress: bool = True,
-    **settings: Any,
-) -> Any:
+    **settings: object,
+) -> PolicyAgent:
     """Train an agent, keep the run in a folder, and return the agent.
 
     Ctrl-C and SIGTERM save a checkpoint, and then raise ``KeyboardInterrupt`` or ``SystemExit``.
 
     Args:
-        algo: ``a2c``, ``ddpg``, ``td3``, ``sac``, ``reinforce``, or a registered recipe's name.
+        algo: ``ppo``, ``a2c``, ``reinforce``, ``ddpg``, ``td3`` or ``sac``; or a
+            :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
+            its registered name.
         env: An id or a factory, as :func:`~parl_algos.env.make_env` takes it.
         model: In place of the ready network: a Paddle layer, or a class or function (or its
             ``"module:name"``) that takes ``(observation_space, action_space)`` or nothing. Only
@@ -71,7 +77,8 @@ def train(
         NonFiniteError: Something became NaN. The last good checkpoint stays.
         OSError: The disk is full. The last whole checkpoint stays.
     """
-    settings, algo = read_settings(algo, settings), algo.lower()
+    algo = name_algorithm(algo)
+    settings = read_settings(algo, settings)
     hooks = [_as_callback(callback) for callback in callbacks]
     names_cluster = "cluster" in settings
     if config is not None:
@@ -151,8 +158,13 @@ def train(
 
 
 def _build(
-    config: Config, env: Any, env_kwargs: Any, model: Any, threads: int, stack: contextlib.ExitStack
-) -> tuple[Any, Any]:
+    config: Config,
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None,
+    model: ModelLike | None,
+    threads: int,
+    stack: contextlib.ExitStack,
+) -> tuple[PolicyAgent, Feed]:
     recipe = config.recipe
     if recipe.collectors:
         return build_with_collectors(recipe, env, env_kwargs, model, stack)
@@ -175,7 +187,7 @@ def _is_unstarted(folder: RunFolder) -> bool:
     return not folder.numbered() and not has_curve
 
 
-def _restore(folder: RunFolder, agent: Any, feed: Any) -> float:
+def _restore(folder: RunFolder, agent: PolicyAgent, feed: Feed) -> float:
     """Load the latest whole checkpoint, and return the seconds trained until then."""
     state = folder.load_latest()
     spaces = agent.observation_space, agent.action_space
@@ -184,7 +196,7 @@ def _restore(folder: RunFolder, agent: Any, feed: Any) -> float:
             f"the run in {folder.path} had other spaces than this environment's, {spaces[0]} and "
             f"{spaces[1]}; resume it with the environment that it was started with"
         )
-    agent._load_all_or_nothing(state["agent"], folder.path)
+    load_all_or_nothing(agent, state["agent"], folder.path)
     if agent.memory is not None:
         agent.memory.load_state_dict(state["memory"])
     feed.load_state_dict(state["feed"])
@@ -192,9 +204,9 @@ def _restore(folder: RunFolder, agent: Any, feed: Any) -> float:
     return state["seconds"]
 
 
-def _take_policy(agent: Any, run_dir: StrPath) -> None:
+def _take_policy(agent: PolicyAgent, run_dir: StrPath) -> None:
     state = read_policy(RunFolder(run_dir), "latest")["agent"]
-    agent._observations.load_state_dict(state["observations"])
+    agent.as_actor().observations.load_state_dict(state["observations"])
     agent.set_weights(state["algorithm"]["model"])
     if hasattr(agent.alg, "sync_target"):
         agent.alg.sync_target(decay=0)
@@ -202,13 +214,13 @@ def _take_policy(agent: Any, run_dir: StrPath) -> None:
 
 @dataclasses.dataclass
 class _Function(Callback):
-    function: Any
+    function: Callable[[Run], object]
 
     def on_update(self, run: Run) -> None:
         self.function(run)
 
 
-def _as_callback(callback: Any) -> Callback:
+def _as_callback(callback: object) -> Callback:
     if isinstance(callback, Callback):
         return callback
     if not callable(callback) or isinstance(callback, type):

@@ -5,13 +5,13 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from parl_algos.agents import OnPolicyAgent, ReinforceAgent
-from parl_algos.agents._normalize import standardized
 from parl_algos.algorithms import A2C, PolicyGradient
 from parl_algos.collect import Collector
 from parl_algos.data import Experience, Trajectory
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models import ActorCritic, RecurrentActorCritic
+from parl_algos.ops import standardize
 from tests.tasks import Counter, Nested
 
 SPACES = Counter.observation_space, spaces.Discrete(2)
@@ -109,8 +109,8 @@ def test_the_learning_rate_decays_with_progress():
 
 
 def test_one_advantage_normalises_to_zero():
-    assert standardized(paddle.to_tensor([3.0])).tolist() == [0]
-    assert_allclose(standardized(np.array([1.0, 3.0])), [-1, 1])
+    assert standardize(paddle.to_tensor([3.0])).tolist() == [0]
+    assert_allclose(standardize(np.array([1.0, 3.0])), [-1, 1])
 
 
 def test_actions_are_clipped_only_on_their_way_into_the_environment():

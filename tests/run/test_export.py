@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 from parl_algos import Agent, Algorithm, train
 from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos._paddle import tracing
-from parl_algos._recipes.base import find_recipe
+from parl_algos._recipes.registry import find_recipe
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.models import MLP
@@ -148,7 +148,7 @@ def make_agent(name, model=None):
     algo, obs_space, action_space, own, settings = CASES[name]
     recipe = find_recipe(algo)(normalize_obs=True, hidden_sizes=(16,), **settings)
     agent = build_agent(recipe, model or own, obs_space, action_space)
-    agent._observations.measure(observations(agent, 20))
+    agent.as_actor().observations.measure(observations(agent, 20))
     # A new policy's outputs are near zero, where a wrong scale would not show.
     rng, weights = np.random.default_rng(0), agent.get_weights()
     for key, value in weights.items():
@@ -162,7 +162,7 @@ def make_agent(name, model=None):
 
 def inputs_and_outputs(agent, size):
     obs = observations(agent, size)
-    dtypes = {part.name: part.dtype for part in agent._observations.parts}
+    dtypes = {part.name: part.dtype for part in agent.as_actor().observations.parts}
     inputs = {name: value.astype(dtypes[name]) for name, value in named_leaves(obs, "obs")}
     if not getattr(agent, "state_size", 0):
         return inputs, {"action": agent.predict(obs)}

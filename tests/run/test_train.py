@@ -270,7 +270,7 @@ def test_a_folder_with_a_run_or_a_writer_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("algo", "env", "settings", "message"),
     [
-        ("ppo", "CartPole-v1", {}, "algo must be one of a2c"),
+        ("trpo", "CartPole-v1", {}, "algo must be one of ppo, a2c"),
         ("a2c", "pnog", {}, "no environment or Atari game 'pnog'"),
         ("a2c", "CartPole-v1", {"gama": 0.9}, "Did you mean 'gamma'"),
         ("a2c", "CartPole-v1", {"steps": 0.5}, "steps must be at least 1, got 0.5"),
@@ -281,7 +281,7 @@ def test_a_folder_with_a_run_or_a_writer_is_refused(tmp_path):
         ("a2c", "CartPole-v1", {"init_from": "nowhere"}, "holds no run"),
         ("a2c", "CartPole-v1", {"resume": True}, "holds no run"),
         ("a2c", "CartPole-v1", {"callbacks": [3]}, "callbacks"),
-        ("a2c", lambda: Counter(action_space=spaces.MultiBinary(2)), {}, "Discrete or a Box"),
+        ("a2c", lambda: Counter(action_space=spaces.Text(2)), {}, "MultiBinary or a Box"),
         ("td3", "CartPole-v1", {}, r"Discrete\(2\)\. Use a2c"),
         ("td3", "Pendulum-v1", {"memory_size": 1e13}, "GB"),
         ("td3", "Pendulum-v1", {"dataset": "absent.npz"}, "absent.npz"),

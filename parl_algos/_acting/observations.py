@@ -5,27 +5,25 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from paddle import Tensor
 
+from parl_algos._acting.normalize import RunningMoments
 from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
+from parl_algos._base.spaces import nest_of_space
+from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.spaces import space_to_json
+from parl_algos._paddle.device import Place
 from parl_algos._paddle.private_api import to_tensor
-from parl_algos.agents._normalize import RunningMoments
+from parl_algos._paddle.tensors import constant_like
+from parl_algos.data import ArraySpec
 from parl_algos.errors import InputError, InputTypeError
-
-
-def _nest_of(space: spaces.Space) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _nest_of(part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_nest_of(part) for part in space)
-    return space
 
 
 class Part:
     """One leaf of the observation space."""
 
-    def __init__(self, name: str, space: Any, normalize: bool, keep_uint8: bool) -> None:
-        self.name, self.shape = name, tuple(space.shape)
+    def __init__(self, name: str, space: spaces.Space, normalize: bool, keep_uint8: bool) -> None:
+        self.name, self.shape = name, tuple(space.shape or ())
         discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.dtype = "int64" if discrete else "uint8" if space.dtype == np.uint8 else "float32"
         self.model_dtype = "float32" if self.dtype == "uint8" and not keep_uint8 else self.dtype
@@ -39,22 +37,33 @@ class Part:
         value = value.astype("float32" if floats else self.model_dtype, copy=False)
         return self.moments.standardize(value) if self.moments else value
 
+    def prepare_tensor(self, tensor: Tensor) -> Tensor:
+        """As :meth:`prepare`, by tensor operations that can be exported."""
+        if self.model_dtype != self.dtype:
+            tensor = tensor.astype(self.model_dtype)
+        if self.moments is None:
+            return tensor
+        return self.moments.standardize(
+            tensor, lambda x: constant_like(np.asarray(x)[None], tensor)
+        )
+
 
 class Observations:
     """Checks, casts and optionally normalises the observations of one space."""
 
     def __init__(self, space: spaces.Space, *, normalize: bool, keep_uint8: bool) -> None:
         space_to_json(space)  # Refuses the spaces that a run could not save.
-        self.structure = _nest_of(space)
+        self.structure = nest_of_space(space)
         self.parts = [
             Part(name, leaf, normalize, keep_uint8)
             for name, leaf in named_leaves(self.structure, "obs")
         ]
+        self.spec = pack(self.structure, [ArraySpec(p.shape, p.dtype) for p in self.parts])
         self._nested = isinstance(self.structure, tuple | dict)
         self._measured = {part.name: part.moments for part in self.parts if part.moments}
         self.normalizes = bool(self._measured)
 
-    def as_batch(self, obs: Any) -> tuple[Any, bool]:
+    def as_batch(self, obs: NestLike) -> tuple[Nest, bool]:
         """Check one observation or a batch; return a batch, and whether it was only one."""
         try:
             nest = map_nest(lambda _, leaf: np.asarray(leaf), self.structure, obs)
@@ -75,11 +84,11 @@ class Observations:
                 raise InputError(f"{part.name} must be finite, got NaN or infinity")
         return (nest, False) if outer else (map_nest(lambda value: value[None], nest), True)
 
-    def count(self, obs: Any) -> int:
+    def count(self, obs: Nest) -> int:
         """Return the number of observations in a batch."""
         return len(self._leaves(obs)[0])
 
-    def tensors(self, obs: Any, place: Any) -> Any:
+    def tensors(self, obs: Nest, place: "Place | None") -> Nest:
         """Turn a batch into the model's input."""
         tensors = [
             to_tensor(part.prepare(value), place)
@@ -87,7 +96,11 @@ class Observations:
         ]
         return pack(self.structure, tensors) if self._nested else tensors[0]
 
-    def measure(self, obs: Any) -> None:
+    def from_tensors(self, named: Mapping[str, Tensor]) -> Nest:
+        """As :meth:`tensors`, from a tensor for each part's name."""
+        return pack(self.structure, [part.prepare_tensor(named[part.name]) for part in self.parts])
+
+    def measure(self, obs: Nest) -> None:
         """Add a batch to the running statistics, if there are any."""
         for part, value in zip(self.parts, self._leaves(obs), strict=True):
             if part.moments:
@@ -105,5 +118,5 @@ class Observations:
         for name, moments in self._measured.items():
             moments.load_state_dict(state[name])
 
-    def _leaves(self, obs: Any) -> list[np.ndarray]:
+    def _leaves(self, obs: Nest) -> list[Any]:
         return leaves(obs) if self._nested else [obs]

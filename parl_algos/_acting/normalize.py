@@ -4,16 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
 from parl_algos._base.checks import check_same_shapes
 
 _CLIP, _EPSILON = 10.0, 1e-8
-
-
-def standardized(x: Any) -> Any:
-    """Give an array or tensor mean 0 and deviation 1. A single number becomes 0, not NaN."""
-    centred = x - x.mean()
-    return centred / ((centred * centred).mean() ** 0.5 + _EPSILON)
 
 
 class RunningMoments:
@@ -30,7 +25,9 @@ class RunningMoments:
         squares = ((rows - mean) ** 2).sum(0) + shift**2 * (self._count * len(rows) / count)
         self._set(count, self._mean + shift * (len(rows) / count), self._squares + squares)
 
-    def standardize(self, x: Any, convert: Callable[[np.ndarray], Any] = np.asarray) -> Any:
+    def standardize(
+        self, x: np.ndarray | Tensor, convert: Callable[[np.ndarray], Any] = np.asarray
+    ) -> Any:
         """Centre, scale and clip float32 ``x``: an array or, with ``convert``, a tensor."""
         return ((x - convert(self._center)) * convert(self.scale)).clip(-_CLIP, _CLIP)
 
@@ -41,7 +38,7 @@ class RunningMoments:
         check_same_shapes({"running mean": self._mean}, {"running mean": state["mean"]})
         self._set(state["count"], state["mean"], state["squares"])
 
-    def _set(self, count: int, mean: Any, squares: Any) -> None:
+    def _set(self, count: int, mean: np.ndarray, squares: np.ndarray) -> None:
         self._count, self._mean, self._squares = count, np.array(mean), np.array(squares)
         variance = self._squares / count if count > 1 else np.ones_like(self._mean)
         self._center = self._mean.astype(np.float32)

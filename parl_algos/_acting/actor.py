@@ -1,0 +1,239 @@
+"""Actors: an observation, a state and a mask go in, and a ``PolicyStep`` comes out."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike, DTypeLike
+from paddle import Tensor
+
+from parl_algos._acting.exploration import Exploration
+from parl_algos._acting.heads import ActionHead
+from parl_algos._acting.network import Outputs, PolicyNetwork, forward
+from parl_algos._acting.observations import Observations
+from parl_algos._base.nest import map_nest
+from parl_algos._base.types import Nest, State
+from parl_algos._paddle.device import place_of
+from parl_algos._paddle.private_api import to_tensor
+from parl_algos.core import Algorithm
+from parl_algos.data import PolicyStep
+from parl_algos.errors import InputError
+
+
+class Actor(abc.ABC):
+    """An agent's acting half. It never learns; collectors, ``predict`` and exports all use it.
+
+    :meth:`PolicyAgent.as_actor` returns an agent's own.
+
+    Attributes:
+        head: The :class:`ActionHead` of the action space.
+        state_size: The width of a recurrent policy's state, and 0 for any other policy.
+    """
+
+    state_size = 0
+
+    def __init__(
+        self, model: paddle.nn.Layer, observations: Observations, head: ActionHead
+    ) -> None:
+        self.head, self.observations = head, observations
+        self._place = place_of(model)
+        self._layers = model.sublayers(include_self=True)
+
+    def step(
+        self,
+        obs: Nest,
+        state: Tensor | None = None,
+        mask: np.ndarray | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> PolicyStep:
+        """Choose an action for each of a batch of observations, in eval mode.
+
+        Args:
+            obs: Arrays ``[B, ...]``, as the environment gives them.
+            state: A recurrent policy's, float32 ``[B, state_size]``. None is all zeros.
+            mask: Bool ``[B, mask_size]``. None leaves every action legal.
+            rng: Explore with this generator. None takes the best action.
+
+        Returns:
+            The action, as arrays in the policy's units; the next state, which is None for a
+            feed-forward policy; and in ``info`` the extras that the agent declared.
+        """
+        if state is None and self.state_size:
+            state = self.initial_state(self.observations.count(obs))
+        with self.inference():
+            inputs = self.tensors(obs)
+            if rng is not None:
+                return self._explore(inputs, state, mask, rng)
+            outputs = self._forward(inputs, state)
+            action = self._best_action(outputs, self._mask_tensor(mask))
+        return PolicyStep(map_nest(Tensor.numpy, action), outputs.state, {})
+
+    def initial_state(self, count: int) -> Tensor:
+        """Return the state at an episode's start: float32 zeros ``[count, state_size]``."""
+        return self.tensor(np.zeros((count, self.state_size)))
+
+    def tensors(self, obs: Nest) -> Nest:
+        """Turn a batch of observations into the model's input: cast, normalised, on its device."""
+        return self.observations.tensors(obs, self._place)
+
+    def tensor(self, array: ArrayLike, dtype: DTypeLike = np.float32) -> Tensor:
+        """Copy an array to the model's device."""
+        return to_tensor(np.asarray(array, dtype), self._place)
+
+    def measure(self, obs: Nest) -> None:
+        """Add a batch of observations to the running statistics, if any are normalised."""
+        self.observations.measure(obs)
+
+    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:  # noqa: B027
+        """Restart the exploration of the copies where the bool ``last``, ``[N]``, is true."""
+
+    def exploration_state(self) -> State:
+        """Return what the next exploring action depends on, besides weights and the generator."""
+        return {}
+
+    def load_exploration_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Restore what :meth:`exploration_state` returned."""
+
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[None]:
+        """Run the model in eval mode and without gradients inside the block."""
+        # Layer.eval takes longer than a small network's whole pass.
+        training = [vars(layer) for layer in self._layers if layer.training]
+        for attributes in training:
+            attributes["training"] = False
+        try:
+            with paddle.no_grad():
+                yield
+        finally:
+            for attributes in training:
+                attributes["training"] = True
+
+    def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
+        return None if mask is None else self.tensor(mask, np.bool_)
+
+    @abc.abstractmethod
+    def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
+        """Run as much of the network as the best action needs."""
+
+    @abc.abstractmethod
+    def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
+        """Return the best action in the policy's units, by tensor operations only."""
+
+    @abc.abstractmethod
+    def _explore(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep: ...
+
+
+class SamplingActor(Actor):
+    """Acts by the distribution that a network's policy stands for.
+
+    Attributes:
+        extras: Which of ``log_prob`` and ``value`` an exploring step reports.
+    """
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        observations: Observations,
+        head: ActionHead,
+        network: PolicyNetwork,
+    ) -> None:
+        super().__init__(model, observations, head)
+        self.network = network
+        self.state_size = int(getattr(model, "state_size", 0))
+        self.extras: tuple[str, ...] = ()
+
+    def draw(
+        self, outputs: Outputs, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        """Sample from the outputs of a pass."""
+        distribution = self.head.distribution(outputs.policy, self._mask_tensor(mask))
+        action, info = distribution.sample(rng), {}
+        if "log_prob" in self.extras:
+            info["log_prob"] = distribution.log_prob(action).numpy()
+        if "value" in self.extras and outputs.value is not None:
+            info["value"] = outputs.value.numpy().ravel()
+        return PolicyStep(action, outputs.state, info)
+
+    def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
+        return forward(self.network, obs, state, with_value=False)
+
+    def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
+        return self.head.distribution(outputs.policy, mask).mode()
+
+    def _explore(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        outputs = forward(self.network, obs, state, with_value="value" in self.extras)
+        return self.draw(outputs, mask, rng)
+
+
+class GreedyActor(Actor):
+    """Acts by an algorithm's ``predict``, and lets an :class:`Exploration` disturb that.
+
+    ``predict`` gives the action itself or, for discrete actions, a score for each option. Without
+    an exploration, scores are sampled as logits, and actions come from the algorithm's ``sample``.
+
+    Attributes:
+        steps: The environment steps that the run has taken, for the exploration's schedule.
+    """
+
+    def __init__(self, algorithm: Algorithm, observations: Observations, head: ActionHead) -> None:
+        super().__init__(algorithm.model, observations, head)
+        self._algorithm = algorithm
+        self.exploration: Exploration | None = None
+        self.steps = 0
+
+    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
+        if self.exploration and last.any():
+            self.exploration.reset(first_copy + np.flatnonzero(last))
+
+    def exploration_state(self) -> State:
+        return self.exploration.state_dict() if self.exploration else {}
+
+    def load_exploration_state(self, state: Mapping[str, Any]) -> None:
+        if self.exploration:
+            self.exploration.load_state_dict(state)
+
+    def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
+        return Outputs(self._algorithm.predict(obs))
+
+    def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
+        if self._are_scores(outputs.policy):
+            return self.head.distribution(outputs.policy, mask).mode()
+        if mask is not None:
+            raise InputError(
+                f"a mask needs {type(self._algorithm).__name__}.predict to give a float score for "
+                f"each option, [B, {self.head.width}], and not the action itself"
+            )
+        return outputs.policy
+
+    def _explore(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        if self.exploration is None:
+            return PolicyStep(self._sample(obs, mask, rng), None, {})
+        best = self._as_arrays(self._best_action(self._forward(obs, None), self._mask_tensor(mask)))
+        action = self.exploration.explore(best, self.head, mask, rng, self.steps)
+        return PolicyStep(action, None, {})
+
+    def _sample(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
+        if not self.head.continuous_size:
+            scores = self._algorithm.predict(obs)
+            if mask is not None or self._are_scores(scores):
+                return self.head.distribution(scores, self._mask_tensor(mask)).sample(rng)
+        return self._as_arrays(self._algorithm.sample(obs, rng)[0])
+
+    def _as_arrays(self, action: Nest) -> Nest:
+        if self.head.continuous_size == self.head.width and isinstance(action, Tensor):
+            self.head.check_width(action)
+        return map_nest(Tensor.numpy, action)
+
+    def _are_scores(self, prediction: Nest) -> bool:
+        if self.head.continuous_size or isinstance(prediction, tuple | Mapping):
+            return False
+        return len(prediction.shape) == 2 and paddle.is_floating_point(prediction)

@@ -1,0 +1,94 @@
+"""The recipe of A2C."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parl_algos._recipes.base import agent_options, setting
+from parl_algos._recipes.registry import register_recipe
+from parl_algos._recipes.rollout import StochasticRecipe
+from parl_algos._recipes.values import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    count,
+)
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import PolicyAgent
+
+
+@register_recipe("a2c")
+@dataclass(frozen=True, kw_only=True)
+class A2CRecipe(StochasticRecipe):
+    """Advantage actor-critic, for any action space."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {"steps": 300_000, "num_envs": 8},
+        "continuous": {
+            "steps": 1_000_000,
+            "rollout_steps": 8,
+            "gae_lambda": 0.9,
+            "normalize_obs": True,
+            "normalize_reward": True,
+            "checkpoint_every": 100_000,
+            "eval_every": 100_000,
+        },
+        "atari": {
+            "steps": 10_000_000,
+            "num_envs": 16,
+            "center_frames": True,
+            "lr_decay": False,
+            "adam_epsilon": 3e-3,
+            "entropy_coeff": -0.01,
+            "clip_rewards": True,
+            "life_ends_return": True,
+            "checkpoint_every": 100_000,
+            "eval_every": 500_000,
+        },
+        "recurrent": {"rollout_steps": 16},
+    }
+
+    rollout_steps: int = setting(5, "Steps of each copy in one update.", count())
+    lr: float = setting(7e-4, "Adam's learning rate.", POSITIVE)
+    lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
+    adam_epsilon: float = setting(
+        1e-3, "Adam's epsilon, for losses summed over the batch.", POSITIVE
+    )
+    max_grad_norm: float = setting(40.0, "Clip gradients to this global norm.", POSITIVE)
+    gae_lambda: float = setting(1.0, "The decay of the advantage's trace.", SHARE)
+    vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
+    entropy_coeff: float = setting(0.0, "The entropy's weight in the loss: negative rewards it.")
+    normalize_advantages: bool = setting(False, "Standardise each rollout's advantages.")
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        from parl_algos.agents import OnPolicyAgent
+        from parl_algos.algorithms import A2C
+
+        return OnPolicyAgent(
+            A2C(
+                model,
+                self.vf_loss_coeff,
+                max_grad_norm=self.max_grad_norm,
+                adam_epsilon=self.adam_epsilon,
+            ),
+            observation_space,
+            action_space,
+            rollout_steps=self.rollout_steps,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            lr=self.lr,
+            lr_decay=self.lr_decay,
+            entropy_coeff=self.entropy_coeff,
+            normalize_advantages=self.normalize_advantages,
+            action_masks=self.action_masks,
+            **agent_options(self, rng),
+        )

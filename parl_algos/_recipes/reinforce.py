@@ -1,0 +1,56 @@
+"""The recipe of REINFORCE."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parl_algos._recipes.base import agent_options, setting
+from parl_algos._recipes.registry import register_recipe
+from parl_algos._recipes.rollout import StochasticRecipe
+from parl_algos._recipes.values import (
+    POSITIVE,
+    count,
+)
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import PolicyAgent
+
+
+@register_recipe("reinforce")
+@dataclass(frozen=True, kw_only=True)
+class ReinforceRecipe(StochasticRecipe):
+    """REINFORCE, for any action space."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {"steps": 200_000, "num_envs": 4},
+        "continuous": {"normalize_obs": True},
+    }
+
+    lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE)
+    episodes_per_update: int = setting(4, "Finished episodes in one update.", count())
+    baseline: bool = setting(False, "Subtract a learned value from the returns.")
+    normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        from parl_algos.agents import ReinforceAgent
+        from parl_algos.algorithms import PolicyGradient
+
+        return ReinforceAgent(
+            PolicyGradient(model, self.lr),
+            observation_space,
+            action_space,
+            gamma=self.gamma,
+            episodes_per_update=self.episodes_per_update,
+            baseline=self.baseline,
+            normalize_returns=self.normalize_returns,
+            action_masks=self.action_masks,
+            **agent_options(self, rng),
+        )

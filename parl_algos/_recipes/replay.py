@@ -1,0 +1,227 @@
+"""What the recipes of off-policy algorithms share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from parl_algos._recipes.base import Recipe, agent_options, setting
+from parl_algos._recipes.rollout import MASKS_HELP
+from parl_algos._recipes.values import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    choice,
+    count,
+    number,
+    optional,
+    text,
+)
+from parl_algos.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gymnasium import Space
+    from gymnasium.vector import VectorEnv
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import Exploration, Noise, PolicyAgent
+    from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
+    from parl_algos.collect import Feed
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryRecipe(Recipe):
+    """The settings of a replay memory, and of learning from one."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {
+            "steps": 20_000,
+            "hidden_sizes": (256, 256),
+            "checkpoint_every": 5000,
+            "eval_every": 5000,
+        },
+        "mujoco": {
+            "steps": 1_000_000,
+            "warmup_steps": 10_000,
+            "checkpoint_every": 25_000,
+            "eval_every": 10_000,
+        },
+        "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
+    }
+
+    batch_size: int = setting(256, "Rows in one update.", count())
+    warmup_steps: int = setting(1000, "Steps with uniform actions before learning starts.")
+    updates_per_step: float = setting(1.0, "Updates for each step after the warm-up.", POSITIVE)
+    max_policy_lag: int | None = setting(
+        None,
+        "With collectors: the most updates that their weights may lack; by default 256.",
+        optional(count(), "auto"),
+    )
+    memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
+    tau: float = setting(0.005, "How far each target update moves.", number(0, 1, above=True))
+    n_step: int = setting(1, "Rewards that a target sums before it bootstraps.", count())
+    priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
+    importance_exponent: float = setting(0.4, "The priorities' correction; it rises to 1.", SHARE)
+    dataset: str | None = setting(
+        None, "Learn from this data set, not the environment. A step is one update.", optional(text)
+    )
+
+    def build_feed(
+        self,
+        agent: PolicyAgent,
+        env: VectorEnv,
+        rng: Generator,
+        collector: Callable[..., Feed] | None = None,
+    ) -> Feed:
+        """Give the agent its memory, and return a collector or an offline feed."""
+        from parl_algos._recipes.dataset_check import check_fits
+        from parl_algos.agents import ReplayAgent
+        from parl_algos.collect import OfflineFeed
+        from parl_algos.data import load_dataset, spec_from_space
+
+        learner = cast(ReplayAgent, agent)
+        options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
+        if self.dataset is None:
+            if self.memory_size < self.num_envs:
+                raise InputError(
+                    f"memory_size must be at least num_envs ({self.num_envs}), "
+                    f"got {self.memory_size}"
+                )
+            learner.create_memory(self.memory_size, num_writers=self.num_envs, **options)
+            return super().build_feed(agent, env, rng, collector)
+        observation_spec = spec_from_space(agent.observation_space)
+        action_spec = spec_from_space(agent.action_space)
+        rows = check_fits(load_dataset(self.dataset), observation_spec, action_spec, self.dataset)
+        learner.create_memory(len(rows.reward), **options)
+        learner.observe_dataset(rows)
+        return OfflineFeed(learner)
+
+
+def _replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
+    return {
+        "batch_size": recipe.batch_size,
+        "warmup_steps": recipe.warmup_steps,
+        "updates_per_step": recipe.updates_per_step,
+        "n_step": recipe.n_step,
+        "importance_exponent": recipe.importance_exponent,
+        **agent_options(recipe, rng),
+    }
+
+
+def _algorithm_name(recipe: Recipe) -> str:
+    return type(recipe).__name__.removesuffix("Recipe") or "this algorithm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayRecipe(MemoryRecipe):
+    """The settings of any algorithm that learns from a replay memory.
+
+    A subclass defines :meth:`build_model`, :meth:`build_algorithm` and, usually,
+    :meth:`build_exploration`.
+    """
+
+    action_masks: bool = setting(True, MASKS_HELP)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.ReplayAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_exploration(self) -> Exploration | None:
+        """Return the :class:`~parl_algos.agents.Exploration`, or None to sample from the policy."""
+        return None
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse actions that are neither all discrete nor one bounded ``Box``."""
+        from parl_algos.agents import ReplayAgent
+
+        ReplayAgent.check_action_space(action_space, _algorithm_name(self))
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.ReplayAgent`, as yet without a memory."""
+        from parl_algos.agents import ReplayAgent
+
+        return ReplayAgent(
+            self.build_algorithm(model, rng),
+            observation_space,
+            action_space,
+            exploration=self.build_exploration(),
+            action_masks=self.action_masks,
+            **_replay_options(self, rng),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyRecipe(MemoryRecipe):
+    """The settings of a continuous actor-critic that learns from a replay memory.
+
+    A subclass defines :meth:`build_algorithm`, and :meth:`build_noise` unless the algorithm
+    explores by its own ``sample``.
+    """
+
+    model_options: ClassVar[Mapping[str, Any]] = {}
+    """Keyword arguments of the ready :class:`~parl_algos.models.ActorQCritic`."""
+
+    actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE)
+    critic_lr: float = setting(1e-3, "The critic's learning rate.", POSITIVE)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.OffPolicyAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_noise(self) -> Noise | None:
+        """Return the exploration :class:`~parl_algos.agents.Noise`, or None."""
+        return None
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse actions that are not a bounded ``Box``."""
+        from parl_algos.agents import OffPolicyAgent
+
+        OffPolicyAgent.check_action_space(action_space, _algorithm_name(self))
+
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return an :class:`~parl_algos.models.ActorQCritic`."""
+        from parl_algos.models import ActorQCritic
+
+        sizes: dict[str, Any] = (
+            {} if self.hidden_sizes is None else {"hidden_sizes": self.hidden_sizes}
+        )
+        return ActorQCritic(
+            observation_space, action_space, **sizes, **self.model_options, seed=rng
+        )
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return an :class:`~parl_algos.agents.OffPolicyAgent`, as yet without a memory."""
+        from parl_algos.agents import OffPolicyAgent
+
+        return OffPolicyAgent(
+            self.build_algorithm(model, rng),
+            observation_space,
+            action_space,
+            noise=self.build_noise(),
+            **_replay_options(self, rng),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeterministicRecipe(OffPolicyRecipe):
+    """The exploration noise of a deterministic actor."""
+
+    noise: str = setting("gaussian", "Exploration noise: gaussian or ou.", choice("gaussian", "ou"))
+    noise_sigma: float = setting(0.1, "Its scale, where actions span [-1, 1].", NOT_NEGATIVE)
+    noise_theta: float = setting(0.15, "How quickly ou noise returns to zero.", SHARE)
+    noise_epsilon: float = setting(1.0, "The chance that an action gets its noise.", NOT_NEGATIVE)
+
+    def build_noise(self) -> Noise | None:
+        from parl_algos.agents import GatedNoise, GaussianNoise, OrnsteinUhlenbeckNoise
+
+        ou = OrnsteinUhlenbeckNoise(self.noise_sigma, self.noise_theta)
+        noise = ou if self.noise == "ou" else GaussianNoise(self.noise_sigma)
+        return noise if self.noise_epsilon >= 1 else GatedNoise(noise, self.noise_epsilon)

@@ -1,0 +1,94 @@
+"""What the recipes of on-policy algorithms share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parl_algos._recipes.base import Recipe, agent_options, setting
+from parl_algos._recipes.values import SHARE, count, optional_flag
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import PolicyAgent
+    from parl_algos.algorithms import RolloutAlgorithm
+
+MASKS_HELP = "Use the action masks that the environment offers."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StochasticRecipe(Recipe):
+    """The settings of the ready stochastic policy."""
+
+    recurrent: bool = setting(False, "Give the ready network an LSTM.")
+    lstm_size: int = setting(64, "The width of that LSTM.", count())
+    center_frames: bool = setting(False, "Let the ready CNN subtract the game's background.")
+    initial_log_std: float = setting(0.0, "The ready network's first log standard deviation.")
+    action_masks: bool | None = setting(
+        None, f"{MASKS_HELP} Unset, a run only says that it found one.", optional_flag
+    )
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse an action space that has no :class:`~parl_algos.agents.ActionHead`."""
+        from parl_algos.agents import action_head
+
+        action_head(action_space)
+
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return an :class:`~parl_algos.models.ActorCritic`, or its recurrent form."""
+        from parl_algos.models import ActorCritic, RecurrentActorCritic
+
+        options: dict[str, Any] = {
+            "hidden_sizes": self.hidden_sizes,
+            "center_frames": self.center_frames,
+            "initial_log_std": self.initial_log_std,
+            "seed": rng,
+        }
+        if self.recurrent:
+            options["lstm_size"] = self.lstm_size
+            return RecurrentActorCritic(observation_space, action_space, **options)
+        return ActorCritic(observation_space, action_space, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutRecipe(StochasticRecipe):
+    """The settings of an algorithm that learns from rollouts.
+
+    A subclass defines :meth:`build_algorithm`. The ready network is an
+    :class:`~parl_algos.models.ActorCritic` or, with ``recurrent``, its recurrent form.
+    """
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {"num_envs": 8},
+        "continuous": {"normalize_obs": True, "normalize_reward": True},
+        "atari": {"center_frames": True, "clip_rewards": True, "life_ends_return": True},
+    }
+
+    action_masks: bool = setting(True, MASKS_HELP)
+    rollout_steps: int = setting(128, "Steps of each copy in one update.", count())
+    gae_lambda: float = setting(0.95, "The decay of the advantage's trace.", SHARE)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.RolloutAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.RolloutAgent` around that algorithm."""
+        from parl_algos.agents import RolloutAgent
+
+        return RolloutAgent(
+            self.build_algorithm(model, rng),
+            observation_space,
+            action_space,
+            rollout_steps=self.rollout_steps,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            action_masks=self.action_masks,
+            **agent_options(self, rng),
+        )

@@ -1,0 +1,205 @@
+"""What an on-policy algorithm learns from: a rollout, or a part of one, as tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_algos._acting.actor import SamplingActor
+from parl_algos._acting.network import Outputs, PolicyNetwork, forward, unroll
+from parl_algos._base.checks import check_count
+from parl_algos._base.nest import map_nest, take_rows
+from parl_algos._base.types import Nest
+from parl_algos._envs.masks import MASK
+from parl_algos._paddle.tensors import as_rows
+from parl_algos.errors import InputError
+from parl_algos.ops import Categorical, DiagonalNormal, Distribution, Policy
+
+
+@dataclasses.dataclass
+class Source:
+    """What a batch and all its minibatches share."""
+
+    columns: dict[str, Any]
+    """Arrays of ``[rows, ...]``, or nests of them, by name."""
+    actor: SamplingActor
+    rng: np.random.Generator
+    progress: float = 0.0
+    estimate_again: Callable[[], None] | None = None
+    """Rewrites the columns ``value``, ``advantage`` and ``returns``."""
+
+
+class RolloutBatch:
+    """B rows of a rollout, as a :class:`RolloutAlgorithm` gets them from its agent.
+
+    Fields are tensors on the model's device, without gradient. :meth:`evaluate` applies the
+    action space, any masks and any recurrence, so that an algorithm need not know of them.
+    """
+
+    def __init__(
+        self, source: Source, grid: np.ndarray, counted: np.ndarray | None = None, /
+    ) -> None:
+        # Each column of the grid holds the row numbers of one sequence. Padding is not counted.
+        self._source, self._actor = source, source.actor
+        self._grid, self._counted = grid, counted
+        self._rows = grid.ravel() if counted is None else grid[counted]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done, from 0 to 1, for schedules."""
+        return self._source.progress
+
+    @functools.cached_property
+    def obs(self) -> Nest:
+        """The observations as the model takes them, normalised if the agent does that."""
+        return self._actor.tensors(self._arrays("obs"))
+
+    @functools.cached_property
+    def action(self) -> Nest:
+        """The actions that were drawn, in the policy's units and before any clipping."""
+        return map_nest(self._action_tensor, self._arrays("action"))
+
+    @functools.cached_property
+    def action_mask(self) -> Tensor | None:
+        """Bool ``[B, mask_size]``, or None where every action is legal."""
+        if MASK not in self._source.columns:
+            return None
+        return self._actor.tensor(self._arrays(MASK), np.bool_)
+
+    @functools.cached_property
+    def log_prob(self) -> Tensor:
+        """Each action's log-probability under the weights that chose it, ``[B]``."""
+        self._record_log_probs()
+        return self._actor.tensor(self._arrays("log_prob"))
+
+    @functools.cached_property
+    def value(self) -> Tensor:
+        """The values that the advantages were estimated from, ``[B]``."""
+        return self._actor.tensor(self._arrays("value"))
+
+    @functools.cached_property
+    def advantage(self) -> Tensor:
+        """The generalised advantage estimates, ``[B]``."""
+        return self._actor.tensor(self._arrays("advantage"))
+
+    @functools.cached_property
+    def returns(self) -> Tensor:
+        """The value's targets, which are the advantages plus the values, ``[B]``."""
+        return self._actor.tensor(self._arrays("returns"))
+
+    @functools.cached_property
+    def outputs(self) -> Outputs:
+        """The network's ``policy`` and ``value`` for all rows, good for one gradient step.
+
+        For an algorithm that sets ``steps_once``, these are the passes that chose the actions.
+        """
+        return self._forward(self._actor.network)
+
+    def evaluate(self, network: PolicyNetwork) -> tuple[Distribution, Tensor]:
+        """Run a model on the rows; return its distribution and its values ``[B]``, with gradients.
+
+        A recurrent model is unrolled along each sequence, from the state that was stored for it.
+
+        Raises:
+            InputError: The model's outputs do not fit the action space.
+        """
+        policy, value, _ = self._forward(network)
+        return self.distribution(policy), as_rows("the model's value", value, len(self))
+
+    def distribution(self, policy: Policy) -> Distribution:
+        """Return the distribution that a model's ``policy`` stands for, under the rows' masks."""
+        return self._actor.head.distribution(policy, self.action_mask)
+
+    def minibatches(self, size: int, sequence_length: int = 16) -> Iterator["RolloutBatch"]:
+        """Shuffle the rows by the agent's generator, and yield each once, about ``size`` at a time.
+
+        Rows that are left over are spread among the minibatches. For a recurrent model, rows stay
+        together in sequences of ``sequence_length`` steps, or ``size`` if that is less, and
+        gradients flow back to the start of each.
+
+        Raises:
+            InputError: ``size`` is larger than the batch.
+        """
+        size = check_count("size", size)
+        if size > len(self):
+            raise InputError(
+                f"a minibatch of {size} rows is larger than the rollout, which has {len(self)}; "
+                "lower batch_size, or raise rollout_steps or num_envs"
+            )
+        self._record_log_probs()
+        if self._actor.state_size:
+            length = min(check_count("sequence_length", sequence_length), size)
+            grid, counted = self._sequences(length)
+        else:
+            grid, counted = self._rows[None], None
+        order = self._source.rng.permutation(grid.shape[1])
+        count = min(len(self) // size, len(order))
+        return (
+            RolloutBatch(self._source, grid[:, part], None if counted is None else counted[:, part])
+            for part in np.array_split(order, count)
+        )
+
+    def recompute_advantages(self) -> None:
+        """Estimate ``value``, ``advantage`` and ``returns`` anew, by the model as it is now."""
+        if self._source.estimate_again is not None:
+            self._source.estimate_again()
+            for name in ("value", "advantage", "returns"):
+                vars(self).pop(name, None)
+
+    def _arrays(self, name: str) -> Any:
+        return take_rows(self._source.columns[name], self._rows)
+
+    def _action_tensor(self, action: np.ndarray) -> Tensor:
+        return self._actor.tensor(action, np.float32 if action.dtype.kind == "f" else np.int64)
+
+    def _record_log_probs(self) -> None:
+        """Fill in the log-probabilities, unless the actor reported them as it acted."""
+        columns = self._source.columns
+        if "log_prob" not in columns:
+            log_prob = self.distribution(self.outputs.policy).log_prob(self.action)
+            columns["log_prob"] = np.zeros(self._grid.size, np.float32)
+            columns["log_prob"][self._rows] = log_prob.numpy()
+
+    def _sequences(self, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Cut each column of the grid into pieces of ``length``, and pad the last piece."""
+        steps = len(self._grid)
+        # Without stored states, only the whole sequence's start is known.
+        length = min(length, steps) if "state" in self._source.columns else steps
+        padding = (0, -steps % length), (0, 0)
+        counted = np.ones_like(self._grid, bool) if self._counted is None else self._counted
+        pieces = -(-steps // length)
+        grid = np.hstack(np.split(np.pad(self._grid, padding, "edge"), pieces))
+        counted = np.hstack(np.split(np.pad(counted, padding), pieces))
+        used = counted.any(axis=0)
+        return grid[:, used], counted[:, used]
+
+    def _forward(self, network: PolicyNetwork) -> Outputs:
+        actor, columns = self._actor, self._source.columns
+        if not actor.state_size:
+            return forward(network, self.obs, None, with_value=True)
+        if "state" in columns:
+            state = actor.tensor(columns["state"][self._grid[0]])
+        else:
+            state = actor.initial_state(self._grid.shape[1])
+        observations = [actor.tensors(take_rows(columns["obs"], rows)) for rows in self._grid]
+        continues = [actor.tensor(~columns["first"][rows, None]) for rows in self._grid]
+        policy, value, _ = unroll(network, observations, state, continues)
+        if self._counted is None or self._counted.all():
+            return Outputs(policy, value)
+        index = actor.tensor(np.flatnonzero(self._counted), np.int64)
+        return Outputs(*map_nest(lambda rows: paddle.gather(rows, index), (policy, value)))
+
+
+def policy_or_distribution(batch: RolloutBatch) -> Policy | Distribution:
+    """Return the policy of ``batch.outputs``: as it is if that says all, or its distribution."""
+    policy = batch.outputs.policy
+    distribution = batch.distribution(policy)
+    is_plain = batch.action_mask is None and isinstance(distribution, Categorical | DiagonalNormal)
+    return policy if is_plain else distribution
