@@ -1,5 +1,6 @@
 """Small environments and helpers that many tests share."""
 
+import copy
 from typing import ClassVar
 
 import gymnasium
@@ -7,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.testing import assert_array_equal
 
+import parl_algos
 from parl_algos._base.nest import named_leaves
 
 
@@ -99,3 +101,118 @@ def assert_same_state(first, second):
 
 def same_weights(first, second):
     return all(np.array_equal(first[name], second[name]) for name in first)
+
+
+class Jobs(gymnasium.Env):
+    """Schedule five jobs, each once: early ones pay their weight. An illegal action raises.
+
+    ``offer`` says where the mask is: in ``info``, in ``obs``, from a ``method``, or nowhere.
+    """
+
+    action_space = spaces.Discrete(5)
+
+    def __init__(self, offer="info", limit=5):
+        self.offer, self.limit = offer, limit
+        self.observation_space = spaces.Box(0, 1, (5,))
+        if offer == "obs":
+            parts = {"weights": self.observation_space, "action_mask": spaces.MultiBinary(5)}
+            self.observation_space = spaces.Dict(parts)
+        if offer == "method":
+            self.action_masks = lambda: list(self.waiting)
+
+    def _observe(self):
+        weights, mask = self.weights.copy(), self.waiting.astype(np.int8)
+        obs = {"weights": weights, "action_mask": mask} if self.offer == "obs" else weights
+        return obs, {"action_mask": mask} if self.offer == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.weights, self.waiting = self.np_random.random(5, np.float32), np.ones(5, bool)
+        return self._observe()
+
+    def step(self, action):
+        if not self.waiting[action]:
+            raise ValueError(f"job {action} is done already")
+        self.waiting[action] = False
+        left = int(self.waiting.sum())
+        obs, info = self._observe()
+        truncated = left > 0 and 5 - left == self.limit
+        return obs, float(self.weights[action]) * left, left == 0, truncated, info
+
+
+class Match(gymnasium.Env):
+    """One step, which pays for each part of the action that is near a fixed target.
+
+    With ``masked``, a random option of each discrete choice is illegal, and raises.
+    """
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, action_space, masked=False):
+        self.action_space, self.masked = action_space, masked
+        wanted = copy.deepcopy(action_space)
+        wanted.seed(0)
+        self.target = spaces.flatten(action_space, wanted.sample())
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        sizes = [len(flags) for flags in one_hot(self.action_space, self.action_space.sample())]
+        banned = [np.arange(size) == self.np_random.integers(size) for size in sizes]
+        self.banned = np.concatenate([[], *banned]).astype(bool)
+        return np.ones(1, np.float32), {"action_mask": ~self.banned} if self.masked else {}
+
+    def step(self, action):
+        if not self.action_space.contains(action):
+            raise ValueError(f"{action!r} is outside the action space")
+        if self.masked and np.concatenate(one_hot(self.action_space, action))[self.banned].any():
+            raise ValueError(f"{action!r} is illegal")
+        distance = np.abs(spaces.flatten(self.action_space, action) - self.target).sum()
+        return np.ones(1, np.float32), -float(distance), True, False, {}
+
+
+def one_hot(space, action):
+    """Return a one-hot array for each discrete choice of an action, in the space's order."""
+    if isinstance(space, spaces.Dict):
+        return [flags for key in space for flags in one_hot(space[key], action[key])]
+    if isinstance(space, spaces.Tuple):
+        return [flags for pair in zip(space, action, strict=True) for flags in one_hot(*pair)]
+    if isinstance(space, spaces.MultiBinary):
+        return [np.arange(2) == bit for bit in np.ravel(action)]
+    if isinstance(space, spaces.Box):
+        return []
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    pairs = zip(np.ravel(sizes), np.ravel(action - space.start), strict=True)
+    return [np.arange(size) == index for size, index in pairs]
+
+
+ACTION_SPACES = {
+    "int32": spaces.Discrete(3, start=-1, dtype=np.int32),
+    "multi": spaces.MultiDiscrete([[2, 4], [3, 2]], start=[[0, 1], [-5, 0]]),
+    "bits": spaces.MultiBinary([2, 2]),
+    "tuple": spaces.Tuple([spaces.Box(0, 2, (2,)), spaces.Discrete(3), spaces.Box(-1, 0, (1,))]),
+    # Not in alphabetical order, which nests have and masks do not.
+    "dict": spaces.Dict(
+        [
+            ("move", spaces.MultiDiscrete([3, 2])),
+            ("aim", spaces.Tuple([spaces.MultiBinary(2), spaces.Box(-1, 1, (1,))])),
+        ]
+    ),
+}
+
+
+def train(algo, env, run_dir, **settings):
+    """Train quietly, and without evaluations unless they are asked for."""
+    settings = {"eval_every": 0, "progress": False, **settings}
+    return parl_algos.train(algo, env, run_dir=run_dir, **settings)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def callback(run):
+        if run.step >= step:
+            raise Crash
+
+    return callback

@@ -28,6 +28,7 @@ from parl_algos._envs.render import prepare_rendering
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
 EnvLike = str | Callable[..., Any]
+_EXTRAS = ("box2d", "mujoco")  # Named as the packages of Gymnasium that need them.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -94,11 +95,13 @@ class Source:
             )
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             missing = getattr(error.__cause__ or error, "name", None) or ""
-            mujoco = "envs.mujoco" in str(getattr(self.spec, "entry_point", ""))
-            if missing == "mujoco" or (mujoco and missing):
+            entry_point = str(getattr(self.spec, "entry_point", ""))
+            family = next((name for name in _EXTRAS if f"envs.{name}" in entry_point), None)
+            extra = "mujoco" if missing == "mujoco" else family
+            if missing and extra:
                 return MissingPackageError(
                     f"{self.name} needs the package {missing!r}. "
-                    'In the parl-algos folder, run: pip install ".[mujoco]"'
+                    f'In the parl-algos folder, run: pip install ".[{extra}]"'
                 )
             return MissingPackageError(f"{self.name} needs a package that is missing: {reason}")
         if isinstance(error, gymnasium.error.UnregisteredEnv | gymnasium.error.DeprecatedEnv):

@@ -30,7 +30,7 @@ class PPORecipe(RolloutRecipe):
     """Proximal policy optimisation, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "any": {"steps": 200_000, "num_envs": 8, "normalize_reward": True},
+        "any": {"steps": 200_000, "normalize_reward": True},
         "continuous": {"normalize_obs": True},
         "classic": {"steps": 100_000, "normalize_obs": True},
         "box2d": {
@@ -46,7 +46,6 @@ class PPORecipe(RolloutRecipe):
         },
         "mujoco": {
             "steps": 1_000_000,
-            "num_envs": 8,
             "rollout_steps": 256,
             "batch_size": 64,
             "lr": 3e-4,

@@ -40,6 +40,7 @@ def name_algorithm(algo: str | type[Recipe]) -> str:
     if isinstance(algo, type):
         name, found = f"{algo.__module__}:{algo.__qualname__}", algo
     elif ":" in str(algo):
+        importlib.import_module("parl_algos._backend")  # Before the user's module imports Paddle.
         name, found = str(algo), import_named("algo", str(algo), "mine:MyRecipe")
     else:
         find_recipe(algo)

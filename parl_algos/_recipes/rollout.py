@@ -63,11 +63,11 @@ class RolloutRecipe(StochasticRecipe):
     """
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "any": {"num_envs": 8},
         "continuous": {"normalize_obs": True, "normalize_reward": True},
         "atari": {"center_frames": True, "clip_rewards": True, "life_ends_return": True},
     }
 
+    num_envs: int = setting(8, "Copies of the environment.", count())
     action_masks: bool = setting(True, MASKS_HELP)
     rollout_steps: int = setting(128, "Steps of each copy in one update.", count())
     gae_lambda: float = setting(0.95, "The decay of the advantage's trace.", SHARE)

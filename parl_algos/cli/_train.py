@@ -31,10 +31,10 @@ def add_commands(commands: Commands, own_algo: str | None = None) -> None:
 
 
 def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> None:
-    summary = (recipe.__doc__ or "").partition("\n")[0].replace("%", "%%")
+    summary = (recipe.__doc__ or "").partition("\n")[0]
     parser = algorithms.add_parser(
         name,
-        help=summary,
+        help=summary.replace("%", "%%"),
         description=summary,
         argument_default=argparse.SUPPRESS,
         usage="%(prog)s ENV [flags]",

@@ -109,6 +109,7 @@ def play(
             env = make_env(env, copies, env_kwargs=env_kwargs, threads=threads, render=render)
             stack.callback(env.close)
         player = _Player(agent, env, deterministic, seed)
+        player.needs_next_mask = any(isinstance(watcher, Recorder) for watcher in watchers)
         collector, copies = Collector(env, player, seed=seed), env.num_envs
         shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
         returns, lengths = np.zeros(copies), np.zeros(copies, np.int64)
@@ -143,6 +144,8 @@ def play(
 
 class _Player:
     """Gives a collector an agent's ``predict`` or ``sample``, in the environment's units."""
+
+    needs_next_mask = False
 
     def __init__(self, agent: Predictor, env: VectorEnv, deterministic: bool, seed: int) -> None:
         self._agent, self._deterministic = agent, deterministic

@@ -15,7 +15,7 @@ from parl_algos._runs.folder import RunFolder
 from tests.run.test_train import curve
 from tests.tasks import assert_same_state
 
-COMMAND = [sys.executable, "-m", "parl_algos", "train", "a2c", "CartPole-v1", "--eval-every", "0"]
+COMMAND = [sys.executable, "-m", "parl_algos", "train"]
 
 
 def python(code, **variables):
@@ -26,9 +26,11 @@ def python(code, **variables):
     return run.stdout.strip(), run.stderr
 
 
-def test_signals_a_kill_and_a_full_disk_lose_nothing(tmp_path):
+@pytest.mark.parametrize("algo", ["a2c", "ppo"])
+def test_signals_a_kill_and_a_full_disk_lose_nothing(tmp_path, algo):
     folder = RunFolder(tmp_path / "broken")
-    command = [*COMMAND, "--run-dir", folder.path, "--checkpoint-every", "400", "--no-lr-decay"]
+    command = [*COMMAND, algo, "CartPole-v1", "--run-dir", folder.path, "--eval-every", "0"]
+    command += ["--checkpoint-every", "400", "--no-lr-decay"]
 
     def newest():
         return next(iter(folder.numbered()), 0)
@@ -63,8 +65,8 @@ def test_signals_a_kill_and_a_full_disk_lose_nothing(tmp_path):
     assert folder.numbered() == before
 
     settings = {"steps": newest() + 800, "eval_every": 0, "lr_decay": False, "progress": False}
-    resumed = parl_algos.train("a2c", "CartPole-v1", run_dir=folder.path, resume=True, **settings)
-    whole = parl_algos.train("a2c", "CartPole-v1", run_dir=tmp_path / "whole", **settings)
+    resumed = parl_algos.train(algo, "CartPole-v1", run_dir=folder.path, resume=True, **settings)
+    whole = parl_algos.train(algo, "CartPole-v1", run_dir=tmp_path / "whole", **settings)
     assert_same_state(resumed.state_dict(), whole.state_dict())
     assert curve(folder.path) == curve(tmp_path / "whole")
     assert len(list(folder.checkpoints.iterdir())) == 2
@@ -129,7 +131,7 @@ def test_both_wheels_or_neither_get_the_command_that_mends_it(patch, remedy):
 
 
 def test_warnings_reach_standard_error_and_logging_stays_the_users(tmp_path):
-    parl_algos.train("a2c", "CartPole-v1", run_dir=tmp_path, steps=40, progress=False)
+    parl_algos.train(algo, "CartPole-v1", run_dir=tmp_path, steps=40, progress=False)
     RunFolder(tmp_path).numbered()[40].write_bytes(b"torn")
     code = (
         f"import logging, parl_algos.cli as c; c.main(['eval', {str(tmp_path)!r}]);"

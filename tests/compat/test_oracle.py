@@ -1,6 +1,7 @@
 """From the same weights, batches and noise, our algorithms and PARL's make the same 20 updates."""
 
 import copy
+import functools
 
 import numpy as np
 import paddle
@@ -35,6 +36,14 @@ def episode(rng, update):
     return tensors(rng.normal(size=(BATCH, OBS)), actions, rng.normal(size=(BATCH, 1)))
 
 
+def minibatch(rng, update, continuous=False):
+    obs = rng.normal(size=(BATCH, OBS))
+    actions = rng.normal(0, 0.6, (BATCH, ACT)) if continuous else rng.integers(ACT, size=BATCH)
+    values, returns, advantages = rng.normal(size=(3, BATCH)) * (3 if update % 2 else 0.1)
+    log_probs = rng.normal(-3 if continuous else -1.1, 0.3, BATCH)
+    return *tensors(obs, actions, values, returns, log_probs, advantages), 3e-3 * (1 - update / 20)
+
+
 def share_noise(monkeypatch, algorithm):
     """Make Paddle's normal draws, which PARL uses, repeat those of our algorithm's generator."""
     rng = copy.deepcopy(algorithm.rng)
@@ -47,13 +56,21 @@ def share_noise(monkeypatch, algorithm):
 
 
 def numbers(result):
-    return np.array([x.numpy() for x in result] if isinstance(result, tuple) else result.numpy())
+    return np.array([float(x) for x in result] if isinstance(result, tuple) else result.numpy())
 
 
 @pytest.mark.parametrize(
     ("name", "network", "settings", "batch"),
     [
         ("A2C", "ActorCritic", {"vf_loss_coeff": 0.5}, rollout),
+        ("PPO", "ActorCritic", {}, minibatch),
+        ("PPO", "ActorCritic", {"use_clipped_value_loss": False, "norm_adv": False}, minibatch),
+        (
+            "PPO",
+            "Deviations",
+            {"clip_param": 0.2, "continuous_action": True},
+            functools.partial(minibatch, continuous=True),
+        ),
         ("DDPG", "OneCritic", RATES, transitions),
         ("TD3", "TwinCritics", {**RATES, "policy_noise": 0.4, "policy_freq": 3}, transitions),
         ("SAC", "Gaussian", {**RATES, "alpha": 0.2}, transitions),
@@ -80,6 +97,19 @@ def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, set
             assert_allclose(found[key], expected[key], atol=2e-5, err_msg=f"{part}.{key}")
             assert np.abs(found[key] - start[key]).max() > 5e-4, f"{part}.{key} hardly moved"
     assert_allclose(numbers(ours.predict(args[0])), numbers(theirs.predict(args[0])), atol=1e-4)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_ppo_samples_in_parls_shapes(parl, networks, continuous):
+    model = (networks.Deviations if continuous else networks.ActorCritic)(OBS, ACT)
+    obs = paddle.randn([BATCH, OBS])
+    ours, theirs = (
+        side.PPO(model, continuous_action=continuous).sample(obs)
+        for side in (algorithms, parl.algorithms)
+    )
+    assert [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in theirs]
+    for deterministic in (0, 3):
+        assert_allclose(ours[deterministic].numpy(), theirs[deterministic].numpy(), 1e-5)
 
 
 def test_returns_and_schedules(parl):

@@ -117,12 +117,13 @@ def test_a_bug_in_a_factory_keeps_its_own_error():
         make_env(lambda: 1 / 0)
 
 
-def test_without_mujoco_the_error_names_the_extra(tmp_path):
-    code = (
-        "import sys; sys.modules['mujoco'] = None; import parl_algos.env as e; e.make_env('Ant-v5')"
-    )
-    last = python("-c", code, cwd=tmp_path, status=1).stderr.splitlines()[-1]
-    assert "MissingPackageError" in last and 'pip install ".[mujoco]"' in last
+@pytest.mark.parametrize(("package", "env"), [("mujoco", "Ant-v5"), ("Box2D", "LunarLander-v3")])
+def test_without_its_package_the_error_names_the_extra(tmp_path, package, env):
+    code = f"import sys; sys.modules[{package!r}] = None; import parl_algos.env as e; "
+    last = python("-c", f"{code}e.make_env({env!r})", cwd=tmp_path, status=1).stderr.splitlines()[
+        -1
+    ]
+    assert "MissingPackageError" in last and f'pip install ".[{package.lower()}]"' in last
 
 
 def test_nothing_is_printed_or_written_and_paddle_stays_out(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.models import MLP
 from parl_algos.run import export
 from parl_algos.run._build import build_agent
+from tests.tasks import ACTION_SPACES, one_hot
 
 needs_onnx = pytest.mark.skipif(sys.version_info >= (3, 13), reason="paddle2onnx ends at 3.12")
 
@@ -94,6 +96,14 @@ class HalfBlind(Branching):
         return self.mlp(obs["seen"]), paddle.zeros([2])
 
 
+class BranchingLogits(Branching):
+    def policy(self, x):
+        y = self.mlp(x)
+        if y.sum() > 0:
+            y = -y
+        return y
+
+
 def typed_in():
     namespace = {"__name__": "__main__"}
     exec(TYPED_IN, namespace)
@@ -129,12 +139,18 @@ CASES = {
     "reinforce": ("reinforce", box(3), spaces.Discrete(3), None, {}),
     "lstm": ("a2c", box(3), BOUNDED, None, {"recurrent": True}),
     "reinforce_lstm": ("reinforce", box(3), spaces.Discrete(3), None, {"recurrent": True}),
+    "masked": ("ppo", box(3), spaces.Discrete(4), None, {"recurrent": True}),
+    "masked_dict": ("ppo", box(3), ACTION_SPACES["dict"], None, {}),
+    "multi": ("a2c", box(3), ACTION_SPACES["multi"], None, {}),
+    "bits": ("reinforce", box(3), ACTION_SPACES["bits"], None, {}),
+    "tuple": ("ppo", box(3), ACTION_SPACES["tuple"], None, {}),
+    "masked_branching": ("a2c", box(3), spaces.Discrete(2), BranchingLogits, {}),
     "typed_in": ("a2c", pixels(2, 4, 4), BOUNDED, typed_in, {}),
     "unread_input": ("a2c", spaces.Dict(seen=box(3), unseen=box(1)), BOUNDED, HalfBlind, {}),
     "branching": ("a2c", box(3), BOUNDED, Branching, {}),
 }
 # Each conversion starts a process, so ONNX leaves out the cases that add no operation.
-ONNX_CASES = ["unbounded", "whole", "centred", "nested", "sac", "reinforce_lstm", "typed_in"]
+ONNX_CASES = ["unbounded", "whole", "centred", "nested", "sac", "masked", "masked_dict", "typed_in"]
 SIZES = (1, 7)
 
 
@@ -148,7 +164,8 @@ def make_agent(name, model=None):
     algo, obs_space, action_space, own, settings = CASES[name]
     recipe = find_recipe(algo)(normalize_obs=True, hidden_sizes=(16,), **settings)
     agent = build_agent(recipe, model or own, obs_space, action_space)
-    agent.as_actor().observations.measure(observations(agent, 20))
+    agent.trained_with_masks = name.startswith("masked")
+    agent.as_actor().measure(observations(agent, 20))
     # A new policy's outputs are near zero, where a wrong scale would not show.
     rng, weights = np.random.default_rng(0), agent.get_weights()
     for key, value in weights.items():
@@ -164,10 +181,17 @@ def inputs_and_outputs(agent, size):
     obs = observations(agent, size)
     dtypes = {part.name: part.dtype for part in agent.as_actor().observations.parts}
     inputs = {name: value.astype(dtypes[name]) for name, value in named_leaves(obs, "obs")}
-    if not getattr(agent, "state_size", 0):
-        return inputs, {"action": agent.predict(obs)}
-    state = np.random.default_rng(0).uniform(-1, 1, (size, agent.state_size)).astype(np.float32)
-    action, next_state = agent.predict(obs, state)
+    rng, mask = np.random.default_rng(0), None
+    if agent.trained_with_masks:
+        space = copy.deepcopy(agent.action_space)
+        space.seed(size)
+        actions = [space.sample() for _ in range(size)]
+        mask = np.stack([np.concatenate(one_hot(agent.action_space, each)) for each in actions])
+        inputs["action_mask"] = mask = mask | (rng.random(mask.shape) < 0.3)
+    if not agent.state_size:
+        return inputs, dict(named_leaves(agent.predict(obs, action_mask=mask), "action"))
+    state = rng.uniform(-1, 1, (size, agent.state_size)).astype(np.float32)
+    action, next_state = agent.predict(obs, state, action_mask=mask)
     return {**inputs, "state": state}, {"action": action, "next_state": next_state}
 
 
@@ -199,7 +223,8 @@ def check_deployed(name, folder, expected):
         outputs = dict(np.load(folder / f"{name}-{size}.out.npz"))
         assert list(outputs) == list(expected[name, size])
         for key, value in expected[name, size].items():
-            assert (outputs[key].shape, outputs[key].dtype) == (value.shape, value.dtype)
+            dtype = np.int64 if value.dtype == np.int8 else value.dtype  # As a MultiBinary has.
+            assert (outputs[key].shape, outputs[key].dtype) == (value.shape, dtype)
             assert_allclose(outputs[key], value, rtol=0, atol=1e-5)
 
 

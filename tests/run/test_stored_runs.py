@@ -22,6 +22,7 @@ def size(agent):
     [
         ("a2c", "CartPole-v1", 38.1202, 38.1191),
         ("reinforce", "CartPole-v1", 20.5994, 20.6257),
+        ("ppo", "tests.tasks:Jobs", 39.2429, 39.4538),
         ("ddpg", "Pendulum-v1", 12.4655, 12.8781),
         ("td3", "Pendulum-v1", 19.2535, 19.6579),
         ("sac", "Pendulum-v1", 19.8050, 19.5502),

@@ -1,5 +1,6 @@
 import csv
 import errno
+import functools
 import json
 import pickle
 import struct
@@ -14,14 +15,22 @@ from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import DamagedFileError, InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
 from parl_algos.run import Callback
-from tests.tasks import Counter, Cue, Nested, assert_same_state, same_weights
+from tests.tasks import (
+    ACTION_SPACES,
+    Counter,
+    Crash,
+    Cue,
+    Jobs,
+    Match,
+    Nested,
+    assert_same_state,
+    crash_at,
+    same_weights,
+    train,
+)
 
+PPO = {"num_envs": 2, "rollout_steps": 12, "batch_size": 8, "epochs": 2}
 SMALL = {"hidden_sizes": 16, "warmup_steps": 50, "batch_size": 8, "memory_size": 120}
-
-
-def train(algo, env, run_dir, **settings):
-    settings = {"eval_every": 0, "progress": False, **settings}
-    return parl_algos.train(algo, env, run_dir=run_dir, **settings)
 
 
 def curve(run_dir, name="metrics.csv"):
@@ -46,18 +55,6 @@ def files(folder):
     }
 
 
-class Crash(Exception):
-    pass
-
-
-def crash_at(step):
-    def callback(run):
-        if run.step >= step:
-            raise Crash
-
-    return callback
-
-
 class WithDropout(ActorCritic):
     def __init__(self, observation_space, action_space):
         super().__init__(observation_space, action_space, seed=0)
@@ -74,6 +71,13 @@ class WithDropout(ActorCritic):
         ("a2c", "CartPole-v1", {"num_envs": 2, "recurrent": True}),
         ("a2c", "Pendulum-v1", {"num_envs": 2}),
         ("reinforce", "CartPole-v1", {"num_envs": 3, "episodes_per_update": 2, "recurrent": True}),
+        ("ppo", "CartPole-v1", {**PPO, "eval_every": 70, "eval_episodes": 2, "target_kl": 0.001}),
+        ("ppo", "CartPole-v1", {**PPO, "model": WithDropout}),
+        ("ppo", Nested, {**PPO, "recurrent": True, "recompute_advantages": True}),
+        ("ppo", functools.partial(Jobs, "method"), {**PPO, "collectors": 2}),
+        ("ppo", functools.partial(Match, ACTION_SPACES["dict"], masked=True), PPO),
+        ("reinforce", Jobs, {"action_masks": True, "num_envs": 3, "recurrent": True}),
+        ("reinforce", functools.partial(Match, ACTION_SPACES["dict"]), {"episodes_per_update": 9}),
         ("reinforce", Nested, {"baseline": True, "normalize_reward": True}),
         ("ddpg", "Pendulum-v1", {**SMALL, "noise": "ou", "noise_epsilon": 0.5}),
         ("td3", Nested, {**SMALL, "num_envs": 3, "n_step": 3, "priority_exponent": 0.6}),
@@ -101,7 +105,11 @@ def test_a_crashed_run_resumes_to_the_bits_of_an_unbroken_one(tmp_path, algo, en
 
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
-    [("a2c", "pong", {"num_envs": 2, "steps": 30}), ("td3", "Pendulum-v1", {**SMALL, "steps": 70})],
+    [
+        ("a2c", "pong", {"num_envs": 2, "steps": 30}),
+        ("ppo", "pong", {**PPO, "steps": 24, "epochs": 1}),
+        ("td3", "Pendulum-v1", {**SMALL, "steps": 70}),
+    ],
 )
 def test_one_seed_gives_the_same_weights_and_another_does_not(tmp_path, algo, env, settings):
     first, again, other = (

@@ -35,6 +35,16 @@ class ActorCritic(parl.Model):
         return self.policy(obs), self.value(obs)
 
 
+class Deviations(ActorCritic):
+    def __init__(self, obs_dim, act_dim):
+        super().__init__(obs_dim, act_dim)
+        start = nn.initializer.Constant(-0.5)
+        self.log_std = self.create_parameter([1, act_dim], default_initializer=start)
+
+    def policy(self, obs):
+        return self.actor(obs), self.log_std.exp()
+
+
 class Critic(parl.Model):
     def __init__(self, obs_dim, act_dim):
         super().__init__()
