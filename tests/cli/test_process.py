@@ -131,7 +131,7 @@ def test_both_wheels_or_neither_get_the_command_that_mends_it(patch, remedy):
 
 
 def test_warnings_reach_standard_error_and_logging_stays_the_users(tmp_path):
-    parl_"a2c"s.train(algo, "CartPole-v1", run_dir=tmp_path, steps=40, progress=False)
+    parl_algos.train("a2c", "CartPole-v1", run_dir=tmp_path, steps=40, progress=False)
     RunFolder(tmp_path).numbered()[40].write_bytes(b"torn")
     code = (
         f"import logging, parl_algos.cli as c; c.main(['eval', {str(tmp_path)!r}]);"
