@@ -216,3 +216,26 @@ def crash_at(step):
             raise Crash
 
     return callback
+
+
+class Pictures(gymnasium.Env):
+    """Random images: bytes or, if ``high`` is a float, floats. Episodes have three steps."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, shape=(36, 36), high=255):
+        dtype = np.uint8 if isinstance(high, int) else np.float32
+        self.observation_space = spaces.Box(0, high, shape, dtype)
+
+    def _observe(self):
+        space = self.observation_space
+        return self.np_random.uniform(0, space.high).astype(space.dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self._observe(), float(action[0]), self.steps == 3, False, {}

@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from parl_algos._acting.exploration import Exploration
 from parl_algos._acting.heads import ActionHead
+from parl_algos._acting.modes import mode_lock
 from parl_algos._acting.network import Outputs, PolicyNetwork, forward
 from parl_algos._acting.observations import Observations
 from parl_algos._base.nest import map_nest
@@ -100,16 +101,21 @@ class Actor(abc.ABC):
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
         """Run the model in eval mode and without gradients inside the block."""
-        # Layer.eval takes longer than a small network's whole pass.
-        training = [vars(layer) for layer in self._layers if layer.training]
-        for attributes in training:
-            attributes["training"] = False
-        try:
-            with paddle.no_grad():
-                yield
-        finally:
-            for attributes in training:
-                attributes["training"] = True
+        with self.exclusive():
+            # Layer.eval takes longer than a small network's whole pass.
+            training = [vars(layer) for layer in self._layers if layer.training]
+            try:
+                for attributes in training:
+                    attributes["training"] = False
+                with paddle.no_grad():
+                    yield
+            finally:
+                for attributes in training:
+                    attributes["training"] = True
+
+    def exclusive(self) -> contextlib.AbstractContextManager[object]:
+        """Make other threads wait with :meth:`inference` until the block ends."""
+        return mode_lock(self._layers[0])
 
     def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
         return None if mask is None else self.tensor(mask, np.bool_)

@@ -1,6 +1,6 @@
 """From an environment's observations to a model's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,14 +49,24 @@ class Part:
 
 
 class Observations:
-    """Checks, casts and optionally normalises the observations of one space."""
+    """Checks, casts and optionally normalises the observations of one space.
 
-    def __init__(self, space: spaces.Space, *, normalize: bool, keep_uint8: bool) -> None:
+    The leaves at ``image_parts`` are never normalised: the model scales pixels by their bounds.
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space,
+        *,
+        normalize: bool,
+        keep_uint8: bool,
+        image_parts: Collection[int] = (),
+    ) -> None:
         space_to_json(space)  # Refuses the spaces that a run could not save.
         self.structure = nest_of_space(space)
         self.parts = [
-            Part(name, leaf, normalize, keep_uint8)
-            for name, leaf in named_leaves(self.structure, "obs")
+            Part(name, leaf, normalize and i not in image_parts, keep_uint8)
+            for i, (name, leaf) in enumerate(named_leaves(self.structure, "obs"))
         ]
         self.spec = pack(self.structure, [ArraySpec(p.shape, p.dtype) for p in self.parts])
         self._nested = isinstance(self.structure, tuple | dict)

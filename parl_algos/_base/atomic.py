@@ -1,6 +1,7 @@
 """Replace a file in one step, so that a reader finds the old one or the whole new one."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -44,3 +45,16 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def set_aside(path: Path, why: str, *, keep: bool = False) -> str:
+    """Rename a file to end in ``.why`` or, with ``keep``, copy it so. No file is overwritten.
+
+    Returns a sentence that says where it is, or nothing if there was no such file.
+    """
+    if not path.exists():
+        return ""
+    suffixes = (f".{why}" if n == 1 else f".{why}-{n}" for n in itertools.count(1))
+    target = next(each for each in map(path.with_suffix, suffixes) if not each.exists())
+    (shutil.copy if keep else os.replace)(path, target)
+    return f" What was there is kept as {target.name}."

@@ -5,6 +5,8 @@ import psutil
 from parl_algos._base.cgroups import memory_limit
 from parl_algos.errors import InputError
 
+_BYTES_PER_PROCESS = 30 * 2**20
+
 
 def check_fits_in_ram(what: str, needed: int, remedy: str) -> None:
     """Raise an ``InputError`` with both sizes unless ``needed`` more bytes fit in RAM."""
@@ -18,6 +20,11 @@ def check_fits_in_ram(what: str, needed: int, remedy: str) -> None:
         raise InputError(
             f"{what} needs {_spell(needed)} of RAM, and {_spell(available)} is available; {remedy}"
         )
+
+
+def check_processes_fit(what: str, count: int) -> None:
+    """Refuse more Python processes than there is memory for."""
+    check_fits_in_ram(what, count * _BYTES_PER_PROCESS, "use fewer processes")
 
 
 def _spell(size: int) -> str:

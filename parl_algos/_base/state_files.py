@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,10 +16,20 @@ from parl_algos._base.types import State
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
 _ARRAY = "__array__"
+CHECKPOINT_KIND, CHECKPOINT_VERSION = "checkpoint", 1
 
 
-def save_state(path: StrPath, state: Mapping[str, Any], *, kind: str, version: int) -> None:
+def save_state(
+    path: StrPath,
+    state: Mapping[str, Any],
+    *,
+    kind: str,
+    version: int,
+    notes: Mapping[str, object] | None = None,
+) -> None:
     """Write a tree of dicts, lists, arrays and JSON values atomically. Tuples become lists.
+
+    ``notes`` are JSON values about the file, which ``read_header`` gives without reading the rest.
 
     Raises:
         OSError: The file could not be written; whatever was at ``path`` is still there.
@@ -32,6 +42,8 @@ def save_state(path: StrPath, state: Mapping[str, Any], *, kind: str, version: i
         "tree": tree,
         "crc32": str(zlib.crc32(tree.encode())),
     }
+    if notes:
+        header["notes"] = json.dumps(notes)
     with atomic_path(path) as scratch:
         try:
             save_file(arrays, str(scratch), header)
@@ -70,6 +82,29 @@ def load_state(
         raise DamagedFileError(
             f"{path} is damaged, or is not a parl-algos {kind} file ({error}); use another copy"
         ) from error
+
+
+def load_checkpoint(path: StrPath, only: Collection[str] | None = None) -> State:
+    """Read a run's checkpoint, as ``load_state`` does."""
+    return load_state(path, kind=CHECKPOINT_KIND, version=CHECKPOINT_VERSION, only=only)
+
+
+class Header(NamedTuple):
+    """What a state file says about itself."""
+
+    kind: str
+    notes: dict[str, Any]
+
+
+def read_header(path: StrPath) -> Header | None:
+    """Return a state file's kind and notes, or None for any other file. No array is verified."""
+    try:
+        with safe_open(str(path), framework="np") as file:
+            header = file.metadata() or {}
+        notes = dict(json.loads(header.get("notes", "{}")))
+        return Header(header["format"].removeprefix("parl-algos/"), notes)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return None
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -1,7 +1,6 @@
 """Atari games on ALE's threaded stepper."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from parl_algos._base.checks import check_count, check_number, suggestion
+from parl_algos._base.ram import check_fits_in_ram
 from parl_algos._base.tuning import default_threads
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos.errors import InputError, InputTypeError
@@ -24,38 +24,13 @@ _FIXED = {
     "reward_clipping": "rewards are true scores; clip them where you learn",
 }
 _LOWEST = {"noop_max": 0, "num_threads": 0, "thread_affinity_offset": -1}
-_ID_OPTIONS = {
-    "frameskip",
-    "full_action_space",
-    "game",
-    "max_num_frames_per_episode",
-    "repeat_action_probability",
-}
+_BYTES_PER_EMULATOR = 500_000
 _SCREEN: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 
 
 def silence_ale() -> None:
     """Turn off the banner that ALE prints for each emulator."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-
-
-def find_game(name: str) -> tuple[str, float] | None:
-    """Return the ROM and the chance of a sticky action for a game's name, else ``None``."""
-    if name in gymnasium.registry and not _is_game(gymnasium.registry[name]):
-        return None
-    wanted = _plain(name)
-    for spec in filter(_is_game, gymnasium.registry.values()):
-        game = spec.kwargs["game"]
-        if wanted == _plain(spec.id):
-            return game, spec.kwargs["repeat_action_probability"]
-        if wanted == _plain(game):
-            return game, 0.0
-    return None
-
-
-def game_names() -> list[str]:
-    """Return the bare name of every game, such as ``SpaceInvaders``."""
-    return [s.name for s in gymnasium.registry.values() if _is_game(s) and s.namespace == "ALE"]
 
 
 class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[misc]
@@ -78,6 +53,7 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
             "autoreset_mode": AutoresetMode.SAME_STEP,
             "reward_clipping": False,
         }
+        _check_games_fit(num_envs, options)
         silence_ale()
         # Set first, because ALE writes to the dict that all vector environments share.
         self.metadata = {
@@ -144,12 +120,14 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
         )
 
 
-def _is_game(spec: Any) -> bool:
-    return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.keys() == _ID_OPTIONS
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower())
+def _check_games_fit(num_envs: int, options: Mapping[str, Any]) -> None:
+    frame = options.get("img_height", 84) * options.get("img_width", 84)
+    stack = frame * options.get("stack_num", 4) * (1 if options.get("grayscale", True) else 3)
+    check_fits_in_ram(
+        f"playing num_envs={num_envs} games with stacks of {stack:,} bytes",
+        num_envs * (_BYTES_PER_EMULATOR + 4 * stack),
+        "use fewer games, or smaller frames",
+    )
 
 
 def _checked_options(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ from gymnasium.envs.registration import (
 )
 
 from parl_algos._base.checks import suggestion
-from parl_algos._envs.atari import find_game, game_names, silence_ale
+from parl_algos._envs.atari import silence_ale
+from parl_algos._envs.atari_ids import find_game, game_names
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
 from parl_algos._envs.mujoco import log_mujoco_warnings
 from parl_algos._envs.registry import portable, registry_of

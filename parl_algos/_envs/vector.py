@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from parl_algos._base.checks import check_count, check_version
 from parl_algos._base.spaces import subspaces
 from parl_algos._base.types import Nest, State
+from parl_algos._envs.copies import open_copies
 from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputError, InputTypeError
@@ -122,9 +123,9 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
     """Copies that are stepped one after another in this process."""
 
     def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
-        super().__init__(factories, autoreset_mode=AutoresetMode.SAME_STEP)
-        if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
-            raise InputError("env returned the same object twice; it must make a new environment")
+        made = iter(open_copies(factories))
+        super().__init__([made.__next__] * len(factories), autoreset_mode=AutoresetMode.SAME_STEP)
+        self.env_fns = factories
         if self.render_mode is not None:
             self._close_at_exit()
         self._start(seed)

@@ -20,11 +20,12 @@ def gpu_count() -> int:
 
 def resolve_device(name: str) -> str:
     """Turn ``auto``, ``cpu`` or ``gpu[:N]`` into the name of a device that is there."""
+    name = str(name).strip().lower()
     if name == "auto":
         return "gpu:0" if gpu_count() else "cpu"
     if name == "cpu":
         return name
-    match = re.fullmatch(r"gpu(?::(\d+))?", str(name))
+    match = re.fullmatch(r"gpu(?::(\d+))?", name)
     if not match:
         raise InputError(f"device must be auto, cpu, gpu or gpu:N, got {name!r}")
     index = int(match[1] or 0)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._recipes.base import agent_options, setting
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.rollout import StochasticRecipe
+from parl_algos._recipes.rollout import StochasticRecipe, warn_if_entropy_is_punished
 from parl_algos._recipes.values import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -66,6 +66,10 @@ class A2CRecipe(StochasticRecipe):
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
     entropy_coeff: float = setting(0.0, "The entropy's weight in the loss: negative rewards it.")
     normalize_advantages: bool = setting(False, "Standardise each rollout's advantages.")
+
+    @classmethod
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        warn_if_entropy_is_punished(settings["entropy_coeff"])
 
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator

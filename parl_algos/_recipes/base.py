@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
 from parl_algos._recipes.values import Reader, count, flag, number, optional, sizes, text
 
 if TYPE_CHECKING:
@@ -57,11 +58,11 @@ class Recipe:
     steps: int = setting(
         100_000,
         "Environment steps over all copies, rounded up to whole rollouts.",
-        count(),
+        count(1, 10**18),
         resumable=True,
     )
     seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
-    num_envs: int = setting(1, "Copies of the environment.", count())
+    num_envs: int = setting(1, "Copies of the environment.", count(1, MOST_COPIES))
     subprocesses: bool = setting(False, "Step each copy in a process of its own.")
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     cluster: str | None = setting(
@@ -81,10 +82,13 @@ class Recipe:
         25_000, "Steps between checkpoints; 0 saves only at the start and the end.", resumable=True
     )
     eval_every: int = setting(25_000, "Steps between evaluations; 0 is never.", resumable=True)
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", count())
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", count(1, MOST_EPISODES))
     gamma: float = setting(0.99, "The discount.", number(0, 1))
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Hidden layers of the ready network, such as 64,64.", optional(sizes, "auto")
+    )
+    any_image_layout: bool = setting(
+        True, "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes."
     )
     normalize_obs: bool = setting(False, "Standardise observations by running statistics.")
     normalize_reward: bool = setting(False, "Divide rewards by the deviation of the return.")
@@ -132,8 +136,8 @@ class Recipe:
         """Raise an ``InputError`` for spaces that the algorithm cannot use."""
 
     @classmethod
-    def _fit_defaults(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
-        """Change those of a new run's ``settings`` that were not ``given``, to suit the rest."""
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        """Look over a new run's ``settings``, and suit those not ``given`` to the rest."""
 
 
 def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
@@ -151,5 +155,5 @@ def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, 
     for task in tasks:
         settings.update(kind.defaults.get(task, {}))
     settings.update(given)
-    kind._fit_defaults(settings, given)
+    kind._settle(settings, given)
     return kind(**{k: v for k, v in settings.items() if v is not dataclasses.MISSING})

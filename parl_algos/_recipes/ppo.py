@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.limits import MOST_REPEATS
 from parl_algos._recipes.base import setting
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.rollout import RolloutRecipe
+from parl_algos._recipes.rollout import RolloutRecipe, warn_if_entropy_is_punished
 from parl_algos._recipes.values import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -72,7 +73,7 @@ class PPORecipe(RolloutRecipe):
     }
 
     batch_size: int = setting(256, "Rows in one minibatch; at most the rollout's.", count())
-    epochs: int = setting(10, "Passes over each rollout.", count())
+    epochs: int = setting(10, "Passes over each rollout.", count(1, MOST_REPEATS))
     sequence_length: int = setting(16, "With an LSTM: steps that gradients flow back.", count())
     lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
@@ -99,7 +100,8 @@ class PPORecipe(RolloutRecipe):
             )
 
     @classmethod
-    def _fit_defaults(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        warn_if_entropy_is_punished(settings["entropy_coeff"])
         if "batch_size" not in given:
             rows = settings["num_envs"] * settings["rollout_steps"]
             settings["batch_size"] = min(settings["batch_size"], rows)

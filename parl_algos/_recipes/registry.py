@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from parl_algos._base.checks import suggestion
 from parl_algos._base.importing import import_named
 from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.other_names import our_name_for
 from parl_algos.errors import InputError, InputTypeError
 
 _RecipeClass = TypeVar("_RecipeClass", bound=type[Recipe])
@@ -88,7 +89,8 @@ def read_settings(algo: str, settings: Mapping[str, object]) -> dict[str, Any]:
     """Check and convert some of an algorithm's settings."""
     fields = {field.name: field for field in dataclasses.fields(find_recipe(algo))}
     for name in settings.keys() - fields.keys():
-        hint = suggestion(name, fields) or f" See: parl-algos train {algo} --help"
+        hint = our_name_for(name, fields) or suggestion(name, fields)
+        hint = hint or f" See: parl-algos train {algo} --help"
         raise InputError(f"{algo} has no setting {name!r}.{hint}")
     return {name: fields[name].metadata["read"](name, value) for name, value in settings.items()}
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.limits import MOST_EPISODES
 from parl_algos._recipes.base import agent_options, setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import StochasticRecipe
@@ -33,7 +34,9 @@ class ReinforceRecipe(StochasticRecipe):
     }
 
     lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE)
-    episodes_per_update: int = setting(4, "Finished episodes in one update.", count())
+    episodes_per_update: int = setting(
+        4, "Finished episodes in one update.", count(1, MOST_EPISODES)
+    )
     baseline: bool = setting(False, "Subtract a learned value from the returns.")
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 

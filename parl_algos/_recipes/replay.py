@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from parl_algos._base.limits import LONGEST_EPISODE, MOST_REPEATS
 from parl_algos._recipes.base import Recipe, agent_options, setting
 from parl_algos._recipes.rollout import MASKS_HELP
 from parl_algos._recipes.values import (
@@ -55,7 +56,9 @@ class MemoryRecipe(Recipe):
 
     batch_size: int = setting(256, "Rows in one update.", count())
     warmup_steps: int = setting(1000, "Steps with uniform actions before learning starts.")
-    updates_per_step: float = setting(1.0, "Updates for each step after the warm-up.", POSITIVE)
+    updates_per_step: float = setting(
+        1.0, "Updates for each step after the warm-up.", number(0, MOST_REPEATS, above=True)
+    )
     max_policy_lag: int | None = setting(
         None,
         "With collectors: the most updates that their weights may lack; by default 256.",
@@ -63,7 +66,9 @@ class MemoryRecipe(Recipe):
     )
     memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
     tau: float = setting(0.005, "How far each target update moves.", number(0, 1, above=True))
-    n_step: int = setting(1, "Rewards that a target sums before it bootstraps.", count())
+    n_step: int = setting(
+        1, "Rewards that a target sums before it bootstraps.", count(1, LONGEST_EPISODE)
+    )
     priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
     importance_exponent: float = setting(0.4, "The priorities' correction; it rises to 1.", SHARE)
     dataset: str | None = setting(
@@ -191,9 +196,8 @@ class OffPolicyRecipe(MemoryRecipe):
         sizes: dict[str, Any] = (
             {} if self.hidden_sizes is None else {"hidden_sizes": self.hidden_sizes}
         )
-        return ActorQCritic(
-            observation_space, action_space, **sizes, **self.model_options, seed=rng
-        )
+        options = {"any_image_layout": self.any_image_layout, **self.model_options}
+        return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
 
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.limits import MOST_COPIES
 from parl_algos._recipes.base import Recipe, agent_options, setting
 from parl_algos._recipes.values import SHARE, count, optional_flag
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
+_log = logging.getLogger(__name__)
 MASKS_HELP = "Use the action masks that the environment offers."
 
 
@@ -45,6 +48,7 @@ class StochasticRecipe(Recipe):
         options: dict[str, Any] = {
             "hidden_sizes": self.hidden_sizes,
             "center_frames": self.center_frames,
+            "any_image_layout": self.any_image_layout,
             "initial_log_std": self.initial_log_std,
             "seed": rng,
         }
@@ -67,7 +71,7 @@ class RolloutRecipe(StochasticRecipe):
         "atari": {"center_frames": True, "clip_rewards": True, "life_ends_return": True},
     }
 
-    num_envs: int = setting(8, "Copies of the environment.", count())
+    num_envs: int = setting(8, "Copies of the environment.", count(1, MOST_COPIES))
     action_masks: bool = setting(True, MASKS_HELP)
     rollout_steps: int = setting(128, "Steps of each copy in one update.", count())
     gae_lambda: float = setting(0.95, "The decay of the advantage's trace.", SHARE)
@@ -91,4 +95,14 @@ class RolloutRecipe(StochasticRecipe):
             gae_lambda=self.gae_lambda,
             action_masks=self.action_masks,
             **agent_options(self, rng),
+        )
+
+
+def warn_if_entropy_is_punished(entropy_coeff: float) -> None:
+    """Catch a weight that was copied, with its sign, from a library where positive rewards."""
+    if entropy_coeff > 0:
+        _log.warning(
+            "entropy_coeff=%g punishes entropy, so the policy stops exploring; %g rewards it.",
+            entropy_coeff,
+            -entropy_coeff,
         )

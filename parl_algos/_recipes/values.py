@@ -12,6 +12,7 @@ from parl_algos._base.checks import check_count, check_number, suggestion
 from parl_algos.errors import InputError, InputTypeError
 
 Reader = Callable[[str, object], Any]
+_MOST_LAYERS = 1024
 
 
 def _numeric(value: object) -> object:
@@ -54,6 +55,8 @@ def choice(*words: str) -> Reader:
     """Read one of some words."""
 
     def read(name: str, value: object) -> str:
+        if isinstance(value, str) and value not in words:
+            value = value.strip().lower()
         if value not in words:
             hint = suggestion(str(value), words)
             raise InputError(f"{name} must be one of {', '.join(words)}, got {value!r}.{hint}")
@@ -67,6 +70,8 @@ def sizes(name: str, value: object) -> tuple[int, ...]:
     if isinstance(value, str):
         value = re.findall(r"[^\s,()\[\]]+", value)
     values = value if isinstance(value, list | tuple) else [value]
+    if len(values) > _MOST_LAYERS:
+        raise InputError(f"{name} may list at most {_MOST_LAYERS} layers, got {len(values)}")
     return tuple(count()(f"each of {name}", item) for item in values)
 
 

@@ -131,7 +131,7 @@ class RolloutBatch:
         if size > len(self):
             raise InputError(
                 f"a minibatch of {size} rows is larger than the rollout, which has {len(self)}; "
-                "lower batch_size, or raise rollout_steps or num_envs"
+                "make it smaller, or raise rollout_steps or num_envs"
             )
         self._record_log_probs()
         if self._actor.state_size:

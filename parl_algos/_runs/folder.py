@@ -1,46 +1,63 @@
 """A run's folder: who may write to it, and its checkpoints."""
 
 import contextlib
+import functools
 import itertools
 import logging
+import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from parl_algos._base.atomic import StrPath, remove_partial_files
-from parl_algos._base.state_files import State, load_state, save_state
+from parl_algos._base.atomic import StrPath, remove_partial_files, set_aside
+from parl_algos._base.state_files import (
+    CHECKPOINT_KIND,
+    CHECKPOINT_VERSION,
+    State,
+    load_checkpoint,
+    read_header,
+    save_state,
+)
+from parl_algos._runs.config import read_json
 from parl_algos.errors import DamagedFileError, InputError
 
 _log = logging.getLogger(__name__)
-_KIND, _VERSION, _KEEP = "checkpoint", 1, 2
+_KEEP = 2
 
 
 class RunFolder:
     """The paths of one run. Creating this object touches nothing."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser()
-        self.config = self.path / "config.json"
-        self.metrics = self.path / "metrics.csv"
-        self.evaluations = self.path / "evaluations.csv"
-        self.events = self.path / "events.out.tfevents.parl-algos"
-        self.checkpoints = self.path / "checkpoints"
+        self._locks = contextlib.ExitStack()
+        self._named_strangers: set[Path] = set()
+        self._point_at(Path(path).expanduser())
+
+    def _point_at(self, path: Path) -> None:
+        self.path = path
+        self.root = path.absolute()  # An environment or a callback may change the working folder.
+        self.config = self.root / "config.json"
+        self.metrics = self.root / "metrics.csv"
+        self.evaluations = self.root / "evaluations.csv"
+        self.events = self.root / "events.out.tfevents.parl-algos"
+        self.checkpoints = self.root / "checkpoints"
         self.best = self.checkpoints / "best.safetensors"
+        self._lock_file = self.root / ".lock"
 
     @classmethod
     def fresh(cls, name: str) -> "RunFolder":
         """Create a folder of its own under ``runs/``."""
         stem = re.sub(r"[^\w.]+", "-", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        for attempt in itertools.count(1):
-            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-            if not path.exists():
-                with contextlib.suppress(FileExistsError):
-                    _create(path, exist_ok=False)
-                    break
-        return cls(path)
+        return cls(_create_unique(Path("runs", stem)))
+
+    @functools.cached_property
+    def run_id(self) -> str | None:
+        """What the config and each checkpoint of this run carry. The oldest runs have none."""
+        return self._id_in_config()
 
     def check_holds_run(self) -> None:
         """Refuse a folder that no run was started in."""
@@ -61,37 +78,66 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock however the process ends."""
-        _create(self.path, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(
-                f"another process is training in {self.path}. Stop it, or choose another --run-dir."
-            ) from None
-        try:
-            remove_partial_files(self.path)
+        with self._locks:
+            if not self._lock():
+                raise InputError(
+                    f"another process is training in {self.path}. "
+                    "Stop it, or choose another --run-dir."
+                )
+            remove_partial_files(self.root)
             remove_partial_files(self.checkpoints)
             yield
-        finally:
-            lock.release()
+
+    def keep_or_move(self) -> None:
+        """Take the lock again if it was removed. If another run has come since, move next door."""
+        if self._lock_file.exists() and os.path.samestat(self._lock_file.stat(), self._lock_stat):
+            return
+        taken = self.config.is_file() and self._id_in_config() != self.run_id
+        if not taken and self._lock():
+            _log.warning("%s was removed during the run, and is made again.", self._lock_file)
+            return
+        old = self.path
+        self._point_at(_create_unique(self.root.with_name(f"{self.root.name}-rescued")))
+        self._lock()
+        _log.warning("Another run has taken %s, so this one goes on in %s.", old, self.path)
 
     def numbered(self) -> dict[int, Path]:
-        """Return the checkpoints by step, the newest first."""
+        """Return the files that are named as checkpoints, by step, the newest first."""
         paths = self.checkpoints.glob("step-*.safetensors")
-        found = {int(p.stem[5:]): p for p in paths if p.stem[5:].isdigit()}
+        found = {int(p.stem[5:]): p for p in paths if p.stem[5:].isdecimal()}
         return dict(sorted(found.items(), reverse=True))
 
-    def save(self, state: State) -> None:
+    def checkpoint_path(self, step: int) -> Path:
+        """Return where the checkpoint of ``step`` belongs."""
+        return self.checkpoints / f"step-{step:012d}.safetensors"
+
+    def has_checkpoint(self, step: int) -> bool:
+        """Say whether this run's own checkpoint of ``step`` is there."""
+        return self._is_own(self.checkpoint_path(step))
+
+    def has_best(self) -> bool:
+        """Say whether this run's own best policy is there."""
+        return self._is_own(self.best)
+
+    def notes_of(self, step: int) -> dict[str, Any]:
+        """Return what was saved beside the state of ``step``."""
+        header = read_header(self.numbered()[step])
+        return header.notes if header else {}
+
+    def save(self, state: State, notes: Mapping[str, object]) -> None:
         """Add a checkpoint, and only then remove all but it and the one before."""
-        path = self.checkpoints / f"step-{state['step']:012d}.safetensors"
-        save_state(path, state, kind=_KIND, version=_VERSION)
-        for old in list(self.numbered().values())[_KEEP:]:
-            old.unlink()
+        self._write(self.checkpoint_path(state["step"]), state, notes)
+        self.prune()
 
     def save_best(self, state: State) -> None:
         """Replace the best policy."""
-        save_state(self.best, state, kind=_KIND, version=_VERSION)
+        self._write(self.best, state, {})
+
+    def prune(self) -> None:
+        """Remove all but the two newest of this run's own checkpoints, and no other file."""
+        paths = [path for path in self.numbered().values() if not self._is_stranger(path)]
+        for old in [path for path in paths if self._is_own(path)][_KEEP:]:
+            old.unlink()
 
     def load_best(self, only: Collection[str] | None = None) -> State:
         """Read the best policy."""
@@ -100,14 +146,16 @@ class RunFolder:
                 f"{self.path} has no best checkpoint, since it has not been evaluated yet; "
                 "use --checkpoint latest"
             )
-        return load_state(self.best, kind=_KIND, version=_VERSION, only=only)
+        if read_header(self.best) and not self.has_best():
+            raise InputError(f"{self.best} is from another run, or was renamed")
+        return load_checkpoint(self.best, only)
 
     def load_latest(self, only: Collection[str] | None = None) -> State:
-        """Read the newest checkpoint that is whole, and say which were not."""
-        damaged = []
-        for path in self.numbered().values():
+        """Read this run's newest checkpoint that is whole, and say which were not."""
+        found, damaged = self.numbered().values(), []
+        for path in [path for path in found if not self._is_stranger(path)]:
             try:
-                state = load_state(path, kind=_KIND, version=_VERSION, only=only)
+                state = load_checkpoint(path, only)
             except DamagedFileError:
                 damaged.append(path.name)
                 continue
@@ -119,13 +167,65 @@ class RunFolder:
                 f"every checkpoint in {self.checkpoints} is damaged ({', '.join(damaged)}). "
                 "Restore a copy, or start a new run."
             )
+        if found:
+            raise InputError(
+                f"{', '.join(path.name for path in found)} in {self.checkpoints} belong to another "
+                f"run than config.json does, whose run_id is {self.run_id}; put back the run's own"
+            )
         raise InputError(f"{self.path} has no checkpoint yet; train it first")
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints after ``step``, so that they do not count as kept."""
         for later, path in self.numbered().items():
-            if later > step:
-                path.replace(path.with_suffix(".damaged"))
+            if later > step and not self._is_stranger(path):
+                set_aside(path, "damaged")
+
+    def _lock(self) -> bool:
+        _create(self.root, exist_ok=True)
+        try:
+            self._locks.enter_context(filelock.FileLock(self._lock_file).acquire(timeout=0))
+        except filelock.Timeout:
+            return False
+        self._lock_stat = self._lock_file.stat()
+        return True
+
+    def _id_in_config(self) -> str | None:
+        return read_json(self.config).get("run_id") if self.config.is_file() else None
+
+    def _write(self, path: Path, state: State, notes: Mapping[str, object]) -> None:
+        if path.exists() and not self._is_own(path):
+            moved = set_aside(path, "foreign")
+            _log.warning("%s is not this run's, and is in the way.%s", path, moved)
+        notes = {**notes, "run_id": self.run_id, "name": path.name}
+        save_state(path, state, kind=CHECKPOINT_KIND, version=CHECKPOINT_VERSION, notes=notes)
+
+    def _is_own(self, path: Path) -> bool:
+        """Say whether this run wrote the file, under this name."""
+        header = read_header(path)
+        if header is None or header.kind != CHECKPOINT_KIND:
+            return False
+        is_renamed = header.notes.get("name", path.name) != path.name
+        return header.notes.get("run_id") == self.run_id and not is_renamed
+
+    def _is_stranger(self, path: Path) -> bool:
+        """Say whether someone else put a sound file there, and name it the first time."""
+        if read_header(path) is None or self._is_own(path):
+            return False
+        if path not in self._named_strangers:
+            self._named_strangers.add(path)
+            _log.warning("%s is from another run, or was renamed; it is not used.", path)
+        return True
+
+
+def _create_unique(wanted: Path) -> Path:
+    """Create a folder at ``wanted`` or, if that is taken, with a number after its name."""
+    for attempt in itertools.count(1):
+        path = wanted if attempt == 1 else wanted.with_name(f"{wanted.name}-{attempt}")
+        if not path.exists():
+            with contextlib.suppress(FileExistsError):
+                _create(path, exist_ok=False)
+                break
+    return path
 
 
 def _create(path: Path, *, exist_ok: bool) -> None:

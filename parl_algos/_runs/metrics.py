@@ -1,60 +1,106 @@
 """A run's curves: tables and TensorBoard scalars that a resumed run cuts back to its checkpoint."""
 
 import contextlib
+import logging
+import math
 import os
 import struct
 import time
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from parl_algos._base.atomic import atomic_path
+from parl_algos._base.atomic import atomic_path, set_aside
+
+_log = logging.getLogger(__name__)
+
+Marks = Mapping[str, Sequence[int]]
+"""The size and the checksum that each file had at a checkpoint, by name."""
 
 
 class _Log:
     """A file of records that each belong to a step."""
 
-    def __init__(self, path: Path, step: int, head: bytes) -> None:
-        kept = b"".join(self._records_until(path.read_bytes(), step)) if path.exists() else b""
-        with atomic_path(path) as scratch:
-            scratch.write_bytes(kept or head)
-        self._file = path.open("ab")
+    def __init__(self, path: Path, step: int, head: bytes, marks: Marks) -> None:
+        self.name = path.name
+        found = path.read_bytes() if path.exists() else b""
+        size, checksum = marks.get(self.name, (0, 0))
+        if zlib.crc32(found[:size]) != checksum:
+            copy = set_aside(path, f"{path.suffix[1:]}-changed", keep=True)
+            _log.warning("%s was removed or changed since the checkpoint.%s", path, copy)
+        self._start(path, b"".join(self._records_until(found, step)) or head)
 
-    def sync(self) -> None:
-        """Make sure that what was written outlives a power cut."""
+    def sync(self) -> tuple[int, int]:
+        """Make sure that what was written outlives a power cut; return its size and checksum."""
         os.fsync(self._file.fileno())
+        return self._size, self._checksum
+
+    def repair(self, folder: Path) -> None:
+        """Write the file again if it was removed, or replaced as an editor does on saving."""
+        path, ours = folder / self.name, os.fstat(self._file.fileno())
+        is_in_place = path.exists() and os.path.samestat(path.stat(), ours)
+        if is_in_place and ours.st_size == self._size:
+            return
+        if is_in_place:
+            _log.warning("%s was changed during the run, which goes on writing to it.", path)
+        else:
+            moved = set_aside(path, f"{path.suffix[1:]}-changed")
+            _log.warning("%s was removed or replaced, and is written again.%s", path, moved)
+        self._file.seek(0)
+        content = self._file.read()  # An open file outlives its name.
+        self.close()
+        self._start(path, content)
 
     def close(self) -> None:
         """Close the file. Every write was flushed, so any error here has been raised before."""
         with contextlib.suppress(OSError):
             self._file.close()
 
+    def _start(self, path: Path, content: bytes) -> None:
+        if not path.exists() or path.read_bytes() != content:
+            with atomic_path(path) as scratch:
+                scratch.write_bytes(content)
+        self._file = path.open("a+b")
+        self._size, self._checksum = len(content), zlib.crc32(content)
+
     def _write(self, data: bytes) -> None:
         self._file.write(data)
         self._file.flush()
+        self._size += len(data)
+        self._checksum = zlib.crc32(data, self._checksum)
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
         raise NotImplementedError
 
 
 class Table(_Log):
-    """A CSV file whose first column is the step. Opening it drops the rows after ``step``."""
+    """A CSV file whose first column is the step. Opening it drops the rows after ``step``.
 
-    def __init__(self, path: Path, step: int, columns: tuple[str, ...]) -> None:
-        super().__init__(path, step, ",".join(columns).encode() + b"\n")
+    Attributes:
+        last_step: The step of the last row that opening kept, or None.
+    """
+
+    def __init__(self, path: Path, step: int, columns: tuple[str, ...], marks: Marks) -> None:
+        self.last_step: int | None = None
+        self._marked_size = marks[path.name][0] if path.name in marks else math.inf
+        super().__init__(path, step, ",".join(columns).encode() + b"\n", marks)
 
     def add(self, rows: Iterable[Iterable[object]]) -> None:
         """Append rows of numbers."""
         self._write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
+        # Up to the checkpoint's mark, only an editor can have dropped the last line's ending.
+        may_be_torn = len(data) > self._marked_size
         for line in data.splitlines(keepends=True):
             first, comma, _ = line.partition(b",")
             whole = line.endswith(b"\n")
             if first.isdigit() and comma:
-                if int(first) <= step:
+                if int(first) <= step and (whole or not may_be_torn):
+                    self.last_step = int(first)
                     yield line if whole else line + b"\n"
             elif whole and line.strip(b"\0\r\n"):  # The header, or something that the user added.
                 yield line
@@ -66,20 +112,26 @@ class Scalars(_Log):
     tensorboardX's own writer cannot append, and on a full disk it fails unseen in a thread.
     """
 
-    def __init__(self, path: Path, step: int) -> None:
-        super().__init__(
-            path, step, _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        )
+    def __init__(self, path: Path, step: int, marks: Marks) -> None:
+        self._at_step: set[tuple[int, str]] = set()
+        head = Event(wall_time=time.time(), file_version="brain.Event:2")
+        super().__init__(path, step, _record(head), marks)
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Append named numbers."""
+        """Append named numbers, unless they were written just before a kill."""
+        if all((step, tag) in self._at_step for tag in scalars):
+            return
         event = Event(wall_time=time.time(), step=step)
         for tag, value in scalars.items():
             event.summary.value.add(tag=tag, simple_value=value)
         self._write(_record(event))
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
-        return (record for event, record in read_events(data) if event.step <= step)
+        for event, record in read_events(data):
+            if event.step == step:
+                self._at_step |= {(step, value.tag) for value in event.summary.value}
+            if event.step <= step:
+                yield record
 
 
 def read_events(data: bytes) -> Iterator[tuple[Event, bytes]]:

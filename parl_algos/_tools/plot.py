@@ -19,6 +19,7 @@ from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.outputs import check_output
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import recipes
+from parl_algos._runs.code_names import is_code
 from parl_algos._runs.config import read_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.tables import read_curve
@@ -26,7 +27,7 @@ from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
 _WINDOW, _POINTS, _COLUMNS = 0.05, 400, 3
-_NOT_SETTINGS = ("format_version", "algo", "env", "atari", "versions", "seed")
+_NOT_SETTINGS = ("format_version", "run_id", "algo", "env", "atari", "versions", "seed")
 
 
 @dataclasses.dataclass
@@ -116,7 +117,7 @@ def _smoothed(steps: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _figure(curves: list[_Curve]) -> Figure:
-    panels = _grouped(curves, lambda curve: curve.env.casefold())
+    panels = _grouped(curves, lambda c: c.env if is_code(c.env) else c.env.casefold())
     columns = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
     # Not through pyplot, which would choose a backend for the whole process.

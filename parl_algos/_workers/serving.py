@@ -15,6 +15,7 @@ from typing import IO
 
 import psutil
 
+from parl_algos._base.streams import forgiving_streams
 from parl_algos._workers.calls import GRACE_SECONDS, Server, Surroundings
 from parl_algos._workers.pipes import read_message, write_message
 
@@ -29,7 +30,11 @@ def serve(surroundings: Surroundings, stdout: int | None, read_ahead: bool) -> N
     # Windows shows the end of a pipe only to one who reads it.
     listen = _read_ahead if read_ahead or sys.platform == "win32" else _read_in_turn
     messages = listen(requests)
-    with contextlib.closing(Server(surroundings)) as server, contextlib.suppress(BrokenPipeError):
+    with (
+        forgiving_streams(),
+        contextlib.closing(Server(surroundings)) as server,
+        contextlib.suppress(BrokenPipeError),
+    ):
         for number, message in enumerate(messages):
             reply = server.handle(message)
             if number == 0:  # Creating the object may load Paddle or SDL, which take the signals.

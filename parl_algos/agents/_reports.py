@@ -13,7 +13,12 @@ def losses_of(update: Update, algorithm: object) -> dict[str, float]:
             f"{type(algorithm).__name__}.update must return an Update, such as "
             f"Update({{'loss': loss}}), got {type(update).__name__}"
         )
-    return {
-        name: loss.item() if isinstance(loss, Tensor) else float(loss)
-        for name, loss in update[0].items()
-    }
+    return {name: _as_number(name, loss) for name, loss in update[0].items()}
+
+
+def _as_number(name: str, loss: Tensor | float) -> float:
+    try:
+        return loss.item() if isinstance(loss, Tensor) else float(loss)
+    except (TypeError, ValueError) as error:
+        found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"{loss!r:.80}"
+        raise InputTypeError(f"the loss {name!r} must be one number, got {found}") from error

@@ -13,7 +13,7 @@ from parl_algos._acting.actor import Actor, GreedyActor
 from parl_algos._acting.heads import ActionHead, action_head
 from parl_algos._acting.normalize import RewardScaler
 from parl_algos._acting.observations import Observations
-from parl_algos._base.nest import take_rows
+from parl_algos._base.spaces import map_space
 from parl_algos._base.types import Nest, NestLike, Seed
 from parl_algos._envs.masks import MASK, MaskLayout
 from parl_algos.core import Agent, Algorithm
@@ -76,7 +76,10 @@ class PolicyAgent(Agent):
         head = action_head(action_space)
         keep_uint8 = getattr(algorithm.model, "accepts_uint8", False)
         observations = Observations(
-            observation_space, normalize=normalize_obs, keep_uint8=keep_uint8
+            observation_space,
+            normalize=normalize_obs,
+            keep_uint8=keep_uint8,
+            image_parts=getattr(algorithm.model, "image_parts", ()),
         )
         self.observation_space, self.action_space = observation_space, action_space
         self.action_masks, self.trained_with_masks = action_masks, False
@@ -199,15 +202,21 @@ class PolicyAgent(Agent):
             batch, self._read_state(state, outer), self._read_mask(mask, obs, outer), rng
         )
         action = self.to_env(step.action)
-        result = (action, step.state.numpy()) if actor.state_size else action
-        return take_rows(result, 0) if is_single else result
+        if is_single:
+            action = map_space(lambda _, rows: rows[0], self.action_space, action)
+        if not actor.state_size:
+            return action
+        next_state = step.state.numpy()
+        return action, next_state[0] if is_single else next_state
 
     def _read_state(self, state: ArrayLike | None, outer: tuple[int, ...]) -> Tensor | None:
         if state is None:
             return None
         size = self._own_actor.state_size
         if not size:
-            raise InputError("state must be None, since this policy is not recurrent")
+            raise InputError(
+                "state must be None, since this policy is not recurrent; a mask is action_mask="
+            )
         array, shape = np.asarray(state, np.float32), (*outer, size)
         if array.shape != shape or not np.isfinite(array).all():
             raise InputError(f"state must be finite and have shape {shape}, got {array.shape}")

@@ -1,5 +1,6 @@
 """REINFORCE's agent, whose rollouts are whole episodes."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from paddle import Tensor
 from parl_algos._acting.heads import ActionHead
 from parl_algos._acting.network import PolicyNetwork
 from parl_algos._base.checks import check_count, check_model_method
+from parl_algos._base.limits import LONGEST_EPISODE
 from parl_algos._base.nest import leaves, pack, stack_rows, take_rows
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
@@ -20,7 +22,11 @@ from parl_algos.agents._reports import losses_of
 from parl_algos.agents.rollout import RolloutAgent
 from parl_algos.algorithms import PolicyGradient
 from parl_algos.data import Experience, Trajectory
+from parl_algos.errors import InputError
 from parl_algos.ops import Policy
+
+_log = logging.getLogger(__name__)
+_LONG_EPISODE = 2000
 
 
 class _Step(NamedTuple):
@@ -72,9 +78,14 @@ class ReinforceAgent(RolloutAgent):
         self._episodes_per_update = check_count("episodes_per_update", episodes_per_update)
         self._running: list[list[_Step]] = []
         self._finished: list[list[_Step]] = []
+        self._has_warned = False
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
-        """Add the step that followed :meth:`act`, of all copies at once, to their episodes."""
+        """Add the step that followed :meth:`act`, of all copies at once, to their episodes.
+
+        Raises:
+            InputError: An episode has passed 100,000 steps.
+        """
         mask = self._take_extras(step).get(MASK)
         self._running += [[] for _ in step.last[len(self._running) :]]
         for copy, last in enumerate(step.last):
@@ -84,6 +95,8 @@ class ReinforceAgent(RolloutAgent):
             if last:
                 self._finished.append(self._running[copy])
                 self._running[copy] = []
+            elif len(self._running[copy]) >= _LONG_EPISODE:
+                self._mind_long_episode(copy)
         self._reset_state(step.last)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
@@ -114,7 +127,7 @@ class ReinforceAgent(RolloutAgent):
         windows = as_windows(batch)
         if not windows.finishes.any():
             return {}
-        with one_backward(self.alg, {}):
+        with self._own_actor.exclusive(), one_backward(self.alg, {}):
             # Any algorithm with PolicyGradient's learn_from_outputs will do.
             kind = type(self.alg) if isinstance(self.alg, PolicyGradient) else PolicyGradient
             rows = self._windows_as_batch(windows)
@@ -139,6 +152,23 @@ class ReinforceAgent(RolloutAgent):
         super().load_state_dict(state)
         self._running = [self._as_episode(columns) for columns in state["running"]]
         self._finished = [self._as_episode(columns) for columns in state["finished"]]
+
+    def _mind_long_episode(self, copy: int) -> None:
+        length = len(self._running[copy])
+        remedy = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
+        if length > LONGEST_EPISODE:
+            raise InputError(
+                f"the episode of copy {copy} has passed REINFORCE's limit of "
+                f"{LONGEST_EPISODE:,} steps. {remedy}"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "An episode has not ended after %d steps, and REINFORCE learns only from whole "
+                "episodes. %s",
+                length,
+                remedy,
+            )
 
     def _network(self, head: ActionHead) -> PolicyNetwork:
         model = self.alg.model

@@ -256,7 +256,8 @@ class ReplayAgent(PolicyAgent):
             extras={name: actor.tensor(mask, np.bool_) for name, mask in masks.items()} or (),
         )
         weights = actor.tensor(rows.extras["weight"]) if "weight" in rows.extras else None
-        update = self._learn_from(batch, weights)
+        with actor.exclusive():
+            update = self._learn_from(batch, weights)
         return losses_of(update, self.alg), update[1]
 
     def _learn_from(self, batch: Experience, weights: Tensor | None) -> Update:

@@ -118,7 +118,7 @@ class RolloutAgent(PolicyAgent):
             self._state = self._state.detach()
         rollout = Rollout(steps, self._gamma, self._gae_lambda)
         rollout.reward = self._scaled(rollout.reward)
-        with one_backward(self.alg):
+        with self._own_actor.exclusive(), one_backward(self.alg):
             update = self._learn_from(self._as_batch(rollout, passes, progress))
         # Only now, so that the whole rollout was normalised alike.
         self._own_actor.measure(rollout.columns["obs"])
@@ -175,7 +175,7 @@ class RolloutAgent(PolicyAgent):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None
     ) -> PolicyStep:
         actor = self._own_actor
-        with one_backward(self.alg, self._shared_by_passes):
+        with actor.exclusive(), one_backward(self.alg, self._shared_by_passes):
             outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
         del self._passes[len(self._steps) :]  # An action that was never observed leaves no pass.
         self._passes.append(outputs)

@@ -9,6 +9,7 @@ from parl_algos._kernels.one_backward import one_backward
 from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
 from parl_algos.algorithms._base import RolloutAlgorithm, Update
+from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
 from parl_algos.ops import Categorical, Distribution, Policy, policy_distribution
 
@@ -115,6 +116,7 @@ class A2C(RolloutAlgorithm):
         entropy = distribution.entropy().sum()
         total_loss = pi_loss + self.vf_loss_coeff * vf_loss + float(entropy_coeff) * entropy
 
+        check_optimizers(self, "optimizer")
         self.optimizer.minimize(total_loss, float(learning_rate))
         return total_loss, pi_loss, vf_loss, entropy
 

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._kernels.one_backward import differentiates_once
+from parl_algos.algorithms._changes import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
@@ -30,6 +31,7 @@ class DDPG(OffPolicyAlgorithm):
     @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the critic, then the actor under the new critic, then the targets."""
+        check_actor_critic(self)
         critic_loss, td_error = self._critic_loss(batch, weights)
         self.critic_optimizer.minimize(critic_loss)
         with self.critic_optimizer.frozen(but=self.actor_optimizer):

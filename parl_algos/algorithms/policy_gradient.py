@@ -7,6 +7,7 @@ from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
 from parl_algos.algorithms._base import Update
+from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam, Algorithm
 from parl_algos.ops import (
     Distribution,
@@ -98,5 +99,6 @@ class PolicyGradient(Algorithm):
         loss = -(log_prob * reward).mean()
         if values is not None:
             loss = loss + 0.5 * mean_squared_error(values, returns)
+        check_optimizers(self, "optimizer")
         self.optimizer.minimize(loss)
         return loss

@@ -12,6 +12,7 @@ from parl_algos._base.types import Nest, Seed, TensorLike
 from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.algorithms._base import RolloutAlgorithm, Update, seeded_generator
+from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
 from parl_algos.ops import Distribution, Policy, policy_distribution, standardize
@@ -112,18 +113,20 @@ class PPO(RolloutAlgorithm):
         """Take a step on each minibatch of each epoch, and report the means over those.
 
         The report holds ``policy_loss``, ``value_loss``, ``entropy``, ``approx_kl`` and
-        ``clip_fraction``; and also ``explained_variance``, of the returns by the rollout's values.
+        ``clip_fraction``; ``explained_variance``, of the returns by the rollout's values; and
+        ``minibatch_steps``, which is lower when the stop on KL came.
 
         Raises:
             InputError: ``batch_size`` is larger than the rollout.
             NonFiniteError: A loss is NaN or infinite. Its step has not been taken.
         """
         remaining = 1 - batch.progress
+        check_optimizers(self, "optimizer")
         lr = self.optimizer.lr * (remaining if self.lr_decay else 1)
         clip = self.clip_param * (remaining if self.clip_decay else 1)
         explained_variance = _explained_variance(batch.value.numpy(), batch.returns.numpy())
 
-        reports = []
+        reports, steps = [], 0
         for minibatch in self._minibatches(batch):
             distribution, value = minibatch.evaluate(self)
             loss, report = self._loss(minibatch, distribution, value, clip)
@@ -131,9 +134,10 @@ class PPO(RolloutAlgorithm):
             if self.target_kl and report["approx_kl"] > _KL_TOLERANCE * self.target_kl:
                 break
             self.optimizer.minimize(loss, lr)
+            steps += 1
 
         means = {name: np.mean([report[name] for report in reports]) for name in reports[0]}
-        return Update({**means, "explained_variance": explained_variance})
+        return Update({**means, "explained_variance": explained_variance, "minibatch_steps": steps})
 
     def _minibatches(self, batch: RolloutBatch) -> Iterator[RolloutBatch]:
         for epoch in range(self.epochs):
@@ -212,6 +216,7 @@ class PPO(RolloutAlgorithm):
             returns=column("batch_return", batch_return),
         )
         loss, report = self._loss(rows, policy_distribution(policy), value, self.clip_param)
+        check_optimizers(self, "optimizer")
         if lr is not None:
             self.optimizer.lr = check_number("lr", lr, 0)
         self.optimizer.minimize(loss)

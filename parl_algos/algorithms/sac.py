@@ -9,6 +9,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_number
 from parl_algos._kernels.one_backward import differentiates_once
 from parl_algos._paddle.device import place_of
+from parl_algos.algorithms._changes import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
 from parl_algos.data import Experience
@@ -65,6 +66,7 @@ class SAC(OffPolicyAlgorithm):
     @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics, the actor and any learned temperature, and then the targets."""
+        check_actor_critic(self)
         alpha = self.alpha
         with paddle.no_grad():
             soft_value, _ = self._soft_value(self.target_model, batch.next_obs, alpha)

@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._kernels.one_backward import differentiates_once
+from parl_algos.algorithms._changes import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
@@ -56,6 +57,7 @@ class TD3(OffPolicyAlgorithm):
     @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics and, on every ``policy_freq``-th call, the actor and the targets."""
+        check_actor_critic(self)
         critic_loss, td_error = self._critic_loss(batch, weights)
         self.critic_optimizer.minimize(critic_loss)
         losses = {"critic_loss": critic_loss}

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import parl_algos
 from parl_algos._base.checks import suggestion
+from parl_algos._base.streams import forgiving_streams
+from parl_algos._recipes.other_names import our_name_for
 from parl_algos.cli import _policies, _tools, _train
 from parl_algos.errors import InputError, NonFiniteError, UserError
 
@@ -22,6 +24,13 @@ class Parser(argparse.ArgumentParser):
         # Or argparse takes "--entropy-coeff -1e-2" for two flags.
         self._negative_number_matcher = re.compile(r"-\.?\d")
         self.set_defaults(parser=self)
+
+    def refuse_unknown(self, argument: str) -> NoReturn:
+        """Report an argument that no flag takes, with the one that was probably meant."""
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        name = argument.lstrip("-").partition("=")[0].replace("-", "_")
+        ours = our_name_for(name, [action.dest for action in self._actions], as_flag=True)
+        self.error(f"unknown argument {argument!r}.{ours or suggestion(argument, flags)}")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(
@@ -55,8 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             options = vars(arguments)
             parser, command = options.pop("parser"), options.pop("command")
             if unknown:
-                flags = [flag for action in parser._actions for flag in action.option_strings]
-                parser.error(f"unknown argument {unknown[0]!r}.{suggestion(unknown[0], flags)}")
+                parser.refuse_unknown(unknown[0])
             script = command(**options)
     except SystemExit as stop:
         if not isinstance(stop.code, int):
@@ -78,7 +86,8 @@ def exit_on_error() -> Iterator[None]:
         if isinstance(error, OSError) and not _is_about_files(error):
             raise
         hint = " Checkpoints are whole; make room, then --resume." if _is_full(error) else ""
-        print(f"error: {error}{hint and '.'}{hint}", file=sys.stderr)
+        with forgiving_streams():
+            print(f"error: {error}{hint and '.'}{hint}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UserError) else 1) from None
 
 

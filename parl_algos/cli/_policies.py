@@ -20,6 +20,7 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     add("--episodes", metavar="N", default=10, help="Episodes to play. [10]")
     add("--seed", metavar="S", default=0, help="Seeds the episodes. [0]")
+    add("--num-envs", metavar="N", default=16, help="The most copies to play side by side. [16]")
     add("--env", help="Play this environment; needed if the run's was your own code.")
     add_env_kwargs(parser)
     switch = argparse.BooleanOptionalAction
@@ -66,12 +67,12 @@ def _eval(
     as_json: bool,
     **options: Any,
 ) -> None:
-    for name, low in (("episodes", 1), ("seed", 0)):
+    for name, low in (("episodes", 1), ("seed", 0), ("num_envs", 1)):
         options[name] = count(low)(name, options[name])
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
         agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
-        env, env_kwargs = env_of(Config.read(RunFolder(run_dir).config, algo), env)
-        options["env_kwargs"] = {**env_kwargs, **(options["env_kwargs"] or {})}
+        config = Config.read(RunFolder(run_dir).config, algo)
+        env, options["env_kwargs"] = env_of(config, env, options["env_kwargs"] or {})
         scores = runs.evaluate(agent, env, **options)
     mean, std, played = scores["mean_return"], scores["std_return"], len(scores["returns"])
     print(

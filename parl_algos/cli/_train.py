@@ -84,11 +84,11 @@ def _spell(value: object) -> str:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(
-            f"""must be a JSON object such as '{{"g": 9.8}}', got {text!r}"""
+            f"""must be a JSON object such as '{{"g": 9.8}}', got {text!r:.200}"""
         )
     return value
 

@@ -50,6 +50,8 @@ def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
 
 def _parts(owner: object) -> dict[str, _Part]:
     values = dict(vars(owner))
+    for name in set(getattr(owner, "counters", ())) - values.keys():
+        _log.warning("%s.counters lists %r, which is not set.", type(owner).__name__, name)
     paths = _tensor_paths(values)
     for name, attribute in vars(owner).items():
         for path, value in _contents(name, attribute):

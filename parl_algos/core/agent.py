@@ -10,7 +10,13 @@ from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_model_method
 from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
 from parl_algos._base.restore import load_all_or_nothing
-from parl_algos._base.state_files import load_state, save_state
+from parl_algos._base.state_files import (
+    CHECKPOINT_KIND,
+    load_checkpoint,
+    load_state,
+    read_header,
+    save_state,
+)
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputError, InputTypeError
@@ -97,10 +103,10 @@ class Agent:
         save_state(save_path, state, kind=_KIND, version=_VERSION)
 
     def restore(self, save_path: StrPath, model: paddle.nn.Layer | None = None) -> None:
-        """Read a file of :meth:`save`, or weights that PARL saved. Nothing in the file is run.
+        """Read a file of :meth:`save`, a run's checkpoint, or weights that PARL saved.
 
-        With ``model``, only that layer's weights are set. A file that holds only weights also
-        resets the algorithm's target network to them.
+        Nothing in the file is run. With ``model``, only that layer's weights are set. A file that
+        holds only weights also resets the algorithm's target network to them.
 
         Raises:
             InputError: The file is absent, damaged, or of another architecture, in which case
@@ -108,6 +114,8 @@ class Agent:
         """
         if is_pickle(save_path):
             state: dict[str, Any] = {"weights": load_parl_weights(save_path)}
+        elif (header := read_header(save_path)) and header.kind == CHECKPOINT_KIND:
+            state = load_checkpoint(save_path, only=["agent"])["agent"]
         else:
             state = load_state(save_path, kind=_KIND, version=_VERSION)
         if model is not None:

@@ -28,7 +28,7 @@ class Algorithm:
     model_methods: ClassVar[tuple[str, ...]] = ()
     """What the model must define, such as ``"value(obs, action)"``."""
     counters: ClassVar[tuple[str, ...]] = ()
-    """The names of attributes that hold plain numbers and belong in :meth:`state_dict`."""
+    """The names of attributes that hold numbers or arrays, and belong in :meth:`state_dict`."""
 
     def __init__(self, model: paddle.nn.Layer | None = None) -> None:
         if (model is not None or self.model_methods) and not isinstance(model, paddle.nn.Layer):

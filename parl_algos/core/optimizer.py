@@ -62,9 +62,12 @@ class Adam:
         """Take one step down the gradient of the scalar ``loss``.
 
         Raises:
+            InputError: Gradients are switched off.
             NonFiniteError: The loss, or a clipped gradient, is not finite. Nothing has changed.
         """
         lr = self.lr if lr is None else check_number("learning rate", lr, 0)
+        if loss.stop_gradient and not paddle.is_grad_enabled():
+            raise InputError(f"the {self._name} has no gradient; learn outside paddle.no_grad()")
         self._check_finite(self._name, loss.item())
         for parameter in self._parameters:
             if not parameter.stop_gradient:

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.limits import MOST_COPIES
+from parl_algos._base.ram import check_processes_fit
 from parl_algos._envs.atari import AtariGames
+from parl_algos._envs.atari_ids import with_fixed_frameskip
 from parl_algos._envs.journal import Journal
 from parl_algos._envs.masks import ActionMasks
 from parl_algos._envs.render import check_frame
@@ -60,16 +63,18 @@ def make_env(
         InputTypeError: ``env`` is neither a name nor a factory of environments.
         MissingPackageError: The environment or its rendering needs a package that is absent.
     """
-    num_envs = check_count("num_envs", num_envs)
+    num_envs = check_count("num_envs", num_envs, 1, MOST_COPIES)
     seed = None if seed is None else check_seed(seed)
     threads = None if threads is None else check_count("threads", threads)
     env_kwargs = check_env_kwargs(env_kwargs)
-    source = resolve(env)
+    source = resolve(with_fixed_frameskip(env))
     if not isinstance(source, Source):
         return AtariGames(source, num_envs, seed, env_kwargs, threads, render)
     if render:
         with contextlib.closing(source.build(env_kwargs, render)) as trial:
             check_frame(trial)
+    if subprocesses:
+        check_processes_fit(f"num_envs={num_envs} with subprocesses", num_envs)
     factories = [functools.partial(_copy, source, env_kwargs, render, i) for i in range(num_envs)]
     vector = (SubprocessVectorEnv if subprocesses else InProcessVectorEnv)(factories, seed)
     if render and not vector.metadata.get("render_fps"):

@@ -26,6 +26,7 @@ class ActorCritic(Model):
         action_space: What :func:`~parl_algos.agents.action_head` takes.
         hidden_sizes: The tanh layers of each head. By default 64 and 64, and none after a CNN.
         center_frames: Passed to each :class:`NatureCNN`.
+        any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
         seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
 
@@ -45,6 +46,7 @@ class ActorCritic(Model):
         hidden_sizes: Sequence[int] | None = None,
         *,
         center_frames: bool = False,
+        any_image_layout: bool = False,
         initial_log_std: float = 0.0,
         seed: Seed = None,
     ) -> None:
@@ -57,7 +59,13 @@ class ActorCritic(Model):
             self.log_std = self.create_parameter([head.continuous_size], default_initializer=start)
         else:
             self.log_std = None
-        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
+        self.encoder = ObservationEncoder(
+            observation_space,
+            center_frames=center_frames,
+            any_image_layout=any_image_layout,
+            seed=rng,
+        )
+        self.image_parts = self.encoder.image_parts
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64, 64)
         sizes = [self.encoder.size, *hidden_sizes]

@@ -28,6 +28,7 @@ class ActorQCritic(Model):
         observation_space: What :class:`ObservationEncoder` takes.
         action_space: A ``Box`` of D numbers.
         hidden_sizes: The hidden layers of each network.
+        any_image_layout: Passed to the :class:`ObservationEncoder`.
         critics: 1 for DDPG; 2 for TD3 and SAC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
         seed: Anything that ``numpy.random.default_rng`` takes.
@@ -45,6 +46,7 @@ class ActorQCritic(Model):
         action_space: spaces.Space,
         hidden_sizes: Sequence[int] = (256, 256),
         *,
+        any_image_layout: bool = False,
         critics: int = 2,
         stochastic: bool = False,
         seed: Any = None,
@@ -54,8 +56,13 @@ class ActorQCritic(Model):
             raise InputError(f"action_space must be a Box, got {action_space}")
         rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
         self._stochastic = stochastic
-        self.actor_encoder = ObservationEncoder(observation_space, seed=rng)
-        self.critic_encoder = ObservationEncoder(observation_space, seed=rng)
+        self.actor_encoder = ObservationEncoder(
+            observation_space, any_image_layout=any_image_layout, seed=rng
+        )
+        self.critic_encoder = ObservationEncoder(
+            observation_space, any_image_layout=any_image_layout, seed=rng
+        )
+        self.image_parts = self.actor_encoder.image_parts
         width = self.actor_encoder.size
         self.actor = MLP([width, *hidden_sizes, actions * (2 if stochastic else 1)], seed=rng)
         count = check_count("critics", critics, 1, 2)

@@ -30,6 +30,7 @@ class RecurrentActorCritic(Model):
         hidden_sizes: The tanh layers of each head; by default 64, and none after a CNN.
         lstm_size: The cell's width.
         center_frames: Passed to each :class:`NatureCNN`.
+        any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
@@ -53,13 +54,20 @@ class RecurrentActorCritic(Model):
         lstm_size: int = 64,
         *,
         center_frames: bool = False,
+        any_image_layout: bool = False,
         initial_log_std: float = 0.0,
         seed: Seed = None,
     ) -> None:
         super().__init__()
         rng, size = np.random.default_rng(seed), check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
-        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
+        self.encoder = ObservationEncoder(
+            observation_space,
+            center_frames=center_frames,
+            any_image_layout=any_image_layout,
+            seed=rng,
+        )
+        self.image_parts = self.encoder.image_parts
         self.cell = paddle.nn.LSTMCell(self.encoder.size, size)
         for weight in (self.cell.weight_ih, self.cell.weight_hh):
             gates = [orthogonal(rng, size, weight.shape[1], 1.0) for _ in range(4)]

@@ -11,9 +11,10 @@ from parl_algos._backend import paddle
 from parl_algos._base.importing import import_named
 from parl_algos._paddle.device import place_of
 from parl_algos._recipes.base import Recipe
-from parl_algos._runs.config import FACTORY
+from parl_algos._runs.code_names import is_code
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.run._limits import check_network_fits
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -35,6 +36,7 @@ def build_agent(
     """Build the agent on Paddle's current device, around the user's model or the ready one."""
     spaces = observation_space, action_space
     recipe.check_spaces(*spaces)
+    check_network_fits(recipe, observation_space, is_ready=model is None)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     if model is None:
         network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
@@ -44,20 +46,25 @@ def build_agent(
         raise InputTypeError(f"model must give a Paddle layer, got {type(network).__name__}")
     if str(place_of(network)) != str(paddle.zeros([1]).place):
         network.to(device=paddle.get_device())
-    for layer in network.sublayers(include_self=True):
-        layer.training = True
+    if not network.training:
+        _set_training(network)
     return recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
 
 
-def label(code: object) -> Any:
-    """Return how a config records an environment or a model."""
-    return code if code is None or isinstance(code, str) else FACTORY
+def _set_training(layer: "Layer") -> None:
+    """Undo a whole model's ``eval()``, but for the parts that the user has frozen."""
+    parameters = dict(layer.named_parameters())
+    has_weights = any(name.endswith("weight") for name in parameters)
+    if not (has_weights and all(p.stop_gradient for p in parameters.values())):
+        layer.training = True
+        for child in layer.children():
+            _set_training(child)
 
 
 def check_model_named(recorded: str | None, model: object, where: str) -> None:
     """Refuse to go on without the user's own network, which no file may cause to be imported."""
     if recorded is not None and model is None:
-        name = "module:name" if recorded == FACTORY else recorded
+        name = "module:name" if is_code(recorded) else recorded
         raise InputError(
             f"{where} used a network of its own, and nothing is imported because a file says so. "
             f"Name it again: --model {name}, or model= in Python."

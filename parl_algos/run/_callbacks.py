@@ -2,10 +2,9 @@
 
 import collections
 import contextlib
-import logging
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,30 +14,31 @@ from parl_algos._base.nest import named_leaves
 from parl_algos._base.state_files import State
 from parl_algos._base.tuning import release_free_memory
 from parl_algos._envs.spaces import space_to_json
-from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.metrics import Scalars, Table
-from parl_algos.collect import Episode, Feed
-from parl_algos.errors import DamagedFileError, NonFiniteError
+from parl_algos._runs.writer import RunWriter
+from parl_algos.collect import Feed
+from parl_algos.errors import NonFiniteError
 from parl_algos.run._loop import Callback, Run
 
-_log = logging.getLogger(__name__)
 _SCALARS_EVERY = 1000
+
+Evaluate = Callable[[Callable[[], bool]], Mapping[str, Any] | None]
 
 
 class Curves(Callback):
-    """Writes metrics.csv, evaluations.csv and the TensorBoard scalars, from ``step`` on."""
+    """Writes the episodes' table and the TensorBoard scalars.
 
-    def __init__(self, folder: RunFolder, step: int, stack: contextlib.ExitStack) -> None:
-        columns = ("step", "seconds", "episode_return", "episode_length")
-        self._episodes = stack.enter_context(
-            contextlib.closing(Table(folder.metrics, step, columns))
-        )
-        columns = ("step", "seconds", "mean_return", "std_return")
-        self._evaluations = stack.enter_context(
-            contextlib.closing(Table(folder.evaluations, step, columns))
-        )
-        self._scalars = stack.enter_context(contextlib.closing(Scalars(folder.events, step)))
-        self._unreported: list[Episode] = []
+    ``saved`` is what :meth:`state_dict` returned at the checkpoint that the run resumes from.
+    """
+
+    def __init__(self, writer: RunWriter, saved: Mapping[str, Any]) -> None:
+        self._writer = writer
+        # What the next scalars average.
+        self._returns: list[float] = list(saved.get("returns", ()))
+        self._lengths: list[int] = list(saved.get("lengths", ()))
+
+    def state_dict(self) -> State:
+        """Return the episodes that no scalar holds yet."""
+        return {"returns": list(self._returns), "lengths": list(self._lengths)}
 
     def on_start(self, run: Run) -> None:
         self._since = run.step, run.seconds
@@ -46,70 +46,70 @@ class Curves(Callback):
     def on_update(self, run: Run) -> None:
         if run.episodes:
             seconds = round(run.seconds, 2)
-            self._episodes.add(
+            self._writer.episodes.add(
                 (e.step, seconds, e.episode_return, e.episode_length) for e in run.episodes
             )
-            self._unreported += run.episodes
-        if run.passed_multiple_of(_SCALARS_EVERY):
-            self.on_end(run)
+            self._returns += [episode.episode_return for episode in run.episodes]
+            self._lengths += [episode.episode_length for episode in run.episodes]
+        if run.passed_multiple_of(_SCALARS_EVERY) or run.step >= run.settings.steps:
+            self._write_scalars(run)
 
     def on_end(self, run: Run) -> None:
+        self._write_scalars(run)
+
+    def _write_scalars(self, run: Run) -> None:
         step, seconds = self._since
         if run.step == step:
             return
         scalars = {f"loss/{name}": value for name, value in run.losses.items()}
         scalars["speed/steps_per_second"] = (run.step - step) / max(run.seconds - seconds, 1e-9)
-        if self._unreported:
-            scalars["episode/return"] = statistics.fmean(e.episode_return for e in self._unreported)
-            scalars["episode/length"] = statistics.fmean(e.episode_length for e in self._unreported)
-        self._scalars.add(run.step, scalars)
-        self._since, self._unreported = (run.step, run.seconds), []
-
-    def add_evaluation(self, run: Run, mean: float, std: float) -> None:
-        """Record an evaluation at the current step."""
-        self._evaluations.add([(run.step, round(run.seconds, 2), mean, std)])
-        self._scalars.add(run.step, {"eval/mean_return": mean})
-
-    def sync(self) -> None:
-        """Put the curves on disk, so that no checkpoint is ahead of them."""
-        for log in (self._episodes, self._evaluations, self._scalars):
-            log.sync()
+        if self._returns:
+            scalars["episode/return"] = statistics.fmean(self._returns)
+            scalars["episode/length"] = statistics.fmean(self._lengths)
+        self._writer.scalars.add(run.step, scalars)
+        self._since, self._returns, self._lengths = (run.step, run.seconds), [], []
 
 
 class Evaluation(Callback):
     """Evaluates at intervals and at the end, and keeps the best policy.
 
-    ``evaluate(cancelled)`` returns the scores, or None if ``cancelled()`` became true.
+    ``evaluate(cancelled)`` returns the scores, or None if ``cancelled()`` became true. One that is
+    ``owed`` from before a resume comes first.
     """
 
-    def __init__(self, folder: RunFolder, curves: Curves, evaluate: Callable[..., Any]) -> None:
-        self._folder, self._curves, self._evaluate = folder, curves, evaluate
-        self._best = -np.inf
-        try:
-            if folder.best.exists():
-                self._best = folder.load_best()["mean_return"]
-        except DamagedFileError:
-            _log.warning("%s is damaged; the next evaluation replaces it.", folder.best)
+    def __init__(self, writer: RunWriter, evaluate: Evaluate, owed: bool) -> None:
+        self._writer, self._evaluate, self._owed = writer, evaluate, owed
+
+    def on_start(self, run: Run) -> None:
+        if self._owed and self._writer.evaluations.last_step != run.step:
+            self._record(run)
 
     def on_update(self, run: Run) -> None:
-        every = run.settings.eval_every
-        if not (run.passed_multiple_of(every) or (every and run.step >= run.settings.steps)):
-            return
+        if _is_evaluation_due(run):
+            self._record(run)
+
+    def _record(self, run: Run) -> None:
         state = _policy_state(run)
         scores = self._evaluate(lambda: run._signal is not None)
-        if scores is not None:
-            mean = scores["mean_return"]
-            self._curves.add_evaluation(run, mean, scores["std_return"])
-            if mean >= self._best:
-                self._folder.save_best({**state, "mean_return": mean})
-                self._best = mean
+        if scores is None:
+            return
+        mean, std = scores["mean_return"], scores["std_return"]
+        self._writer.offer_best(state, mean)
+        self._writer.scalars.add(run.step, {"eval/mean_return": mean})
+        # The row comes last: a resumed run takes it to mean that all of this was done.
+        self._writer.evaluations.add([(run.step, round(run.seconds, 2), mean, std)])
+
+
+def _is_evaluation_due(run: Run) -> bool:
+    every = run.settings.eval_every
+    return every > 0 and (run.passed_multiple_of(every) or run.step >= run.settings.steps)
 
 
 class Checkpoints(Callback):
     """Saves at the start, at intervals and at the end."""
 
-    def __init__(self, folder: RunFolder, curves: Curves, feed: Feed) -> None:
-        self._folder, self._curves, self._feed = folder, curves, feed
+    def __init__(self, writer: RunWriter, curves: Curves, feed: Feed) -> None:
+        self._writer, self._curves, self._feed = writer, curves, feed
 
     def on_start(self, run: Run) -> None:
         self._save(run)
@@ -122,13 +122,21 @@ class Checkpoints(Callback):
         self._save(run)
 
     def _save(self, run: Run) -> None:
-        if run.step in self._folder.numbered():
+        self._writer.repair()
+        run.run_dir = run.agent.run_dir = self._writer.folder.path  # A repair may move the run.
+        if self._writer.has_saved(run.step):
             return
-        state = {**_policy_state(run), "seconds": run.seconds, "feed": self._feed.state_dict()}
+        state = {
+            **_policy_state(run),
+            "seconds": run.seconds,
+            "feed": self._feed.state_dict(),
+            "curves": self._curves.state_dict(),
+            "losses": dict(run.losses),
+            "evaluation_due": _is_evaluation_due(run),
+        }
         if run.agent.memory is not None:
             state["memory"] = run.agent.memory.state_dict()
-        self._curves.sync()
-        self._folder.save(state)
+        self._writer.save_checkpoint(state)
 
 
 def _policy_state(run: Run) -> State:

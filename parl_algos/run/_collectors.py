@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium import Space
 
 import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
+from parl_algos._base.ram import check_processes_fit
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._hosted.groups import split, stop
 from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
@@ -89,6 +90,8 @@ def build_with_collectors(
 
 
 def _host(recipe: Recipe, stack: contextlib.ExitStack) -> Host:
+    if recipe.cluster in (None, "local"):
+        check_processes_fit(f"collectors={recipe.collectors}", recipe.collectors)
     if recipe.cluster is None:
         return ProcessWorker
     stack.enter_context(joined(recipe.cluster))

@@ -1,31 +1,37 @@
 """Play whole episodes with a policy, and score them."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
-from parl_algos._base.nest import map_nest, named_leaves, take_rows
+from parl_algos._base.limits import LONGEST_EPISODE, MOST_EPISODES
+from parl_algos._base.nest import map_nest, take_rows
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.tuning import default_threads
 from parl_algos._base.types import Nest
-from parl_algos._envs.masks import choice_sizes
+from parl_algos._envs.copies import OneCopyError
 from parl_algos._envs.source import EnvLike
+from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos._kernels.threads import use_threads
+from parl_algos._paddle.modes import training_modes
+from parl_algos._runs.config import Config
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
 from parl_algos.env import is_atari, make_env
-from parl_algos.errors import InputError, InputTypeError
+from parl_algos.errors import InputTypeError
+from parl_algos.run._build import generator
+from parl_algos.run._match import check_spaces_match, name_env, recorded_env
 
 _log = logging.getLogger(__name__)
-_MOST_COPIES, _MOST_STEPS = 16, 100_000
+_USUAL_COPIES = 16
 
 
 class Predictor(Protocol):
@@ -43,12 +49,13 @@ def evaluate(
     deterministic: bool | None = None,
     *,
     env_kwargs: Mapping[str, Any] | None = None,
+    num_envs: int = _USUAL_COPIES,
     video: StrPath | None = None,
     record: StrPath | None = None,
 ) -> dict[str, Any]:
     """Play whole episodes, and return their true scores. The agent's training is not disturbed.
 
-    Episodes are shared out evenly over up to 16 copies beforehand, so that short ones do not bias
+    Episodes are shared out evenly over the copies beforehand, so that short ones do not bias
     the mean. Atari games end after 108,000 frames, and any episode is cut after 100,000 steps.
     An agent that uses action masks gets those that the environment offers.
 
@@ -61,6 +68,8 @@ def evaluate(
         deterministic: Whether to ``predict`` or to ``sample``. By default Atari policies sample,
             and others do not.
         env_kwargs: For the environment's constructor.
+        num_envs: The most copies to play side by side. An environment that cannot be made twice
+            is played in one, with a warning.
         video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
         record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
 
@@ -70,7 +79,8 @@ def evaluate(
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
     """
-    episodes, seed = check_count("episodes", episodes), check_count("seed", seed, 0)
+    episodes = check_count("episodes", episodes, 1, MOST_EPISODES)
+    seed, num_envs = check_count("seed", seed, 0), check_count("num_envs", num_envs)
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
     if deterministic is None:
@@ -81,57 +91,84 @@ def evaluate(
     threads = default_threads()
     with contextlib.ExitStack() as stack:
         if isinstance(agent, PolicyAgent):
+            stack.enter_context(training_modes())
             stack.enter_context(use_threads(threads, agent.alg.model))
         watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
-        scores = play(
-            agent, env, env_kwargs, episodes, seed, deterministic, threads, watchers=watchers
-        )
+        if not isinstance(env, VectorEnv):
+            recorded = recorded_env(getattr(agent, "run_dir", None))
+            played = env if recorded is None else recorded.as_played(env)
+            copies = min(episodes, num_envs)
+            vector = stack.enter_context(_open(played, env_kwargs, copies, threads, bool(video)))
+            if recorded is not None:
+                recorded.warn_if_other(name_env(env, getattr(vector, "envs", [None])[0]))
+            env = vector
+        if isinstance(agent, PolicyAgent):
+            given = env.single_observation_space, env.single_action_space
+            check_spaces_match((agent.observation_space, agent.action_space), given)
+        scores = _play(agent, env, episodes, seed, deterministic, watchers=watchers)
     return scores or {}
 
 
-def play(
+def evaluate_in_run(
+    agent: PolicyAgent,
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any],
+    config: Config,
+    threads: int,
+    cancelled: Callable[[], bool],
+) -> dict[str, Any] | None:
+    """Play a run's fixed episodes. Return None as soon as ``cancelled()`` is true."""
+    episodes = config.recipe.eval_episodes
+    seed = int(generator(config.recipe.seed, "evaluation").integers(2**31))
+    with _open(env, env_kwargs, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
+        return _play(agent, vector, episodes, seed, not config.atari, cancelled)
+
+
+def _open(
+    env: EnvLike, env_kwargs: Mapping[str, Any] | None, copies: int, threads: int, render: bool
+) -> ResumableVectorEnv:
+    make = functools.partial(make_env, env, env_kwargs=env_kwargs, threads=threads, render=render)
+    try:
+        return make(copies)
+    except OneCopyError:
+        _log.warning("The environment cannot be made %d times, so one copy is evaluated.", copies)
+        return make(1)
+
+
+def _play(
     agent: Predictor,
-    env: EnvLike | VectorEnv,
-    env_kwargs: Mapping[str, Any] | None,
+    env: VectorEnv,
     episodes: int,
     seed: int,
     deterministic: bool,
-    threads: int,
     cancelled: Callable[[], bool] = bool,
     watchers: Sequence[Video | Recorder] = (),
 ) -> dict[str, Any] | None:
-    """Do the work of ``evaluate``. Return None as soon as ``cancelled()`` is true."""
-    with contextlib.ExitStack() as stack:
-        if not isinstance(env, VectorEnv):
-            render = any(isinstance(watcher, Video) for watcher in watchers)
-            copies = min(episodes, _MOST_COPIES)
-            env = make_env(env, copies, env_kwargs=env_kwargs, threads=threads, render=render)
-            stack.callback(env.close)
-        player = _Player(agent, env, deterministic, seed)
-        player.needs_next_mask = any(isinstance(watcher, Recorder) for watcher in watchers)
-        collector, copies = Collector(env, player, seed=seed), env.num_envs
-        shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
-        returns, lengths = np.zeros(copies), np.zeros(copies, np.int64)
-        played: list[Episode] = []
-        while shares.any():
-            if cancelled():
-                return None
-            step, ended = collector.step()
-            player.end_episodes(step.last)
-            for watcher in watchers:
-                watcher.watch(env, step, shares > 0)
-            for episode in ended:
-                if shares[episode.copy]:
-                    shares[episode.copy] -= 1
-                    played.append(episode)
-            returns, lengths = (returns + step.reward) * ~step.last, (lengths + 1) * ~step.last
-            for i in np.flatnonzero((lengths >= _MOST_STEPS) & (shares > 0)).tolist():
-                _log.warning(
-                    "An episode was cut after %d steps; give it a time limit.", _MOST_STEPS
-                )
-                played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
-                shares[i] = 0
+    player = _Player(agent, env, deterministic, seed)
+    player.needs_next_mask = any(isinstance(watcher, Recorder) for watcher in watchers)
+    collector, copies = Collector(env, player, seed=seed), env.num_envs
+    shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
+    returns, lengths = np.zeros(copies), np.zeros(copies, np.int64)
+    played: list[Episode] = []
+    while shares.any():
+        if cancelled():
+            return None
+        step, ended = collector.step()
+        player.end_episodes(step.last)
+        for watcher in watchers:
+            watcher.watch(env, step, shares > 0)
+        for episode in ended:
+            if shares[episode.copy]:
+                shares[episode.copy] -= 1
+                played.append(episode)
+        returns, lengths = (returns + step.reward) * ~step.last, (lengths + 1) * ~step.last
+        for i in np.flatnonzero((lengths >= LONGEST_EPISODE) & (shares > 0)).tolist():
+            _log.warning(
+                "An episode was cut after %d steps; give it a time limit.", LONGEST_EPISODE
+            )
+            played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
+            shares[i] = 0
     played.sort(key=lambda episode: episode.copy)
     scores = [episode.episode_return for episode in played]
     return {
@@ -154,8 +191,6 @@ class _Player:
         self._action_spaces = nest_of_space(env.single_action_space)
         self.action_masks = self._expects_masks = False
         if isinstance(agent, PolicyAgent):
-            _check_fit("observations", agent.observation_space, env.single_observation_space)
-            _check_fit("actions", agent.action_space, env.single_action_space)
             self._expects_masks = agent.trained_with_masks
             self.action_masks = bool(agent.action_masks) or agent.trained_with_masks
 
@@ -190,18 +225,4 @@ class _Player:
             lambda space, *each: np.reshape(each, (self._copies, *space.shape)),
             self._action_spaces,
             *actions,
-        )
-
-
-def _check_fit(what: str, trained: gymnasium.Space, given: gymnasium.Space) -> None:
-    def layout(space: gymnasium.Space) -> list[object]:
-        parts = named_leaves(nest_of_space(space))
-        shapes = [(name, part.shape) for name, part in parts]
-        is_one_choice = isinstance(space, gymnasium.spaces.Discrete)
-        return [shapes, choice_sizes(space) if what == "actions" or is_one_choice else None]
-
-    if layout(trained) != layout(given):
-        raise InputError(
-            f"the agent was built for the {what} {trained}, but this environment has {given}; "
-            "use the environment that it was trained on"
         )

@@ -5,6 +5,7 @@ from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.state_files import State
 from parl_algos._envs.spaces import space_from_json
 from parl_algos._paddle.device import resolve_device, use_device
+from parl_algos._paddle.modes import training_modes
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import name_algorithm
 from parl_algos._runs.config import Config
@@ -41,7 +42,7 @@ def load(
     state = read_policy(folder, checkpoint)
     config = Config.read(folder.config, None if algo is None else name_algorithm(algo))
     check_model_named(config.model, model, f"the run in {folder.path}")
-    with use_device(resolve_device(device)):
+    with training_modes(), use_device(resolve_device(device)):
         agent = build_agent(config.recipe, model, *map(space_from_json, state["spaces"]))
         load_all_or_nothing(agent, state["agent"], folder.path)
     agent.run_dir = folder.path

@@ -83,15 +83,17 @@ def run_loop(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
                 f"training stopped at step {feed.steps}: {error}. The last good checkpoint is "
                 f"still in {run.run_dir}."
             ) from error
-    if run._signal == signal.SIGINT:
-        raise KeyboardInterrupt
     if run._signal is not None:
-        raise SystemExit(128 + run._signal)
+        raise _exit_for(run._signal)
+
+
+def _exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextlib.contextmanager
 def _deferred_signals(run: Run) -> Iterator[None]:
-    """Turn Ctrl-C and SIGTERM into a stop between updates. A later Ctrl-C does not wait."""
+    """Turn a signal to end into a stop between updates. A later one does not wait."""
     first = 0.0
 
     def handle(number: int, _: object) -> None:
@@ -100,12 +102,14 @@ def _deferred_signals(run: Run) -> Iterator[None]:
             run._signal, first = number, time.monotonic()
             run.stop()
         # Wrappers such as `timeout` deliver one signal twice in quick succession.
-        elif number == signal.SIGINT and time.monotonic() - first > 1:
-            raise KeyboardInterrupt
+        elif time.monotonic() - first > 1:
+            raise _exit_for(number)
 
     in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)  # A terminal that closes, unless under nohup.
+    before = {number: signal.signal(number, handle) for number in numbers if in_main}
     try:
         yield
     finally:

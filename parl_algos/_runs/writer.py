@@ -1,0 +1,100 @@
+"""All that a run under way writes, and its watch over what others do to its folder."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from parl_algos._base.atomic import set_aside
+from parl_algos._base.types import State
+from parl_algos._runs.config import Config
+from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.metrics import Scalars, Table
+from parl_algos.errors import InputError
+
+_log = logging.getLogger(__name__)
+_EPISODE_COLUMNS = ("step", "seconds", "episode_return", "episode_length")
+_EVALUATION_COLUMNS = ("step", "seconds", "mean_return", "std_return")
+
+
+class RunWriter(contextlib.ExitStack):
+    """Writes to a locked ``folder`` that has its config, and cuts the curves back to ``step``.
+
+    ``notes`` are those of the checkpoint that the run resumes from.
+
+    Attributes:
+        episodes: ``metrics.csv``.
+        evaluations: ``evaluations.csv``.
+        scalars: The TensorBoard file.
+        best_return: The score of the best policy on disk, or minus infinity.
+    """
+
+    def __init__(
+        self, folder: RunFolder, config: Config, step: int, notes: Mapping[str, Any]
+    ) -> None:
+        super().__init__()
+        self.folder, self._config = folder, config
+        folder.run_id = config.run_id
+        self._config_bytes = folder.config.read_bytes()
+        marks = notes.get("curves", {})
+        self.episodes = Table(folder.metrics, step, _EPISODE_COLUMNS, marks)
+        self.evaluations = Table(folder.evaluations, step, _EVALUATION_COLUMNS, marks)
+        self.scalars = Scalars(folder.events, step, marks)
+        self._curves = self.episodes, self.evaluations, self.scalars
+        for curve in self._curves:
+            self.callback(curve.close)
+        self._saved_step = step if folder.has_checkpoint(step) else None
+        self.best_return = self._stored_best_return()
+        folder.prune()  # A kill may have come between a checkpoint and this.
+
+    def has_saved(self, step: int) -> bool:
+        """Say whether the checkpoint of ``step`` is on disk."""
+        return step == self._saved_step and self.folder.has_checkpoint(step)
+
+    def save_checkpoint(self, state: State) -> None:
+        """Put the curves on disk, so that no checkpoint is ahead of them, and then ``state``."""
+        marks = {curve.name: curve.sync() for curve in self._curves}
+        self.folder.save(state, {"curves": marks, "settings": self._config.fixed_settings()})
+        self._saved_step = state["step"]
+
+    def offer_best(self, state: State, mean_return: float) -> None:
+        """Keep a policy as the best, unless a better one is kept."""
+        self.repair()
+        if mean_return >= self.best_return:
+            self.folder.save_best({**state, "mean_return": mean_return})
+            self.best_return = mean_return
+
+    def repair(self) -> None:
+        """Name each file that someone has removed or changed, and write again what can be."""
+        folder = self.folder
+        folder.keep_or_move()
+        if not folder.config.is_file() or folder.config.read_bytes() != self._config_bytes:
+            _log.warning(
+                "%s was removed or changed during the run, and is written again.%s",
+                folder.config,
+                set_aside(folder.config, "changed"),
+            )
+            self._config.write(folder.config)
+            self._config_bytes = folder.config.read_bytes()
+        for curve in self._curves:
+            curve.repair(folder.root)
+        if self._saved_step is not None and not folder.has_checkpoint(self._saved_step):
+            path = folder.checkpoint_path(self._saved_step)
+            _log.warning("%s was removed or replaced during the run.", path)
+            self._saved_step = None
+        if self.best_return > -math.inf and not folder.has_best():
+            _log.warning("%s is gone; the next evaluation's policy takes its place.", folder.best)
+            self.best_return = -math.inf
+
+    def _stored_best_return(self) -> float:
+        if not self.folder.best.exists():
+            if self.evaluations.last_step is not None:
+                _log.warning("%s is gone; the next evaluation replaces it.", self.folder.best)
+            return -math.inf
+        try:
+            return self.folder.load_best()["mean_return"]
+        except InputError as error:
+            kept = set_aside(self.folder.best, "unusable")
+            _log.warning("%s. The next evaluation replaces it.%s", error, kept)
+            return -math.inf

@@ -1,0 +1,118 @@
+"""Where a run meets an environment: refuse spaces that cannot work, and name other differences."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gymnasium
+from gymnasium import Space, spaces
+
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.nest import named_leaves
+from parl_algos._base.spaces import nest_of_space
+from parl_algos._envs.atari_ids import find_game, lacks_version
+from parl_algos._envs.copies import innermost
+from parl_algos._envs.source import EnvLike, Source, resolve
+from parl_algos._envs.spaces import space_to_json
+from parl_algos._runs.code_names import is_code, may_be_same, name_code
+from parl_algos._runs.config import read_json
+from parl_algos._runs.folder import RunFolder
+from parl_algos.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+class RecordedEnv(NamedTuple):
+    """The environment that a run's config names."""
+
+    name: str
+    has_run_id: bool
+
+    def as_played(self, env: EnvLike) -> EnvLike:
+        """Return ``env`` as the run played it.
+
+        In runs without an id, a game's id that lacked its version gave Gymnasium's raw screens.
+        """
+        if not self.has_run_id and env == self.name and lacks_version(self.name):
+            return functools.partial(gymnasium.make, self.name)
+        return env
+
+    def is_other_id(self, name: str) -> bool:
+        """Say whether both names are plain ids, and of different environments."""
+        if name == self.name or _is_users_own(name) or _is_users_own(self.name):
+            return False
+        return _identity(name) != _identity(self.name)
+
+    def warn_if_other(self, name: str) -> None:
+        """Say so if ``name`` is not the environment that the run was trained on."""
+        are_ids = not (_is_users_own(name) or _is_users_own(self.name))
+        if self.is_other_id(name) if are_ids else not may_be_same(self.name, name):
+            _log.warning("The run was trained on %s, and this is %s.", self.name, name)
+
+
+def recorded_env(run_dir: StrPath | None) -> RecordedEnv | None:
+    """Return what a folder's config says of its environment, if the folder still has one."""
+    if run_dir is None or not RunFolder(run_dir).config.is_file():
+        return None
+    config = read_json(RunFolder(run_dir).config)
+    return RecordedEnv(str(config.get("env")), "run_id" in config)
+
+
+def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:
+    """Return how a run records ``env``, of which ``made`` is a copy."""
+    inner = None if made is None else innermost(made)
+    return name_code(env, getattr(getattr(inner, "spec", None), "id", inner))
+
+
+def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None:
+    """Compare two pairs of an observation space and an action space."""
+    for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
+        if _layout(first) != _layout(second):
+            raise InputError(
+                f"the run had other spaces: the agent was built for the {what} {first}, but this "
+                f"environment has {second}; use the environment that it was trained on"
+            )
+    warn_of_other_spaces(trained, given)
+
+
+def warn_of_other_spaces(trained: Sequence[Space], given: Sequence[Space]) -> None:
+    """Name any difference, such as other bounds, between two such pairs."""
+    for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
+        if _described(first) != _described(second):
+            _log.warning(
+                "The agent was trained on the %s %s, and this environment has other bounds or "
+                "types: %s.",
+                what,
+                first,
+                second,
+            )
+
+
+def _layout(space: Space) -> list[object]:
+    """Return what a network and an action head depend on, for each part."""
+    layout: list[object] = []
+    for name, part in named_leaves(nest_of_space(space)):
+        described = space_to_json(part)
+        is_choice = isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
+        options = [described.get(key) for key in ("n", "nvec", "start")] if is_choice else None
+        layout.append((name, part.shape, options))
+    return layout
+
+
+def _described(space: Space) -> list[object]:
+    return [(name, space_to_json(part)) for name, part in named_leaves(nest_of_space(space))]
+
+
+def _is_users_own(name: str) -> bool:
+    return is_code(name) or ":" in name  # Resolving such a name would import what a file says.
+
+
+def _identity(env_id: str) -> object:
+    if game := find_game(env_id):
+        return game
+    try:
+        found = resolve(env_id)
+    except InputError:
+        return env_id
+    return found.spec.id if isinstance(found, Source) and found.spec else env_id

@@ -1,0 +1,82 @@
+"""Put stored state into a run that is about to start: its own checkpoint, or another's policy."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.restore import load_all_or_nothing
+from parl_algos._envs.spaces import space_from_json
+from parl_algos._runs.config import Config
+from parl_algos._runs.folder import RunFolder
+from parl_algos.agents import PolicyAgent
+from parl_algos.collect import Feed
+from parl_algos.run._load import read_policy
+from parl_algos.run._match import check_spaces_match, recorded_env, warn_of_other_spaces
+
+_log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """What a run's loop and files go on from. The defaults are those of a new run."""
+
+    seconds: float = 0.0
+    losses: Mapping[str, float] = {}
+    curves: Mapping[str, Any] = {}
+    evaluation_due: bool = False
+    notes: Mapping[str, Any] = {}
+
+
+def has_started(folder: RunFolder) -> bool:
+    """Say whether there is anything to resume. A kill may come before the first checkpoint."""
+    has_curve = folder.metrics.exists() and len(folder.metrics.read_bytes().splitlines()) > 1
+    return bool(folder.numbered()) or has_curve
+
+
+def restore(folder: RunFolder, config: Config, agent: PolicyAgent, feed: Feed) -> Start:
+    """Load the latest whole checkpoint into ``agent`` and ``feed``."""
+    state = folder.load_latest()
+    step, notes = state["step"], folder.notes_of(state["step"])
+    trained = [space_from_json(space) for space in state["spaces"]]
+    check_spaces_match(trained, (agent.observation_space, agent.action_space))
+    _warn_of_edits(folder, notes.get("settings", {}), config.fixed_settings())
+    load_all_or_nothing(agent, state["agent"], folder.path)
+    if agent.memory is not None:
+        agent.memory.load_state_dict(state["memory"])
+    feed.load_state_dict(state["feed"])
+    folder.set_aside_after(step)
+    is_due = state.get("evaluation_due", step >= config.recipe.steps)
+    return Start(
+        seconds=state["seconds"],
+        losses=state.get("losses", {}),
+        curves=state.get("curves", {}),
+        evaluation_due=is_due and config.recipe.eval_every > 0,
+        notes=notes,
+    )
+
+
+def take_policy(agent: PolicyAgent, run_dir: StrPath, env_name: str) -> None:
+    """Give ``agent`` the latest weights and observation statistics of another run."""
+    folder = RunFolder(run_dir)
+    policy = read_policy(folder, "latest")
+    state = policy["agent"]
+    agent.as_actor().observations.load_state_dict(state["observations"])
+    agent.set_weights(state["algorithm"]["model"])
+    if hasattr(agent.alg, "sync_target"):
+        agent.alg.sync_target(decay=0)
+    if recorded := recorded_env(folder.path):
+        recorded.warn_if_other(env_name)
+    trained = [space_from_json(space) for space in policy["spaces"]]
+    warn_of_other_spaces(trained, (agent.observation_space, agent.action_space))
+
+
+def _warn_of_edits(folder: RunFolder, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for name in then:
+        if name in now and repr(then[name]) != repr(now[name]):
+            _log.warning(
+                "%s has %s=%r, but the run was trained with %r until now.",
+                folder.config,
+                name,
+                now[name],
+                then[name],
+            )

@@ -1,0 +1,123 @@
+"""Images of every usual layout get a CNN, and Atari's ids mean what they seem to."""
+
+import json
+import shutil
+
+import gymnasium
+import numpy as np
+import paddle
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import parl_algos
+from parl_algos.env import make_env
+from parl_algos.models import NatureCNN, ObservationEncoder
+from tests.run.test_stored_runs import FIXTURES, size
+from tests.tasks import Pictures, train
+
+FRAMES = np.random.default_rng(0).integers(0, 256, (2, 6, 40, 44), np.uint8)
+STACK = FRAMES.reshape(2, 2, 3, 40, 44)
+
+
+def has_cnn(agent):
+    return any(weight.ndim == 4 for weight in agent.get_weights().values())
+
+
+@pytest.mark.parametrize(
+    ("images", "low", "high", "channels"),
+    [
+        (FRAMES, 0, 255, 6),
+        (FRAMES[:, 0], 0, 255, 1),
+        (FRAMES.transpose(0, 2, 3, 1), 0, 255, 6),
+        (STACK, 0, 255, 6),
+        (STACK.transpose(0, 1, 3, 4, 2), 0, 255, 6),
+        (FRAMES[:, :4, :, :, None], 0, 255, 4),
+        (FRAMES.astype(np.float32), 0, 255, 6),
+        (FRAMES[:, 0] / np.float32(255), 0, 1, 1),
+        (FRAMES.transpose(0, 2, 3, 1) / np.float32(127.5) - 1, -1, 1, 6),
+    ],
+)
+def test_every_layout_is_seen_as_the_same_channels(images, low, high, channels):
+    space = spaces.Box(low, high, images.shape[1:], images.dtype)
+    encoder = ObservationEncoder(space, any_image_layout=True, seed=1)
+    wanted = NatureCNN((channels, 40, 44), seed=1)(paddle.to_tensor(FRAMES[:, :channels]))
+    assert_allclose(encoder(paddle.to_tensor(images)).numpy(), wanted.numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("algo", "shape", "high", "settings"),
+    [
+        ("a2c", (64, 64), 255, {}),
+        ("ppo", (2, 40, 40, 3), 1.0, {"recurrent": True, "rollout_steps": 4, "epochs": 1}),
+        ("td3", (40, 40), 1.0, {"warmup_steps": 2, "batch_size": 2, "memory_size": 9}),
+    ],
+)
+def test_a_run_gives_such_an_image_a_cnn(tmp_path, caplog, algo, shape, high, settings):
+    options = {"env_kwargs": {"shape": shape, "high": high}, "num_envs": 1, "steps": 4, **settings}
+    agent = train(algo, Pictures, tmp_path, normalize_obs=True, **options)
+    assert has_cnn(agent)
+    assert agent.state_dict()["observations"] == {}
+    assert has_cnn(parl_algos.load(tmp_path))
+    assert not caplog.text
+
+
+def test_a_very_large_flattened_input_warns(tmp_path, caplog):
+    agent = train("a2c", lambda: Pictures((84 * 84,)), tmp_path, steps=1, num_envs=1)
+    assert not has_cnn(agent)
+    assert "7056 numbers of each observation are flattened" in caplog.text
+
+
+def test_a_run_that_was_stored_with_a_flattened_image_goes_on_so(tmp_path):
+    run_dir = shutil.copytree(FIXTURES / "runs-v1" / "flat-image", tmp_path / "run")
+    assert size(parl_algos.load(run_dir)) == pytest.approx(82.8653, abs=1e-3)
+    for _ in range(2):  # The second time, it has a config of this release.
+        steps = json.loads((run_dir / "config.json").read_text())["steps"] + 10
+        agent = train("a2c", Pictures, run_dir, resume=True, steps=steps)
+    assert size(agent) == pytest.approx(82.8960, abs=1e-3)
+    options = {"init_from": run_dir, "hidden_sizes": 1, "steps": 1}
+    assert not has_cnn(train("a2c", Pictures, tmp_path / "next", **options))
+
+
+@pytest.mark.parametrize("env_kwargs", [{"grayscale": False}, {"grayscale": False, "stack_num": 1}])
+def test_atari_in_colour_gets_a_cnn(tmp_path, env_kwargs):
+    assert has_cnn(train("a2c", "pong", tmp_path, env_kwargs=env_kwargs, num_envs=1, steps=5))
+
+
+def play(name):
+    with make_env(name, seed=0) as env:
+        env.reset()
+        return [env.step(np.array([2 + step % 2]))[0] for step in range(30)][-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "meant", "warns"),
+    [
+        ("ALE/Pong", "ALE/Pong-v5", False),
+        ("ale_py:ALE/Pong", "ALE/Pong-v5", False),
+        ("PongNoFrameskip", "PongNoFrameskip-v4", False),
+        ("PongDeterministic-v4", "PongNoFrameskip-v4", False),
+        ("PongDeterministic-v0", "PongNoFrameskip-v0", False),
+        ("Pong-v4", "PongNoFrameskip-v4", True),
+        ("Pong-v0", "PongNoFrameskip-v0", True),
+    ],
+)
+def test_an_atari_id_plays_what_it_means(caplog, name, meant, warns):
+    assert_array_equal(play(name), play(meant))
+    assert (f"played as {meant}, with a fixed frame skip of 4" in caplog.text) == warns
+    assert not np.array_equal(play("ALE/Pong-v5"), play("pong"))
+
+
+def test_raw_screens_warn_and_an_older_run_on_them_goes_on(tmp_path, caplog):
+    train("a2c", lambda: gymnasium.make("ALE/Pong-v5"), tmp_path, num_envs=1, steps=5)
+    assert "single raw screens" in caplog.text
+    # Such a run is too large for a fixture, so this one is made to look as those did.
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["run_id"]
+    (tmp_path / "config.json").write_text(json.dumps({**config, "env": "ALE/Pong"}))
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.warns(UserWarning, match="latest versioned"):
+        agent = train("a2c", "ALE/Pong", tmp_path, resume=True)
+        scores = parl_algos.evaluate(agent, "ALE/Pong", 1, env_kwargs={"max_episode_steps": 3})
+    assert agent.observation_space.shape == (210, 160, 3)
+    assert scores["lengths"] == [3]
