@@ -239,3 +239,29 @@ class Pictures(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         return self._observe(), float(action[0]), self.steps == 3, False, {}
+
+
+class Reach(gymnasium.Env):
+    """A goal environment: move a point to within 0.2 of a goal, in at most ten steps."""
+
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-9, 9, (2,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+    action_space = spaces.Box(-0.5, 0.5, (2,))
+
+    def _observe(self):
+        return {"observation": self.point, "achieved_goal": self.point, "desired_goal": self.goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.point, self.steps = self.point + action, self.steps + 1
+        reward = float(self.compute_reward(self.point, self.goal, {}))
+        return self._observe(), reward, False, self.steps == 10, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return (np.linalg.norm(achieved - desired, axis=-1) < 0.2) - 1.0

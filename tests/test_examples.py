@@ -42,5 +42,13 @@ def test_own_network_learns(tmp_path):
     assert float(run(tmp_path, "own_network.py", "--steps 2500").stdout.split()[-1]) > -8
 
 
+def test_dqn_atari(tmp_path):
+    assert "mean return" in run(tmp_path, "dqn_atari.py", "--steps 16 --episodes 1").stdout
+
+
+def test_her_bit_flipping(tmp_path):
+    assert "of 200 goals" in run(tmp_path, "her_bit_flipping.py", "--steps 1100").stdout
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))

@@ -36,6 +36,14 @@ def check_count(name: str, value: object, low: float = 1, high: float = math.inf
     return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
+def check_size(name: str, value: object, limit: int) -> int:
+    """Return ``value`` as an int from 1 up to a stated ``limit``."""
+    size = check_count(name, value)
+    if size > limit:
+        raise InputError(f"{name} must be at most {limit:,}, got {value!r}")
+    return size
+
+
 def check_version(what: str, found: object, newest: int) -> None:
     """Refuse ``what``, a file or a state, if a later release wrote it."""
     if isinstance(found, bool) or not isinstance(found, numbers.Real):

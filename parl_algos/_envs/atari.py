@@ -33,6 +33,10 @@ def silence_ale() -> None:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
+class _Camera(ale_py.AtariVectorEnv):
+    metadata = {}  # noqa: RUF012  (or ALE writes to the dict that all vector environments share)
+
+
 class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[misc]
     """Whole games at true scores, with the usual preprocessing of frames."""
 
@@ -63,7 +67,7 @@ class AtariGames(ResumableVectorEnv, ale_py.AtariVectorEnv):  # type: ignore[mis
         super().__init__(rom, num_envs, **options)
         # The stepper cannot show its screens. A second one, given the same seeds and actions,
         # plays the same games in colour, and the observations stay exactly those of training.
-        self._camera = ale_py.AtariVectorEnv(rom, num_envs, **options | _SCREEN) if render else None
+        self._camera = _Camera(rom, num_envs, **options | _SCREEN) if render else None
         self._screens: np.ndarray | None = None
         self.render_mode = "rgb_array" if render else None
         self._close_at_exit()

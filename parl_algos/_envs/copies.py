@@ -1,6 +1,7 @@
 """Open an environment's copies in this process: all of them, or none."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 
 import gymnasium
@@ -40,6 +41,17 @@ def open_copies(factories: Sequence[Callable[[], gymnasium.Env]]) -> list[gymnas
                 check_fits_in_ram(f"num_envs={len(factories)}", needed, "use fewer copies")
         stack.pop_all()
     return copies
+
+
+def local_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env:
+    """Return a copy in this process, to ask but not to step."""
+    if hasattr(vector, "envs"):
+        return vector.envs[0]
+    if not hasattr(vector, "env_fns"):
+        raise InputError("hindsight needs a goal environment, and an Atari game is none")
+    copy = vector.env_fns[0]()
+    weakref.finalize(vector, copy.close)
+    return copy
 
 
 def is_same_env(first: gymnasium.Env, second: gymnasium.Env) -> bool:

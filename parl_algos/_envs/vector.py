@@ -30,6 +30,7 @@ class ResumableVectorEnv(VectorEnv):
     """The type of ``make_env``'s result. It precedes Gymnasium's or ALE's class among the bases."""
 
     _first_seed: int | None
+    env_fns: Sequence[Callable[[], gymnasium.Env]]
 
     def _start(self, seed: int | None) -> None:
         """Finish construction."""
@@ -125,7 +126,6 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
     def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
         made = iter(open_copies(factories))
         super().__init__([made.__next__] * len(factories), autoreset_mode=AutoresetMode.SAME_STEP)
-        self.env_fns = factories
         if self.render_mode is not None:
             self._close_at_exit()
         self._start(seed)

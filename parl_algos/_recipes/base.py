@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
-from parl_algos._recipes.values import Reader, count, flag, number, optional, sizes, text
+from parl_algos._recipes.values import Reader, count, flag, number, optional, size, sizes, text
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -52,17 +52,17 @@ class Recipe:
     """Other defaults, by the kind of task. Where several kinds apply, the later one wins.
 
     The kinds are ``any``, ``continuous``, ``classic`` (classic control), ``box2d``, ``mujoco``,
-    ``atari``, ``recurrent`` and ``dataset``.
+    ``atari``, ``recurrent``, ``hindsight`` and ``dataset``.
     """
 
     steps: int = setting(
         100_000,
         "Environment steps over all copies, rounded up to whole rollouts.",
-        count(1, 10**18),
+        size(10**18),
         resumable=True,
     )
     seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
-    num_envs: int = setting(1, "Copies of the environment.", count(1, MOST_COPIES))
+    num_envs: int = setting(1, "Copies of the environment.", size(MOST_COPIES))
     subprocesses: bool = setting(False, "Step each copy in a process of its own.")
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     cluster: str | None = setting(
@@ -82,7 +82,7 @@ class Recipe:
         25_000, "Steps between checkpoints; 0 saves only at the start and the end.", resumable=True
     )
     eval_every: int = setting(25_000, "Steps between evaluations; 0 is never.", resumable=True)
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", count(1, MOST_EPISODES))
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", size(MOST_EPISODES))
     gamma: float = setting(0.99, "The discount.", number(0, 1))
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Hidden layers of the ready network, such as 64,64.", optional(sizes, "auto")

@@ -15,6 +15,7 @@ from parl_algos._recipes.values import (
     POSITIVE,
     count,
     optional,
+    size,
 )
 from parl_algos.errors import InputError
 
@@ -73,7 +74,7 @@ class PPORecipe(RolloutRecipe):
     }
 
     batch_size: int = setting(256, "Rows in one minibatch; at most the rollout's.", count())
-    epochs: int = setting(10, "Passes over each rollout.", count(1, MOST_REPEATS))
+    epochs: int = setting(10, "Passes over each rollout.", size(MOST_REPEATS))
     sequence_length: int = setting(16, "With an LSTM: steps that gradients flow back.", count())
     lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")

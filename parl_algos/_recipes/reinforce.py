@@ -12,7 +12,7 @@ from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import StochasticRecipe
 from parl_algos._recipes.values import (
     POSITIVE,
-    count,
+    size,
 )
 
 if TYPE_CHECKING:
@@ -34,9 +34,7 @@ class ReinforceRecipe(StochasticRecipe):
     }
 
     lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE)
-    episodes_per_update: int = setting(
-        4, "Finished episodes in one update.", count(1, MOST_EPISODES)
-    )
+    episodes_per_update: int = setting(4, "Finished episodes in one update.", size(MOST_EPISODES))
     baseline: bool = setting(False, "Subtract a learned value from the returns.")
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 

@@ -17,6 +17,7 @@ from parl_algos._recipes.values import (
     count,
     number,
     optional,
+    size,
     text,
 )
 from parl_algos.errors import InputError
@@ -51,6 +52,7 @@ class MemoryRecipe(Recipe):
             "checkpoint_every": 25_000,
             "eval_every": 10_000,
         },
+        "hindsight": {"steps": 50_000, "gamma": 0.95},
         "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
     }
 
@@ -67,10 +69,11 @@ class MemoryRecipe(Recipe):
     memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
     tau: float = setting(0.005, "How far each target update moves.", number(0, 1, above=True))
     n_step: int = setting(
-        1, "Rewards that a target sums before it bootstraps.", count(1, LONGEST_EPISODE)
+        1, "Rewards that a target sums before it bootstraps.", size(LONGEST_EPISODE)
     )
     priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
     importance_exponent: float = setting(0.4, "The priorities' correction; it rises to 1.", SHARE)
+    her_goals: int = setting(0, "Hindsight goals for each real one; 0 is off.")
     dataset: str | None = setting(
         None, "Learn from this data set, not the environment. A step is one update.", optional(text)
     )
@@ -83,12 +86,16 @@ class MemoryRecipe(Recipe):
         collector: Callable[..., Feed] | None = None,
     ) -> Feed:
         """Give the agent its memory, and return a collector or an offline feed."""
+        from parl_algos._envs.copies import local_copy
         from parl_algos._recipes.dataset_check import check_fits
         from parl_algos.agents import ReplayAgent
         from parl_algos.collect import OfflineFeed
         from parl_algos.data import load_dataset, spec_from_space
+        from parl_algos.memory import Hindsight
 
         learner = cast(ReplayAgent, agent)
+        if self.her_goals:
+            learner.hindsight = Hindsight(local_copy(env), self.her_goals)
         options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
         if self.dataset is None:
             if self.memory_size < self.num_envs:

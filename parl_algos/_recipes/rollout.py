@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES
 from parl_algos._recipes.base import Recipe, agent_options, setting
-from parl_algos._recipes.values import SHARE, count, optional_flag
+from parl_algos._recipes.values import SHARE, count, optional_flag, size
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from parl_algos.algorithms import RolloutAlgorithm
 
 _log = logging.getLogger(__name__)
+CENTER_HELP = "Let the ready CNN subtract the game's background."
 MASKS_HELP = "Use the action masks that the environment offers."
 
 
@@ -29,7 +30,7 @@ class StochasticRecipe(Recipe):
 
     recurrent: bool = setting(False, "Give the ready network an LSTM.")
     lstm_size: int = setting(64, "The width of that LSTM.", count())
-    center_frames: bool = setting(False, "Let the ready CNN subtract the game's background.")
+    center_frames: bool = setting(False, CENTER_HELP)
     initial_log_std: float = setting(0.0, "The ready network's first log standard deviation.")
     action_masks: bool | None = setting(
         None, f"{MASKS_HELP} Unset, a run only says that it found one.", optional_flag
@@ -71,7 +72,7 @@ class RolloutRecipe(StochasticRecipe):
         "atari": {"center_frames": True, "clip_rewards": True, "life_ends_return": True},
     }
 
-    num_envs: int = setting(8, "Copies of the environment.", count(1, MOST_COPIES))
+    num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))
     action_masks: bool = setting(True, MASKS_HELP)
     rollout_steps: int = setting(128, "Steps of each copy in one update.", count())
     gae_lambda: float = setting(0.95, "The decay of the advantage's trace.", SHARE)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.checks import check_count, check_number, suggestion
+from parl_algos._base.checks import check_count, check_number, check_size, suggestion
 from parl_algos.errors import InputError, InputTypeError
 
 Reader = Callable[[str, object], Any]
@@ -28,6 +28,11 @@ def _numeric(value: object) -> object:
 def count(low: int = 1, high: float = math.inf) -> Reader:
     """Read a whole number in [low, high], such as ``1e6`` or ``1_000_000``."""
     return lambda name, value: check_count(name, _numeric(value), low, high)
+
+
+def size(limit: int) -> Reader:
+    """Read a whole number from 1 up to a stated ``limit``."""
+    return lambda name, value: check_size(name, _numeric(value), limit)
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Reader:

@@ -5,8 +5,9 @@ from typing import Any
 from gymnasium import spaces
 from paddle import Tensor
 
+from parl_algos._acting.advice import is_bounded_box, refusal
 from parl_algos.agents.exploration import Noise
-from parl_algos.agents.replay import ReplayAgent, _is_bounded_box, _refusal
+from parl_algos.agents.replay import ReplayAgent
 from parl_algos.algorithms import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
 
@@ -53,8 +54,8 @@ class OffPolicyAgent(ReplayAgent):
     @staticmethod
     def check_action_space(space: spaces.Space, algorithm: str) -> None:
         """Raise an ``InputError``, naming ``algorithm``, unless ``space`` is a bounded Box."""
-        if not _is_bounded_box(space):
-            raise _refusal(space, algorithm, "continuous actions with finite bounds")
+        if not is_bounded_box(space):
+            raise refusal(space, algorithm, "continuous actions with finite bounds")
 
     def _learn_from(self, batch: Experience, weights: Tensor | None) -> Update:
         return self.alg.update(batch, weights)

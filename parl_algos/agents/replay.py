@@ -8,19 +8,19 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._acting.actor import GreedyActor
+from parl_algos._acting.advice import is_bounded_box, refusal
 from parl_algos._acting.exploration import Exploration
 from parl_algos._acting.heads import action_head
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import map_nest
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.masks import MASK, NEXT_MASK
-from parl_algos._envs.scaling import ActionScaler
 from parl_algos.agents._reports import losses_of
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.algorithms import ReplayAlgorithm, Update
 from parl_algos.data import ArraySpec, Experience, Trajectory, Transition, as_experience
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.memory import ReplayMemory
+from parl_algos.memory import Hindsight, ReplayMemory
 
 
 class ReplayAgent(PolicyAgent):
@@ -41,6 +41,9 @@ class ReplayAgent(PolicyAgent):
             rises linearly to 1.
         action_masks: Whether to use the masks that an environment offers.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
+
+    Attributes:
+        hindsight: If set to a :class:`~parl_algos.memory.Hindsight`, it relabels every sample.
 
     Raises:
         InputError: The actions are neither all discrete nor one bounded ``Box``, or a number is
@@ -76,6 +79,7 @@ class ReplayAgent(PolicyAgent):
         self._n_step = check_count("n_step", n_step)
         self._importance = check_number("importance_exponent", importance_exponent, 0, 1)
         self._updates = 0
+        self.hindsight: Hindsight | None = None
 
     @property
     def steps(self) -> int:
@@ -89,8 +93,8 @@ class ReplayAgent(PolicyAgent):
     @staticmethod
     def check_action_space(space: spaces.Space, algorithm: str) -> None:
         """Raise an ``InputError``, naming ``algorithm``, unless the agent can act in ``space``."""
-        if action_head(space).continuous_size and not _is_bounded_box(space):
-            raise _refusal(space, algorithm, "discrete actions, or one Box with finite bounds")
+        if action_head(space).continuous_size and not is_bounded_box(space):
+            raise refusal(space, algorithm, "discrete actions, or one Box with finite bounds")
 
     def create_memory(self, max_size: int, **options: Any) -> ReplayMemory:
         """Give the agent a :class:`~parl_algos.memory.ReplayMemory` that fits its spaces.
@@ -151,8 +155,13 @@ class ReplayAgent(PolicyAgent):
         memory = self._memory()
         exponent = self._importance + (1 - self._importance) * progress
         batch = memory.sample(
-            self._batch_size, self._n_step, self.alg.gamma, importance_exponent=exponent
+            self._batch_size,
+            self._n_step,
+            self.alg.gamma,
+            importance_exponent=exponent,
+            hindsight=self.hindsight,
         )
+        self.alg.progress = progress
         losses, td_error = self._update(self._from_stored(batch))
         if "index" in batch.extras:
             if td_error is None:
@@ -272,15 +281,3 @@ def _as_rows(batch: tuple[Any, ...]) -> Experience:
     obs, action, reward, next_obs, terminal = batch
     discount = 1 - np.asarray(terminal, np.float32)
     return Experience(obs, action, reward, discount, next_obs, discount == 0)
-
-
-def _is_bounded_box(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and ActionScaler(space).bounded
-
-
-def _refusal(space: spaces.Space, algorithm: str, needs: str) -> InputError:
-    action_head(space)  # A space that no algorithm takes gets that error, and no advice.
-    return InputError(
-        f"{algorithm} needs {needs}, but the action space is {space}. "
-        "Use a2c, ppo or reinforce, which take it."
-    )

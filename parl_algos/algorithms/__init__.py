@@ -5,6 +5,7 @@ from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.algorithms._base import ReplayAlgorithm, RolloutAlgorithm, Update
 from parl_algos.algorithms.a2c import A2C
 from parl_algos.algorithms.ddpg import DDPG
+from parl_algos.algorithms.dqn import DDQN, DQN
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm
 from parl_algos.algorithms.policy_gradient import PolicyGradient
 from parl_algos.algorithms.ppo import PPO
@@ -14,6 +15,8 @@ from parl_algos.algorithms.td3 import TD3
 __all__ = [
     "A2C",
     "DDPG",
+    "DDQN",
+    "DQN",
     "PPO",
     "SAC",
     "TD3",

@@ -9,8 +9,9 @@ from paddle import Tensor
 
 from parl_algos._acting.network import forward
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import Nest, Seed
-from parl_algos._paddle.tensors import as_rows
+from parl_algos._base.nest import leaves, map_nest
+from parl_algos._base.types import Nest, Seed, TensorLike
+from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
 from parl_algos.data import Experience
@@ -89,6 +90,9 @@ class ReplayAlgorithm(Algorithm):
         InputError: A number is out of range.
     """
 
+    progress = 0.0
+    """The share of the run that is done, for schedules. The agent sets it before each update."""
+
     def __init__(
         self, model: paddle.nn.Layer, gamma: float = 0.99, tau: float = 0.005, *, seed: Seed = None
     ) -> None:
@@ -125,6 +129,19 @@ class ReplayAlgorithm(Algorithm):
         reward = as_rows("reward", batch.reward, rows)
         discount = as_rows("discount", batch.discount, rows)
         return reward + self.gamma * discount * as_rows("the model's value", next_value, rows)
+
+
+def as_transitions(
+    obs: Nest, action: TensorLike, reward: TensorLike, next_obs: Nest, terminal: TensorLike
+) -> Experience:
+    """Return the five arguments of PARL's ``learn`` as a batch; ``action`` stays as it is."""
+    obs, next_obs = map_nest(
+        lambda x: x if isinstance(x, Tensor) else as_tensor("obs", x), (obs, next_obs)
+    )
+    rows, place = len(leaves(obs)[0]), leaves(obs)[0].place
+    terminal = as_rows("terminal", terminal, rows, place=place)
+    reward = as_rows("reward", reward, rows, place=place)
+    return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)
 
 
 def seeded_generator(seed: Seed) -> np.random.Generator:

@@ -7,12 +7,10 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, Seed, TensorLike
 from parl_algos._paddle.tensors import as_rows, as_tensor
-from parl_algos.algorithms._base import ReplayAlgorithm, Update
+from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions
 from parl_algos.core import Adam
-from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
@@ -73,7 +71,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         ``obs`` and ``next_obs`` are ``[B, ...]`` and ``action`` is ``[B, D]``. ``reward`` and
         ``terminal`` are ``[B]`` or ``[B, 1]``; a time limit is not terminal.
         """
-        losses = self.update(self._experience(obs, action, reward, next_obs, terminal)).losses
+        batch = as_transitions(obs, action, reward, next_obs, terminal)
+        actions = as_tensor("action", action, place=batch.reward.place)
+        losses = self.update(batch._replace(action=actions)).losses
         return losses["critic_loss"], losses.get("actor_loss")
 
     def predict(self, obs: Nest) -> Tensor:
@@ -102,20 +102,3 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``."""
         noise = (rng or self.rng).standard_normal(like.shape, dtype=np.float32)
         return as_tensor("noise", noise, place=like.place)
-
-    def _experience(
-        self,
-        obs: Nest,
-        action: TensorLike,
-        reward: TensorLike,
-        next_obs: Nest,
-        terminal: TensorLike,
-    ) -> Experience:
-        obs, next_obs = map_nest(
-            lambda x: x if isinstance(x, Tensor) else as_tensor("obs", x), (obs, next_obs)
-        )
-        rows, place = len(leaves(obs)[0]), leaves(obs)[0].place
-        terminal = as_rows("terminal", terminal, rows, place=place)
-        action = as_tensor("action", action, place=place)
-        reward = as_rows("reward", reward, rows, place=place)
-        return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)

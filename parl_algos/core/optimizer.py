@@ -86,6 +86,14 @@ class Adam:
             for count, group in groups.items():
                 self._step(group, [gradients[i] for i in group], count, lr)
 
+    def get_lr(self) -> float:
+        """Return ``lr``, as Paddle's optimisers do."""
+        return self.lr
+
+    def set_lr(self, value: float) -> None:
+        """Set ``lr``, as Paddle's optimisers do."""
+        self.lr = check_number("learning rate", value, 0)
+
     @contextlib.contextmanager
     def frozen(self, *, but: "Adam | None" = None) -> Iterator[None]:
         """Compute no gradients for these parameters in the block, ``but`` for another's too."""

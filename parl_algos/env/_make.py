@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from parl_algos._base.checks import check_count
+from parl_algos._base.checks import check_count, check_size
 from parl_algos._base.limits import MOST_COPIES
 from parl_algos._base.ram import check_processes_fit
 from parl_algos._envs.atari import AtariGames
@@ -63,7 +63,7 @@ def make_env(
         InputTypeError: ``env`` is neither a name nor a factory of environments.
         MissingPackageError: The environment or its rendering needs a package that is absent.
     """
-    num_envs = check_count("num_envs", num_envs, 1, MOST_COPIES)
+    num_envs = check_size("num_envs", num_envs, MOST_COPIES)
     seed = None if seed is None else check_seed(seed)
     threads = None if threads is None else check_count("threads", threads)
     env_kwargs = check_env_kwargs(env_kwargs)
@@ -77,6 +77,7 @@ def make_env(
         check_processes_fit(f"num_envs={num_envs} with subprocesses", num_envs)
     factories = [functools.partial(_copy, source, env_kwargs, render, i) for i in range(num_envs)]
     vector = (SubprocessVectorEnv if subprocesses else InProcessVectorEnv)(factories, seed)
+    vector.env_fns = factories
     if render and not vector.metadata.get("render_fps"):
         vector.metadata["render_fps"] = _DEFAULT_FPS
     return vector

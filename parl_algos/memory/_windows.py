@@ -15,15 +15,23 @@ def read_n_step(
     ring = storage.ring
     if n == 1:
         return storage.read(ring.slots(lanes, numbers))
-    newest = ring.heads[lanes, None] - 1
-    window = np.minimum(numbers[:, None] + np.arange(min(n, ring.lane_slots)), newest)
-    slots = ring.slots(lanes[:, None], window)
-    stops = storage.last.take(slots) | (window == newest)
+    slots, stops = n_step_window(storage, lanes, numbers, n)
     reward, discount, final = fold_steps(
         storage.reward.take(slots), storage.discount.take(slots), stops, gamma
     )
     rows = storage.read(slots[:, 0], slots[np.arange(len(slots)), final])
     return rows._replace(reward=reward, discount=discount)
+
+
+def n_step_window(
+    storage: Storage, lanes: np.ndarray, numbers: np.ndarray, n: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slots ``[B, n]`` from each row on, and which of them no transition may pass."""
+    ring = storage.ring
+    newest = ring.heads[lanes, None] - 1
+    window = np.minimum(numbers[:, None] + np.arange(min(n, ring.lane_slots)), newest)
+    slots = ring.slots(lanes[:, None], window)
+    return slots, storage.last.take(slots) | (window == newest)
 
 
 def sample_sequences(

@@ -19,8 +19,10 @@ from parl_algos.data.specs import Shape, SpecNest
 from parl_algos.errors import InputError
 from parl_algos.memory import _persistence, _priorities, _saved, _windows
 from parl_algos.memory._arena import Arena, SharedArena
+from parl_algos.memory._relabel import Relabeller
 from parl_algos.memory._rows import as_spec, check_flag, check_indices, check_rows
 from parl_algos.memory._storage import Storage, cut_rows, storage_bytes
+from parl_algos.memory.hindsight import Hindsight
 
 __all__ = ["ReplayMemory"]
 
@@ -84,6 +86,7 @@ class ReplayMemory:
             arena, self.max_size, self.num_writers, self._obs_spec, self._action_spec
         )
         self._ring = self._storage.ring
+        self._relabeller = Relabeller(self._storage)
         self._priorities = _priorities.Priorities(arena, self._ring, exponent) if exponent else None
 
     def append(
@@ -140,6 +143,7 @@ class ReplayMemory:
         gamma: float = 1.0,
         *,
         importance_exponent: float = 1.0,
+        hindsight: Hindsight | None = None,
     ) -> Experience:
         """Draw transitions, whose target is ``reward + gamma * discount * value(next_obs)``.
 
@@ -148,6 +152,8 @@ class ReplayMemory:
             n_step: How many rewards to sum, unless the episode or the writer's rows end first.
             gamma: The discount factor between those rewards.
             importance_exponent: How far the weights undo the priorities, from 0 to 1.
+            hindsight: Gives the first rows of the batch a goal that was achieved after a step
+                drawn evenly from that row to its episode's newest, and the reward for that goal.
 
         Returns:
             New arrays of ``[B, ...]``. With priorities, ``extras`` holds each row's ``index``
@@ -159,10 +165,14 @@ class ReplayMemory:
         with self._lock:
             if self._priorities is None:
                 lanes, numbers = self._ring.locate(self._draw(count))
-                return _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
-            slots, weight = self._priorities.draw(self._rng, count, beta)
-            lanes, numbers = self._ring.rows(slots)
+            else:
+                slots, weight = self._priorities.draw(self._rng, count, beta)
+                lanes, numbers = self._ring.rows(slots)
             rows = _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
+            if hindsight is not None:
+                self._relabeller.apply(rows, lanes, numbers, hindsight, self._rng, n_step, gamma)
+        if self._priorities is None:
+            return rows
         return rows._replace(extras={"index": numbers * self.num_writers + lanes, "weight": weight})
 
     def update_priorities(self, index: ArrayLike, td_errors: TensorLike) -> None:
@@ -285,7 +295,7 @@ class ReplayMemory:
         self.extend(rows)
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        attached = ("_lock", "_storage", "_ring", "_priorities")
+        attached = ("_lock", "_storage", "_ring", "_priorities", "_relabeller")
         settings = {key: value for key, value in vars(self).items() if key not in attached}
         return settings, self._storage.arena if self.shared else self.state_dict()
 

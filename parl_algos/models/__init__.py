@@ -7,6 +7,7 @@ from parl_algos.models.atari import NatureCNN
 from parl_algos.models.content_memory import ContentMemory
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
+from parl_algos.models.q_network import QNetwork
 from parl_algos.models.recurrent import RecurrentActorCritic
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "ContentMemory",
     "NatureCNN",
     "ObservationEncoder",
+    "QNetwork",
     "RecurrentActorCritic",
 ]

@@ -19,6 +19,7 @@ from parl_algos.ops.returns import (
     one_step_discounted_return,
 )
 from parl_algos.ops.scatter import scatter_rows
+from parl_algos.ops.values import best_legal, huber_loss, select_values
 
 __all__ = [
     "Categorical",
@@ -27,12 +28,15 @@ __all__ = [
     "Joint",
     "MultiCategorical",
     "Policy",
+    "best_legal",
     "discounted_return",
     "gae",
     "generalized_advantage_estimation",
+    "huber_loss",
     "mean_squared_error",
     "one_step_discounted_return",
     "policy_distribution",
     "scatter_rows",
+    "select_values",
     "standardize",
 ]

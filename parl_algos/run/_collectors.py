@@ -83,6 +83,8 @@ def build_with_collectors(
     groups = split(_host(recipe, stack), recipe.collectors, recipe.num_envs, hosted)
     stack.callback(stop, groups)
     vector = HostedVectorEnv(groups)
+    if isinstance(source, Source):
+        vector.env_fns = [functools.partial(source.build, env_kwargs or {})]
     agent = build_agent(recipe, model, vector.single_observation_space, vector.single_action_space)
     feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"), collector)
     stack.callback(feed.close)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.atomic import StrPath
-from parl_algos._base.checks import check_count
+from parl_algos._base.checks import check_count, check_size
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_EPISODES
 from parl_algos._base.nest import map_nest, take_rows
 from parl_algos._base.spaces import nest_of_space
@@ -79,7 +79,7 @@ def evaluate(
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
     """
-    episodes = check_count("episodes", episodes, 1, MOST_EPISODES)
+    episodes = check_size("episodes", episodes, MOST_EPISODES)
     seed, num_envs = check_count("seed", seed, 0), check_count("num_envs", num_envs)
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")

@@ -19,6 +19,8 @@ from parl_algos.run._collectors import share_out
 from parl_algos.run._match import RecordedEnv
 from parl_algos.run._task import describe_task
 
+_KINDS_BY_SETTING = {"recurrent": "recurrent", "hindsight": "her_goals", "dataset": "dataset"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -50,7 +52,8 @@ def new_config(request: Request, init_from: StrPath | None) -> tuple[Config, dic
     stored_kwargs = as_json(env_kwargs)
     settings = {**_inherited_settings(request.algo, init_from), **request.settings}
     task = describe_task(request.env, env_kwargs)
-    kinds = ["any", *task.kinds, *(k for k in ("recurrent", "dataset") if settings.get(k))]
+    chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
+    kinds = ["any", *task.kinds, *chosen]
     recipe = share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
     config = Config(
         run_id=uuid.uuid4().hex,

@@ -31,6 +31,11 @@ def transitions(rng, update):
     return tensors(obs, action, reward, next_obs, (rng.random((BATCH, 1)) < 0.3).astype(float))
 
 
+def choices(rng, update):
+    obs, _, *rest = transitions(rng, update)
+    return obs, paddle.to_tensor(rng.integers(ACT, size=(BATCH, 1))), *rest
+
+
 def episode(rng, update):
     actions = rng.integers(ACT, size=(BATCH, 1))
     return tensors(rng.normal(size=(BATCH, OBS)), actions, rng.normal(size=(BATCH, 1)))
@@ -74,6 +79,8 @@ def numbers(result):
         ("DDPG", "OneCritic", RATES, transitions),
         ("TD3", "TwinCritics", {**RATES, "policy_noise": 0.4, "policy_freq": 3}, transitions),
         ("SAC", "Gaussian", {**RATES, "alpha": 0.2}, transitions),
+        ("DQN", "Softmax", {"gamma": 0.9, "lr": 1e-2}, choices),
+        ("DDQN", "Softmax", {"gamma": 0.9, "lr": 1e-2}, choices),
         ("PolicyGradient", "Softmax", {"lr": 1e-2}, episode),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -91,6 +98,10 @@ def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, set
     for update in range(20):
         args = batch(rng, update)
         assert_allclose(numbers(ours.learn(*args)), numbers(theirs.learn(*args)), 1e-4, 1e-5)
+        if "DQN" in name and update == 8:
+            for side in (ours, theirs):
+                side.sync_target()
+                side.optimizer.set_lr(side.optimizer.get_lr() / 2)
     for part in {"model", "target_model"} & set(vars(theirs)):
         found, expected = (getattr(side, part).get_weights() for side in (ours, theirs))
         for key in start:

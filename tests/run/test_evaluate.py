@@ -69,7 +69,7 @@ def test_the_seed_decides_and_the_agent_is_not_disturbed():
 
 
 def test_an_endless_episode_is_cut(monkeypatch, caplog):
-    monkeypatch.setattr(_evaluate, "_MOST_STEPS", 50)
+    monkeypatch.setattr(_evaluate, "LONGEST_EPISODE", 50)
     assert parl_algos.evaluate(Plain(), lambda: Counter([10**9]), 2)["returns"] == [50, 50]
     assert "time limit" in caplog.text
 

@@ -141,6 +141,9 @@ CASES = {
     "reinforce_lstm": ("reinforce", box(3), spaces.Discrete(3), None, {"recurrent": True}),
     "masked": ("ppo", box(3), spaces.Discrete(4), None, {"recurrent": True}),
     "masked_dict": ("ppo", box(3), ACTION_SPACES["dict"], None, {}),
+    "masked_dqn": ("dqn", box(3), spaces.Discrete(4, start=2), None, {}),
+    "grey": ("dqn", spaces.Box(0, 1, (36, 40)), spaces.Discrete(3), None, {"dueling": False}),
+    "colour_stack": ("ppo", pixels(2, 36, 36, 3), BOUNDED, None, {}),
     "multi": ("a2c", box(3), ACTION_SPACES["multi"], None, {}),
     "bits": ("reinforce", box(3), ACTION_SPACES["bits"], None, {}),
     "tuple": ("ppo", box(3), ACTION_SPACES["tuple"], None, {}),
@@ -151,6 +154,7 @@ CASES = {
 }
 # Each conversion starts a process, so ONNX leaves out the cases that add no operation.
 ONNX_CASES = ["unbounded", "whole", "centred", "nested", "sac", "masked", "masked_dict", "typed_in"]
+ONNX_CASES += ["masked_dqn", "colour_stack"]
 SIZES = (1, 7)
 
 

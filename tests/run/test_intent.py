@@ -17,6 +17,7 @@ from parl_algos.algorithms import A2C, DDPG, SAC, TD3
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models import ActorCritic, ActorQCritic
+from parl_algos.run import plot
 from tests.tasks import Counter, same_weights, train
 
 SMALL = {"hidden_sizes": 8, "warmup_steps": 10, "batch_size": 4, "memory_size": 100}
@@ -93,7 +94,7 @@ def test_code_is_recorded_by_name_and_another_name_only_warns(tmp_path, caplog, 
     train("a2c", second, tmp_path / "f", steps=40, init_from=tmp_path / "e")
     train("a2c", second, tmp_path / "e", steps=120, resume=True)
     assert caplog.text.count(f"trained on {recorded}, and this is <code {__name__}:F>") == 3
-    picture = parl_algos.plot([tmp_path / "e", tmp_path / "f"], tmp_path / "c.svg").read_text()
+    picture = plot([tmp_path / "e", tmp_path / "f"], tmp_path / "c.svg").read_text()
     assert picture.count('id="axes_') == 2
     assert main(["eval", str(tmp_path / "e")]) == 2  # The name is never imported.
 

@@ -23,6 +23,7 @@ from tests.tasks import (
     Jobs,
     Match,
     Nested,
+    Reach,
     assert_same_state,
     crash_at,
     same_weights,
@@ -83,6 +84,10 @@ class WithDropout(ActorCritic):
         ("td3", Nested, {**SMALL, "num_envs": 3, "n_step": 3, "priority_exponent": 0.6}),
         ("td3", "HalfCheetah-v5", {**SMALL, "normalize_obs": True, "normalize_reward": True}),
         ("sac", "Pendulum-v1", {**SMALL, "n_step": 2, "priority_exponent": 0.6}),
+        ("dqn", "CartPole-v1", {**SMALL, "target_every": 7, "priority_exponent": 0.6}),
+        ("dqn", functools.partial(Jobs, "obs", 3), {**SMALL, "collectors": 2, "double_q": False}),
+        ("sac", Reach, {**SMALL, "her_goals": 4, "n_step": 2, "num_envs": 2, "collectors": 1}),
+        ("ddpg", Reach, {**SMALL, "her_goals": 1, "subprocesses": True}),
         ("td3", "Pendulum-v1", {"warmup_steps": 130, "threads": 2}),  # Large enough for kernels.
     ],
 )
@@ -108,6 +113,7 @@ def test_a_crashed_run_resumes_to_the_bits_of_an_unbroken_one(tmp_path, algo, en
     [
         ("a2c", "pong", {"num_envs": 2, "steps": 30}),
         ("ppo", "pong", {**PPO, "steps": 24, "epochs": 1}),
+        ("dqn", "pong", {**SMALL, "num_envs": 2, "steps": 70}),
         ("td3", "Pendulum-v1", {**SMALL, "steps": 70}),
     ],
 )

@@ -111,7 +111,7 @@ def test_a_recording_holds_the_scored_episodes_whole_and_in_order(tmp_path):
 
 
 def test_an_episode_that_was_cut_ends_in_the_recording_and_bootstraps(tmp_path, monkeypatch):
-    monkeypatch.setattr(_evaluate, "_MOST_STEPS", 2)
+    monkeypatch.setattr(_evaluate, "LONGEST_EPISODE", 2)
     evaluate(Policy(), Counter, 2, env_kwargs={"length": 9}, record=tmp_path / "a.npz")
     rows = load_dataset(tmp_path / "a.npz")
     assert (rows.last.tolist(), rows.discount.tolist()) == ([False, True] * 2, [1] * 4)

@@ -1,0 +1,119 @@
+"""Deep Q-learning (Mnih et al., 2015), and its double form (van Hasselt et al., 2016)."""
+
+import paddle
+from paddle import Tensor
+
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.types import Nest, TensorLike
+from parl_algos._envs.masks import NEXT_MASK
+from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions
+from parl_algos.algorithms._changes import check_optimizers
+from parl_algos.core import Adam
+from parl_algos.data import Experience
+from parl_algos.ops import best_legal, huber_loss, mean_squared_error, select_values
+
+
+class DQN(ReplayAlgorithm):
+    """DQN. The model's ``forward`` gives a Q value for each of A actions, ``[B, A]``.
+
+    Args:
+        model: Any Paddle layer with such a ``forward``.
+        gamma: The discount, from 0 to 1.
+        lr: Adam's learning rate.
+        huber: Use Huber's loss in the place of the squared error.
+        target_every: :meth:`update` moves the target once in this many calls.
+        tau: How far it then moves toward the model; 1 copies the model.
+        lr_decay: Let the rate of :meth:`update` fall linearly to 0 with the run's progress.
+        adam_epsilon: Added to the root of Adam's second moment.
+        max_grad_norm: If given, gradients are scaled down to this global norm.
+
+    Raises:
+        InputTypeError: The model lacks ``forward``.
+        InputError: A number is out of range.
+    """
+
+    model_methods = ("forward(obs)",)
+    counters = ("updates",)
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        gamma: float = 0.99,
+        lr: float = 1e-3,
+        *,
+        huber: bool = False,
+        target_every: int = 500,
+        tau: float = 1.0,
+        lr_decay: bool = False,
+        adam_epsilon: float = 1e-8,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, gamma, tau, seed=0)  # It draws no noise.
+        self.lr = check_number("lr", lr, 0)
+        self.huber, self.lr_decay = huber, lr_decay
+        self.target_every = check_count("target_every", target_every)
+        self.optimizer = Adam(
+            model.parameters(), self.lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
+        )
+        self.updates = 0
+
+    def predict(self, obs: Nest) -> Tensor:
+        """Return the Q values, float32 ``[B, A]``."""
+        return self.model(obs)
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Take one step and, on every ``target_every``-th call, move the target."""
+        check_optimizers(self, "optimizer")
+        loss, td_error = self._loss(batch, weights)
+        lr = self.optimizer.lr * (1 - self.progress if self.lr_decay else 1)
+        self.optimizer.minimize(loss, lr)
+        self.updates += 1
+        if self.updates % self.target_every == 0:
+            self.sync_target()
+        return Update({"loss": loss}, td_error)
+
+    def learn(
+        self,
+        obs: Nest,
+        action: TensorLike,
+        reward: TensorLike,
+        next_obs: Nest,
+        terminal: TensorLike,
+    ) -> Tensor:
+        """Take one step, and return the scalar loss. Only :meth:`sync_target` moves the target.
+
+        ``obs`` and ``next_obs`` are ``[B, ...]``. The whole numbers ``action``, and ``reward`` and
+        ``terminal``, are ``[B]`` or ``[B, 1]``; a time limit is not terminal.
+
+        Raises:
+            InputError: A shape does not fit, or an action is out of range.
+        """
+        check_optimizers(self, "optimizer")
+        loss, _ = self._loss(as_transitions(obs, action, reward, next_obs, terminal), None)
+        self.optimizer.minimize(loss)
+        return loss
+
+    def _loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Regress the Q value of each action that was taken on its target."""
+        with paddle.no_grad():
+            next_mask = dict(batch.extras).get(NEXT_MASK)
+            target = self.td_target(batch, self._next_value(batch.next_obs, next_mask))
+        q = select_values(self.model(batch.obs), batch.action)
+        regression = huber_loss if self.huber else mean_squared_error
+        return regression(q, target, weights), target - q.detach()
+
+    def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
+        """Return the target network's highest Q value among the legal actions."""
+        next_q = self.target_model(next_obs)
+        return select_values(next_q, best_legal(next_q, next_mask))
+
+
+class DDQN(DQN):
+    """Double DQN: the model chooses the next action, and the target network values it.
+
+    Arguments and errors are those of :class:`DQN`.
+    """
+
+    def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
+        next_action = best_legal(self.model(next_obs), next_mask)
+        return select_values(self.target_model(next_obs), next_action)

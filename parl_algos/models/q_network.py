@@ -1,0 +1,69 @@
+"""The ready network of DQN."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import spaces
+from paddle import Tensor
+
+from parl_algos._base.types import Nest, Seed
+from parl_algos.core import Model
+from parl_algos.errors import InputError
+from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.mlp import MLP
+
+
+class QNetwork(Model):
+    """A Q value for each action, from an :class:`MLP` with ReLUs on an encoder.
+
+    Args:
+        observation_space: What :class:`ObservationEncoder` takes.
+        action_space: A ``Discrete`` space of A actions.
+        hidden_sizes: By default 256 and 256, and none after a CNN.
+        dueling: Let the last layer give a state's value and each action's advantage, which sum
+            to Q with the advantages' mean removed (Wang et al., 2016, equation 9).
+        center_frames: Passed to each :class:`NatureCNN`.
+        any_image_layout: Passed to the :class:`ObservationEncoder`.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Raises:
+        InputError: A space is of another kind.
+    """
+
+    accepts_uint8 = True
+    """Tells agents to pass uint8 observations as they are. Other models get float32."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        hidden_sizes: Sequence[int] | None = None,
+        *,
+        dueling: bool = False,
+        center_frames: bool = False,
+        any_image_layout: bool = True,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(action_space, spaces.Discrete):
+            raise InputError(f"action_space must be Discrete, got {action_space}")
+        rng = np.random.default_rng(seed)
+        self._actions, self._dueling = int(action_space.n), dueling
+        self.encoder = ObservationEncoder(
+            observation_space,
+            center_frames=center_frames,
+            any_image_layout=any_image_layout,
+            seed=rng,
+        )
+        self.image_parts = self.encoder.image_parts
+        if hidden_sizes is None:
+            hidden_sizes = () if self.encoder.has_images else (256, 256)
+        self.head = MLP([self.encoder.size, *hidden_sizes, self._actions + dueling], seed=rng)
+
+    def forward(self, obs: Nest) -> Tensor:
+        """Map ``[B, ...]``, or a tuple or dict of such tensors, to float32 ``[B, A]``."""
+        output = self.head(self.encoder(obs))
+        if not self._dueling:
+            return output
+        value, advantage = output.split([1, self._actions], axis=1)
+        return value + advantage - advantage.mean(axis=1, keepdim=True)
