@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from parl_algos._base.spreadsheets import as_cell
 from parl_algos.errors import InputError
 
 __all__ = ["CSVLogger"]
@@ -23,6 +24,8 @@ class CSVLogger:
     def log_dict(self, result: Mapping[str, Any]) -> None:
         """Write a row at once. The keys of the first are the columns.
 
+        Text that a spreadsheet would run as a formula, such as ``=1+1``, gets a leading apostrophe.
+
         Raises:
             InputError: The keys differ from those of the first row.
         """
@@ -31,10 +34,10 @@ class CSVLogger:
             if set(result) != set(columns):
                 raise InputError(f"result must have the keys {columns}, got {list(result)}")
             with self._path.open("w" if first else "a", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, columns)
+                writer = csv.writer(file)
                 if first:
-                    writer.writeheader()
-                writer.writerow(result)
+                    writer.writerow(map(as_cell, columns))
+                writer.writerow(as_cell(result[column]) for column in columns)
             self._columns = columns
 
     def flush(self) -> None:

@@ -1,4 +1,6 @@
+import csv
 import socket
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -107,3 +109,14 @@ def test_names_under_import_as_parl():
     assert parl.utils.ReplayMemory is parl.memory.ReplayMemory
     with pytest.raises(AttributeError, match=r"does not provide parl\.utils\.kill_process"):
         _ = parl.utils.kill_process
+
+
+def test_text_in_a_csv_file_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r=1", Path("=cmd")]
+    harmless = [-1.5, np.float32(-2), -np.inf, "-3e-4", "a=b", "'quoted'", "two\nlines"]
+    table = utils.CSVLogger(tmp_path / "notes.csv")
+    for value in [*formulas, *harmless]:
+        table.log_dict({"=note": value})
+    with (tmp_path / "notes.csv").open(newline="") as file:
+        cells = [cell for (cell,) in csv.reader(file)]
+    assert cells == ["'=note", *(f"'{text}" for text in formulas), *map(str, harmless)]
