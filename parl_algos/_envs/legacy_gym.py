@@ -12,6 +12,8 @@ from gymnasium import spaces
 
 from parl_algos._base.spaces import kind_of, map_space
 from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.old_results import as_five_values, as_pair
+from parl_algos._envs.space_limits import check_space
 from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputTypeError
 
@@ -33,16 +35,33 @@ def restore_numpy_aliases() -> None:
 
 def as_gymnasium(env: object) -> gymnasium.Env:
     """Return ``env``, adapted if it follows an older interface."""
-    if isinstance(env, gymnasium.Env) and all(map(_is_current, layers(env))):
-        return env
     needed = ("reset", "step", "observation_space", "action_space")
     is_one_instance = not isinstance(env, type) and not hasattr(env, "num_envs")
-    if not is_one_instance or not all(hasattr(env, name) for name in needed):
+    is_env = isinstance(env, gymnasium.Env)
+    if not is_env and not (is_one_instance and all(hasattr(env, name) for name in needed)):
         raise InputTypeError(
             f"env must give one Gymnasium or gym environment, with {', '.join(needed)}; "
             f"got {env!r:.80}"
         )
+    for name in ("observation_space", "action_space"):
+        check_space(name, getattr(env, name, None))
+    _check_reset_signature(env)
+    if isinstance(env, gymnasium.Env) and all(map(_is_current, layers(env))):
+        declared = env.observation_space, env.action_space
+        if all(isinstance(space, gymnasium.Space) for space in declared):
+            return env
     return LegacyGymAdapter(env)
+
+
+def _check_reset_signature(env: Any) -> None:
+    for parameter in inspect.signature(env.reset).parameters.values():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_required = parameter.default is parameter.empty and not is_variadic
+        if is_required and parameter.name not in ("seed", "options"):
+            raise InputTypeError(
+                f"the environment's reset needs the argument {parameter.name!r}; define it as "
+                "reset(self, *, seed=None, options=None)"
+            )
 
 
 def _is_current(layer: object) -> bool:
@@ -55,6 +74,16 @@ def accepts(function: Callable[..., object], keyword: str) -> bool:
     """Say whether ``function`` can be called with ``keyword``."""
     parameters = inspect.signature(function).parameters.values()
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def takes_options(env: gymnasium.Env) -> bool:
+    """Say whether ``reset`` takes ``options``, past the layers that only pass it on."""
+    for layer in layers(env):
+        if "options" in inspect.signature(layer.reset).parameters:
+            return True
+        if not accepts(layer.reset, "options"):
+            return False
+    return True
 
 
 def convert_space(space: gymnasium.Space) -> gymnasium.Space:
@@ -128,19 +157,10 @@ class LegacyGymAdapter(gymnasium.Env):
             self._seed(seed)
             if self._reset_takes_seed:
                 arguments["seed"] = seed
-        result = self.legacy.reset(**arguments)
-        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        if paired and isinstance(self.observation_space, spaces.Tuple):
-            paired = result not in self.observation_space
-        return result if paired else (result, {})
+        return as_pair(self.legacy.reset(**arguments), self.observation_space)
 
     def step(self, action: NestLike) -> tuple[Nest, SupportsFloat, bool, bool, Info]:
-        result = self.legacy.step(action)
-        if len(result) == 5:
-            return result
-        obs, reward, done, info = result
-        truncated = bool(done and info.get("TimeLimit.truncated", False))
-        return obs, reward, bool(done) and not truncated, truncated, info
+        return as_five_values(self.legacy.step(action))
 
     def render(self) -> Any:
         if getattr(self._core, "render_mode", None) is None and accepts(self._core.render, "mode"):
@@ -169,3 +189,11 @@ def layers(env: object) -> Iterator[Any]:
     yield env
     if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
         yield from layers(env.env)
+
+
+def all_layers(env: object) -> Iterator[Any]:
+    """As :func:`layers`, and then those of the old environment inside an adapter."""
+    for layer in layers(env):
+        yield layer
+    if isinstance(layer, LegacyGymAdapter):
+        yield from all_layers(layer.legacy)

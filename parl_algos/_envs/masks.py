@@ -7,7 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._base.spaces import parts_of
+from parl_algos._base.spaces import map_space, parts_of
+from parl_algos._base.types import Nest
+from parl_algos._envs.boundary import Boundary
 from parl_algos._envs.legacy_gym import layers
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos.errors import InputError
@@ -99,6 +101,20 @@ def _is_in_parts(mask: tuple[object, ...]) -> bool:
     return not any(np.isscalar(each) for each in mask)
 
 
+def sample_legal(space: spaces.Space, mask: np.ndarray) -> Nest:
+    """Draw one action that a row of flags allows, with the space's own generators."""
+    choices = iter(np.split(mask, np.cumsum(choice_sizes(space))[:-1]))
+
+    def draw(leaf: spaces.Space) -> object:
+        legal = [np.flatnonzero(next(choices)) for _ in choice_sizes(leaf)]
+        if not legal:
+            return leaf.sample()
+        chosen = np.array([leaf.np_random.choice(options) for options in legal])
+        return (chosen.reshape(leaf.shape or ()) + getattr(leaf, "start", 0)).astype(leaf.dtype)
+
+    return map_space(draw, space)
+
+
 class ActionMasks(gymnasium.Wrapper):
     """Finds one copy's masks wherever it offers them, and reports them, checked, in its infos.
 
@@ -106,18 +122,14 @@ class ActionMasks(gymnasium.Wrapper):
     never stopped by a bad one.
     """
 
-    def __init__(self, env: gymnasium.Env, index: int) -> None:
+    def __init__(self, env: Boundary) -> None:
         super().__init__(env)
-        self._index, self._step = index, 0
+        self._copy_number, self._step = env.copy_number, 0
         self._latest: tuple[object, Mapping[str, object]] = None, {}
         self._layout = MaskLayout(env.action_space)
         self._reports = self._reports_final = False
         self._source: str | None = None
         self._final_mask = np.ones(self._layout.size, bool)
-
-    def number_copies_from(self, first_copy: int) -> None:
-        """Let errors name this copy by its number in the whole run."""
-        self._index += first_copy
 
     def offers_action_mask(self) -> bool:
         """Say whether there is a mask for the latest observation."""
@@ -156,8 +168,8 @@ class ActionMasks(gymnasium.Wrapper):
             info = {**info, MASK: mask, NEXT_MASK: mask}
         elif self._reports and MASK in info:
             raise InputError(
-                f"copy {self._index} gives info[{MASK!r}] at step {self._step}, but gave none when "
-                "it was reset; give it there too, or pass --no-action-masks"
+                f"copy {self._copy_number()} gives info[{MASK!r}] at step {self._step}, but gave "
+                "none when it was reset; give it there too, or pass --no-action-masks"
             )
         return obs, reward, terminated, truncated, info
 
@@ -177,7 +189,7 @@ class ActionMasks(gymnasium.Wrapper):
 
     def _offered(self) -> tuple[str, object]:
         """Return the mask's name for errors, and the mask, which is None if it is missing."""
-        where = f"of copy {self._index} at step {self._step} of its episode"
+        where = f"of copy {self._copy_number()} at step {self._step} of its episode"
         if self._source == "method" and (method := self._method()):
             return f"action_masks() {where}", method()
         holder = self._latest[self._source == "info"]
@@ -200,7 +212,7 @@ class ActionMasks(gymnasium.Wrapper):
 
 
 def call_copies(env: gymnasium.vector.VectorEnv, method: str, *arguments: object) -> list[Any]:
-    """Call a method of each copy's :class:`ActionMasks`. Atari and foreign vectors have none."""
+    """Call a method of each copy's wrappers. Atari and foreign vectors have none."""
     if isinstance(env, ResumableVectorEnv) and hasattr(env, "call"):
         return list(env.call(method, *arguments))
     return []

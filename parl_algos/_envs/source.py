@@ -23,8 +23,10 @@ from parl_algos._base.checks import suggestion
 from parl_algos._envs.atari import find_game, game_names, silence_ale
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
 from parl_algos._envs.mujoco import log_mujoco_warnings
+from parl_algos._envs.old_core import adapt_core
 from parl_algos._envs.registry import portable, registry_of
 from parl_algos._envs.render import prepare_rendering
+from parl_algos._envs.retired import check_not_retired, explain_retired
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
 EnvLike = str | Callable[..., Any]
@@ -65,6 +67,7 @@ class Source:
                 raise
             raise explained from error
         env = as_gymnasium(made)
+        adapt_core(made)
         if render:
             prepare_rendering(env)
         return env
@@ -93,6 +96,8 @@ class Source:
             return MissingPackageError(
                 f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
             )
+        if retired := explain_retired(error):
+            return retired
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             missing = getattr(error.__cause__ or error, "name", None) or ""
             entry_point = str(getattr(self.spec, "entry_point", ""))
@@ -151,6 +156,7 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         if game := find_game(name):
             return game
         if spec := _find_spec(name):
+            check_not_retired(spec.id)
             # The checker costs time at each step; check_env does its job, and more.
             return Source(
                 name, functools.partial(gymnasium.make, spec, disable_env_checker=True), spec
@@ -159,6 +165,7 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         return Source(name, functools.partial(_make_legacy, module_name, name))
     if callable(getattr(module, name, None)):
         return Source(env, getattr(module, name))
+    check_not_retired(name)
     raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
 
 

@@ -1,11 +1,14 @@
 """Gymnasium spaces as strict JSON, so that a run can be loaded without its environment."""
 
+import math
+import reprlib
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from parl_algos._base.spaces import map_space
+from parl_algos._envs.space_limits import MAX_DEPTH, MAX_NUMBERS, check_space
 from parl_algos.errors import InputError, InputTypeError
 
 
@@ -53,17 +56,24 @@ def _unsupported(space: spaces.Space) -> InputTypeError:
 def space_from_json(value: dict[str, Any]) -> spaces.Space:
     """Undo ``space_to_json``."""
     try:
-        return _from_json(value)
+        space = _from_json(value, 0)
+        check_space("the space", space)
+        return space
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        start = reprlib.repr(value)  # Unlike repr, it takes any depth.
         raise InputError(
-            f"{value!r:.120} does not describe a space ({error!r}); use an unedited copy"
+            f"{start:.120} does not describe a space ({error!r}); use an unedited copy"
         ) from error
 
 
-def _from_json(value: dict[str, Any]) -> spaces.Space:
+def _from_json(value: dict[str, Any], depth: int) -> spaces.Space:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     kind = value["type"]
     if kind == "Box":
         shape, dtype = tuple(value["shape"]), value["dtype"]
+        if math.prod(map(int, shape)) > MAX_NUMBERS:  # Before its bounds take the memory.
+            raise ValueError(f"it holds more than {MAX_NUMBERS:,} numbers")
         low, high = (_bound_from_json(value[side], shape, dtype) for side in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
     if kind == "Discrete":
@@ -73,9 +83,9 @@ def _from_json(value: dict[str, Any]) -> spaces.Space:
     if kind == "MultiBinary":
         return spaces.MultiBinary(value["n"])
     if kind == "Tuple":
-        return spaces.Tuple([_from_json(part) for part in value["spaces"]])
+        return spaces.Tuple([_from_json(part, depth + 1) for part in value["spaces"]])
     if kind == "Dict":
-        return spaces.Dict([(key, _from_json(part)) for key, part in value["spaces"]])
+        return spaces.Dict([(key, _from_json(part, depth + 1)) for key, part in value["spaces"]])
     raise ValueError(f"unknown type {kind!r}")
 
 

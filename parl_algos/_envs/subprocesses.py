@@ -13,23 +13,25 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import (
     batch_space,
     clear_mpi_env_vars,
-    create_empty_array,
     iterate,
 )
 
 from parl_algos._base.nameless import nameless_file
-from parl_algos._base.spaces import stack_samples
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.hosted_copy import Description, Factory, HostedCopy
+from parl_algos._envs.infos import batch_infos
 from parl_algos._envs.registry import registrations
 from parl_algos._envs.shared_batch import SharedBatch, can_share
 from parl_algos._envs.types import Info, Options
-from parl_algos._envs.vector import ResumableVectorEnv
+from parl_algos._envs.vector import (
+    ResumableVectorEnv,
+    StepResult,
+    check_same_spaces,
+    split_reset_mask,
+)
 from parl_algos._workers.calls import CREATE, WorkerDiedError, request, result, stop_workers
 from parl_algos._workers.processes import ProcessWorker
 from parl_algos.errors import InputError, InputTypeError
-
-StepResult = tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]
 
 
 class SubprocessVectorEnv(ResumableVectorEnv):
@@ -76,13 +78,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
 
     def _adopt(self, copies: list[Description]) -> None:
         first = copies[0]
-        for index, other in enumerate(copies):
-            for name in ("observation_space", "action_space"):
-                if getattr(other, name) != getattr(first, name):
-                    raise RuntimeError(
-                        f"every copy must have the same {name}, but copy 0 has "
-                        f"{getattr(first, name)} and copy {index} has {getattr(other, name)}"
-                    )
+        check_same_spaces({i: (c.observation_space, c.action_space) for i, c in enumerate(copies)})
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         self.single_observation_space = first.observation_space
@@ -108,10 +104,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         elif isinstance(seed, int):
             seed = range(seed, seed + self.num_envs)
         self._check_one_each("seed", seed)
-        mask = np.ones(self.num_envs, bool)
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = _check_reset_mask(options.pop("reset_mask"), self.num_envs)
+        mask, options = split_reset_mask(options, self.num_envs)
         messages = [
             request("reset", own_seed, options, what="options") if chosen else request("skip")
             for own_seed, chosen in zip(seed, mask, strict=True)
@@ -120,12 +113,11 @@ class SubprocessVectorEnv(ResumableVectorEnv):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Nest, Info]:
         """Finish ``reset_async``."""
-        infos: Info = {}
+        infos: list[Info] = [{}] * self.num_envs
         for index, reply in enumerate(self._receive("reset", timeout)):
             if reply is not None:
-                self._observations[index], info = reply
-                infos = self._add_info(infos, info, index)
-        return self._batched_observations(), infos
+                self._observations[index], infos[index] = reply
+        return self._batched_observations(), batch_infos(infos)
 
     def step(self, actions: NestLike) -> StepResult:
         """Step every copy, and reset those whose episode ends."""
@@ -141,17 +133,14 @@ class SubprocessVectorEnv(ResumableVectorEnv):
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Finish ``step_async``."""
         replies = self._receive("step", timeout)
-        observations, rewards, terminated, truncated, own_infos = zip(*replies, strict=True)
+        observations, rewards, terminated, truncated, infos = zip(*replies, strict=True)
         self._observations = list(observations)
-        infos: Info = {}
-        for index, info in enumerate(own_infos):
-            infos = self._add_info(infos, info, index)
         return (
             self._batched_observations(),
             np.array(rewards, np.float64),
             np.array(terminated, np.bool_),
             np.array(truncated, np.bool_),
-            infos,
+            batch_infos(infos),
         )
 
     def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
@@ -198,20 +187,10 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         """End the processes, after a moment in which they close their copies."""
         self._stop()
 
-    def _check_one_each(self, name: str, values: Sequence[object]) -> None:
-        if len(values) != self.num_envs:
-            raise InputError(
-                f"{name} must have one item for each of {self.num_envs} copies, got {len(values)}"
-            )
-
     def _batched_observations(self) -> Nest:
         if self._shared is not None:
             return self._shared.read()
-        space = self.single_observation_space
-        # A copy that a reset mask has left out of the first reset shows zeros.
-        zeros = iterate(self.observation_space, create_empty_array(space, self.num_envs))
-        rows = [next(zeros) if obs is None else obs for obs in self._observations]
-        return stack_samples(space, rows)
+        return self._stack(self._observations)
 
     def _call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         self._send(method, [request(method, *own) for own in arguments])
@@ -262,15 +241,6 @@ def _creation_requests(factories: Sequence[Factory]) -> list[bytes]:
             f"env cannot be sent to a subprocess ({error.__cause__}); create such objects inside "
             "the factory, or leave subprocesses off"
         ) from error.__cause__
-
-
-def _check_reset_mask(mask: object, count: int) -> np.ndarray:
-    name = "options['reset_mask']"
-    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
-        raise InputTypeError(f"{name} must be a NumPy array of bools, got {mask!r:.80}")
-    if mask.shape != (count,) or not mask.any():
-        raise InputError(f"{name} must have the shape ({count},) and a True, got {mask!r:.80}")
-    return mask
 
 
 def _stop_own(processes: Sequence[ProcessWorker], parent: int) -> None:

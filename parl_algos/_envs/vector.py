@@ -4,20 +4,23 @@ import atexit
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array, iterate
 
 from parl_algos._base.checks import check_count, check_version
-from parl_algos._base.spaces import subspaces
-from parl_algos._base.types import Nest, State
+from parl_algos._base.spaces import stack_samples, subspaces
+from parl_algos._base.types import Nest, NestLike, State
+from parl_algos._envs.infos import batch_infos, snapshot
 from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputError, InputTypeError
 
 _VERSION = 1
+StepResult = tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]
 
 
 def check_seed(seed: object) -> int:
@@ -68,6 +71,23 @@ class ResumableVectorEnv(VectorEnv):
 
     def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
         return super().reset(seed=seeds, options=options)  # type: ignore[arg-type]
+
+    def _check_one_each(self, name: str, values: Sequence[object]) -> None:
+        if len(values) != self.num_envs:
+            raise InputError(
+                f"{name} must have one item for each of {self.num_envs} copies, got {len(values)}"
+            )
+
+    def _stack(self, rows: Sequence["Nest | None"]) -> Nest:
+        """Return the copies' observations as a new batch."""
+        space = self.single_observation_space
+        if any(row is None for row in rows):
+            # A copy that a reset mask has left out of the first reset shows zeros.
+            zeros = iterate(self.observation_space, create_empty_array(space, self.num_envs))
+            rows = [next(zeros) if row is None else row for row in rows]
+        if isinstance(space, gymnasium.spaces.Box):
+            return np.array(rows)  # Checked rows have the space's shape and dtype.
+        return stack_samples(space, rows)
 
     def _journals(self) -> list[Any]:
         return list(self.call("journal"))  # type: ignore[attr-defined]
@@ -122,12 +142,78 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
     """Copies that are stepped one after another in this process."""
 
     def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
-        super().__init__(factories, autoreset_mode=AutoresetMode.SAME_STEP)
+        copies = [factory() for factory in factories]
+        check_same_spaces({i: (c.observation_space, c.action_space) for i, c in enumerate(copies)})
+        super().__init__(
+            [lambda env=env: env for env in copies],  # type: ignore[misc]
+            autoreset_mode=AutoresetMode.SAME_STEP,
+        )
         if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
             raise InputError("env returned the same object twice; it must make a new environment")
         if self.render_mode is not None:
             self._close_at_exit()
+        self._rows: list[Nest | None] = [None] * self.num_envs
         self._start(seed)
+
+    def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
+        mask, options = split_reset_mask(options, self.num_envs)
+        infos: list[Info] = [{}] * self.num_envs
+        for index in np.flatnonzero(mask).tolist():
+            seed = None if seeds is None else seeds[index]
+            self._rows[index], infos[index] = self.envs[index].reset(seed=seed, options=options)
+        return self._stack(self._rows), batch_infos(infos)
+
+    def step(self, actions: NestLike) -> StepResult:
+        """Step every copy, and reset those whose episode ends."""
+        own_actions = list(iterate(self.action_space, actions))
+        self._check_one_each("actions", own_actions)
+        results = map(step_and_reset, self.envs, own_actions)
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        self._rows = list(observations)
+        return (
+            self._stack(self._rows),
+            np.array(rewards, np.float64),
+            np.array(terminated, np.bool_),
+            np.array(truncated, np.bool_),
+            batch_infos(infos),
+        )
+
+
+def check_same_spaces(spaces: Mapping[int, tuple[gymnasium.Space, gymnasium.Space]]) -> None:
+    """Refuse a copy whose observation or action space is not that of copy 0."""
+    names = "observation_space", "action_space"
+    for index, own in spaces.items():
+        for name, first, other in zip(names, spaces[0], own, strict=True):
+            if other != first:
+                raise InputError(
+                    f"every copy must have the same {name}, but copy 0 has {first!s:.80} and "
+                    f"copy {index} has {other!s:.80}"
+                )
+
+
+def step_and_reset(
+    env: gymnasium.Env, action: NestLike
+) -> tuple[Nest, SupportsFloat, bool, bool, Info]:
+    """Step one copy. If its episode ends, begin the next, and put the last results in the info."""
+    obs, reward, terminated, truncated, info = env.step(action)
+    if terminated or truncated:
+        final = {"final_obs": obs, "final_info": snapshot(info)}  # The reset may reuse the dict.
+        obs, info = env.reset()
+        info = {**info, **final}
+    return obs, reward, terminated, truncated, info
+
+
+def split_reset_mask(options: Options, count: int) -> tuple[np.ndarray, Options]:
+    """Return which of ``count`` copies a reset is for, and the options that they get."""
+    if options is None or "reset_mask" not in options:
+        return np.ones(count, bool), options
+    options = dict(options)
+    mask, name = options.pop("reset_mask"), "options['reset_mask']"
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise InputTypeError(f"{name} must be a NumPy array of bools, got {mask!r:.80}")
+    if mask.shape != (count,) or not mask.any():
+        raise InputError(f"{name} must have the shape ({count},) and a True, got {mask!r:.80}")
+    return mask, options
 
 
 def _close_if_alive(reference: "weakref.ref[ResumableVectorEnv]") -> None:

@@ -9,9 +9,10 @@ from gymnasium.vector.utils import batch_space
 
 from parl_algos._base.nest import join_rows, take_rows
 from parl_algos._base.types import Nest
+from parl_algos._envs.infos import has_lives
 from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies
-from parl_algos._envs.vector import ResumableVectorEnv
+from parl_algos._envs.vector import ResumableVectorEnv, check_same_spaces
 from parl_algos._hosted.groups import Group, call_all, call_with_retries, stop
 from parl_algos._workers.calls import WorkerDiedError, request
 from parl_algos.collect import Collector, Episode
@@ -55,7 +56,7 @@ class Copies:
 
 
 def _columns(info: dict[str, Any]) -> Columns:
-    names = ["lives", REPLAY]
+    names = ["lives", REPLAY] if has_lives(info) else [REPLAY]
     if NEXT_MASK in info:  # Only masks that were asked for, and so checked, come with this one.
         names += [MASK, NEXT_MASK]
     return {name: info[name] for name in names if name in info}
@@ -69,8 +70,9 @@ class HostedVectorEnv(ResumableVectorEnv):
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups, self.num_envs = groups, groups[-1].copies.stop
-        found = call_with_retries(groups, [request("spaces")] * len(groups))[0]
-        self.single_observation_space, self.single_action_space = found
+        found = call_with_retries(groups, [request("spaces")] * len(groups))
+        check_same_spaces({g.copies.start: own for g, own in zip(groups, found, strict=True)})
+        self.single_observation_space, self.single_action_space = found[0]
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._start(None)

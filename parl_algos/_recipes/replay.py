@@ -78,6 +78,7 @@ class MemoryRecipe(Recipe):
         collector: Callable[..., Feed] | None = None,
     ) -> Feed:
         """Give the agent its memory, and return a collector or an offline feed."""
+        from parl_algos._envs.masks import call_copies
         from parl_algos._recipes.dataset_check import check_fits
         from parl_algos.agents import ReplayAgent
         from parl_algos.collect import OfflineFeed
@@ -95,7 +96,9 @@ class MemoryRecipe(Recipe):
             return super().build_feed(agent, env, rng, collector)
         observation_spec = spec_from_space(agent.observation_space)
         action_spec = spec_from_space(agent.action_space)
-        rows = check_fits(load_dataset(self.dataset), observation_spec, action_spec, self.dataset)
+        step_limits = call_copies(env, "declared_step_limit") or [None]
+        rows = load_dataset(self.dataset, max_episode_steps=step_limits[0])
+        rows = check_fits(rows, observation_spec, action_spec, self.dataset)
         learner.create_memory(len(rows.reward), **options)
         learner.observe_dataset(rows)
         return OfflineFeed(learner)

@@ -20,6 +20,7 @@ from typing import Any, Protocol, TypedDict
 
 import cloudpickle
 
+from parl_algos._base.notices import held_back, warn
 from parl_algos.errors import InputTypeError
 
 CREATE = "<create>"
@@ -74,20 +75,23 @@ class Server:
         self._target: object = None
 
     def handle(self, message: bytes) -> bytes:
-        try:
-            method, args = pickle.loads(message)
-            if method == CREATE:
-                factory, *args = args
-                self._target = factory(*args)
-                return _dumps((True, None))
-            value = getattr(self._target, method)(*args)
-            return _dumps_reply((True, value))
-        except Exception as error:
-            pickled = b""
-            with contextlib.suppress(Exception):
-                pickled = _dumps(error)
-            summary = f"{type(error).__name__}: {error}"
-            return _dumps((False, (pickled, summary, traceback.format_exc())))
+        with held_back() as warnings:
+            try:
+                return _dumps_reply((True, self._call(message), warnings))
+            except Exception as error:
+                pickled = b""
+                with contextlib.suppress(Exception):
+                    pickled = _dumps(error)
+                summary = f"{type(error).__name__}: {error}"
+                return _dumps((False, (pickled, summary, traceback.format_exc()), warnings))
+
+    def _call(self, message: bytes) -> object:
+        method, args = pickle.loads(message)
+        if method != CREATE:
+            return getattr(self._target, method)(*args)
+        factory, *args = args
+        self._target = factory(*args)
+        return None
 
     def close(self) -> None:
         if hasattr(self._target, "close"):
@@ -116,7 +120,9 @@ def request(method: str, *args: object, what: str = "an argument") -> bytes:
 
 def result(reply: bytes, where: str) -> Any:
     """Return what the call returned, or raise what it raised, under its own traceback."""
-    succeeded, value = pickle.loads(reply)
+    succeeded, value, warnings = pickle.loads(reply)
+    for topic, message in warnings.items():
+        warn(topic, message)
     if succeeded:
         return value
     pickled, summary, trace = value
@@ -125,6 +131,15 @@ def result(reply: bytes, where: str) -> Any:
     except Exception:
         error = RuntimeError(summary)
     raise error from RemoteTraceback(f"in {where}:\n{trace}")
+
+
+def can_send(value: object) -> bool:
+    """Say whether ``value`` would survive the way to another process."""
+    try:
+        pickle.loads(_dumps_reply(value))
+    except Exception:  # An object's own methods for pickling may raise anything.
+        return False
+    return True
 
 
 def surroundings() -> Surroundings:

@@ -15,6 +15,7 @@ from parl_algos._base.nest import map_nest
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.masks import MASK, NEXT_MASK
 from parl_algos._envs.scaling import ActionScaler
+from parl_algos.agents._recorded import check_recorded_actions
 from parl_algos.agents._reports import losses_of
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.algorithms import ReplayAlgorithm, Update
@@ -125,10 +126,13 @@ class ReplayAgent(PolicyAgent):
     def observe_dataset(self, rows: Experience) -> None:
         """Store consecutive rows ``[N, ...]``, whose actions are in the environment's units.
 
+        Continuous actions outside the bounds are clipped, with a warning.
+
         Raises:
             InputError: The rows do not fit the spaces.
         """
         action = self._own_actor.head.from_env(rows.action)
+        check_recorded_actions(rows.action, self.action_space)
         if not self._mask_size:
             action = np.clip(np.asarray(action), -1, 1)
         self._memory().extend(self._as_stored(rows._replace(action=action)))

@@ -9,7 +9,10 @@ from gymnasium.vector import VectorEnv
 
 from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos._base.types import Nest
+from parl_algos._envs.foreign import CheckedVectorEnv
+from parl_algos._envs.infos import has_lives
 from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies, report_action_masks
+from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos.collect.feed import Acts, Episode
 from parl_algos.data import Experience
 from parl_algos.errors import NonFiniteError
@@ -25,7 +28,8 @@ class Collector:
     ``next_action_mask``.
 
     Args:
-        env: From :func:`~parl_algos.env.make_env`. It is reset on the first step.
+        env: From :func:`~parl_algos.env.make_env`, or a Gymnasium vector environment of your own,
+            whose results are then checked in the same way. It is reset on the first step.
         agent: A :class:`~parl_algos.agents.PolicyAgent`; :meth:`step` needs only its ``act`` and
             ``to_env``.
         seed: Seeds the environment. None leaves that to ``make_env``.
@@ -48,6 +52,7 @@ class Collector:
         life_ends_return: bool = False,
     ) -> None:
         self.env: Any = env
+        self._checked_env = env if isinstance(env, ResumableVectorEnv) else CheckedVectorEnv(env)
         self.steps = 0
         self._agent: Any = agent
         self._seed = seed
@@ -65,16 +70,16 @@ class Collector:
 
         Raises:
             NonFiniteError: An observation, an action or a reward is NaN or infinite.
-            InputError: A mask has the wrong size, or no legal action.
+            InputError: A value of the environment does not fit its space, or a mask has the wrong
+                size or no legal action.
         """
         if self._obs is None:
             self._reset()
         obs = self._obs
         action, extras = self._act()
-        self._obs, reward, terminated, truncated, info = self.env.step(self._agent.to_env(action))
+        env_action = self._agent.to_env(action)
+        self._obs, reward, terminated, truncated, info = self._checked_env.step(env_action)
         self.steps += len(reward)
-        _check_finite("the environment's reward", reward)
-        _check_finite("the environment's observation", self._obs)
 
         over = terminated | truncated
         next_obs = _successors(self._obs, over, info)
@@ -83,7 +88,7 @@ class Collector:
             extras[MASK], self._mask = self._mask, info[MASK]
             if self._needs_next_mask:
                 extras[NEXT_MASK] = info[NEXT_MASK]
-        if self._life_ends_return and "lives" in info:
+        if self._life_ends_return and has_lives(info):
             terminated = terminated | self._lost_a_life(info["lives"], over)
             extras["episode_over"] = over
 
@@ -132,12 +137,11 @@ class Collector:
         seed = self._seed
         if seed is not None and self.steps:  # A resumed run must not replay its first games.
             seed = int(np.random.SeedSequence([seed, self.steps]).generate_state(1)[0])
-        obs, info = self.env.reset(seed=seed)
-        _check_finite("the environment's first observation", obs)
+        obs, info = self._checked_env.reset(seed=seed)
         self._find_masks()
         self._obs, self._returns[:], self._lengths[:] = obs, 0, 0
         if self._life_ends_return:
-            self._lives[:] = info.get("lives", 0)
+            self._lives[:] = info["lives"] if has_lives(info) else 0
 
     def _find_masks(self) -> None:
         if self._uses_masks:
@@ -156,7 +160,7 @@ class Collector:
             action = self._agent.act(self._obs)
         else:
             action = self._agent.act(self._obs, action_mask=self._mask)
-        _check_finite("the policy's action", action)
+        _check_finite(action)
         return action, dict(getattr(self._agent, "acting_extras", dict)())
 
     def _score(self, reward: np.ndarray, over: np.ndarray) -> list[Episode]:
@@ -187,7 +191,6 @@ def _successors(obs: Nest, over: np.ndarray, info: Mapping[str, Any]) -> Nest:
     successors = map_nest(np.array, obs)
     for copy in np.flatnonzero(over).tolist():
         _put_row(successors, copy, info["final_obs"][copy])
-    _check_finite("the environment's final observation", successors)
     return successors
 
 
@@ -195,10 +198,9 @@ def _put_row(batch: Nest, index: int, row: Nest) -> None:
     map_nest(lambda part, value: part.__setitem__(index, value), batch, row)
 
 
-def _check_finite(what: str, nest: Nest) -> None:
-    for path, array in [("", nest)] if isinstance(nest, np.ndarray) else named_leaves(nest):
+def _check_finite(action: Nest) -> None:
+    for path, array in [("", action)] if isinstance(action, np.ndarray) else named_leaves(action):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             index = tuple(np.argwhere(~np.isfinite(array))[0])
-            raise NonFiniteError(
-                f"{what}{f' {path!r}' if path else ''} is {array[index]} in copy {index[0]}"
-            )
+            name = f"the policy's action {path!r}" if path else "the policy's action"
+            raise NonFiniteError(f"{name} is {array[index]} in copy {index[0]}")

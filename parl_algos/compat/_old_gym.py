@@ -10,6 +10,7 @@ from gymnasium.utils import seeding
 
 from parl_algos._envs.atari import silence_ale
 from parl_algos._envs.mujoco import log_mujoco_warnings
+from parl_algos._envs.retired import is_placeholder
 from parl_algos._envs.wrapper import ForwardingWrapper
 from parl_algos.env.compat_wrappers import CompatWrapper
 
@@ -55,7 +56,7 @@ def _successor(env_id: str | EnvSpec) -> str | EnvSpec:
     usable = [
         spec.version
         for spec in gymnasium.registry.values()
-        if (spec.namespace, spec.name) == (namespace, name) and not _is_placeholder(spec)
+        if (spec.namespace, spec.name) == (namespace, name) and not is_placeholder(spec)
     ]
     later = [v for v in usable if v is not None and version is not None and v > version]
     if version in usable or not later:
@@ -63,8 +64,3 @@ def _successor(env_id: str | EnvSpec) -> str | EnvSpec:
     successor = get_env_id(namespace, name, min(later))
     print(f"parl-algos: Gymnasium has no {env_id}; using {successor}", file=sys.stderr)
     return successor
-
-
-def _is_placeholder(spec: EnvSpec) -> bool:
-    """Gymnasium keeps some old ids only to raise an error, from a function of its own."""
-    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"

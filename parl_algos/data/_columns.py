@@ -1,5 +1,6 @@
 """Turn the columns of each kind of data set into experience, without changing them."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,16 +22,17 @@ from parl_algos.data.experience import Experience
 from parl_algos.data.specs import ArraySpec, SpecNest
 from parl_algos.errors import InputError
 
+_log = logging.getLogger(__name__)
 EPISODE_DICT = ("states", "actions", "rewards", "discounts", "episode_start_index")
 D4RL = ("observations", "actions", "rewards", "terminals")
 KNOWN = frozenset((*EPISODE_DICT, *D4RL, "timeouts", "next_observations"))
 
 
-def from_columns(columns: Mapping[str, Any]) -> Experience:
+def from_columns(columns: Mapping[str, Any], step_limit: int | None) -> Experience:
     """Convert an episode dict or D4RL's columns, whichever ``columns`` is closer to."""
     lacking = [sum(name not in columns for name in kind) for kind in (EPISODE_DICT, D4RL)]
     is_episode_dict = lacking[0] <= lacking[1] or ("states" in columns and lacking[1] > 0)
-    return (_from_episode_dict if is_episode_dict else _from_d4rl)(columns)
+    return _from_episode_dict(columns) if is_episode_dict else _from_d4rl(columns, step_limit)
 
 
 def require_columns(columns: Mapping[str, Any], names: tuple[str, ...], kind: str) -> None:
@@ -104,7 +106,7 @@ def _from_episode_dict(columns: Mapping[str, Any]) -> Experience:
     )
 
 
-def _from_d4rl(columns: Mapping[str, Any]) -> Experience:
+def _from_d4rl(columns: Mapping[str, Any], step_limit: int | None) -> Experience:
     require_columns(columns, D4RL, "a D4RL data set")
     optional = [name for name in ("timeouts", "next_observations") if name in columns]
     length = common_length(columns, [*D4RL, *optional])
@@ -116,6 +118,8 @@ def _from_d4rl(columns: Mapping[str, Any]) -> Experience:
     ends[-1] = True
     if "timeouts" in columns:
         ends |= fit_array("timeouts", columns["timeouts"], FLAG, (length,))
+    if not optional:
+        ends |= _inferred_timeouts(ends, step_limit)
     if "next_observations" not in columns:
         return _with_successors(obs, action, reward, discount, ends)
     specs = row_specs("observations", obs)
@@ -124,6 +128,31 @@ def _from_d4rl(columns: Mapping[str, Any]) -> Experience:
         for seen, following in zip(leaves(obs), leaves(next_obs), strict=True):
             ends[:-1] |= (seen[1:] != following[:-1]).any(axis=tuple(range(1, seen.ndim)))
     return Experience(obs, action, reward, discount, next_obs, ends)
+
+
+def _inferred_timeouts(ends: np.ndarray, step_limit: int | None) -> np.ndarray:
+    """Mark every ``step_limit``-th row since the last of ``ends``, where only that can tell."""
+    rows = np.arange(len(ends))
+    starts = np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
+    steps = rows - starts + 1
+    lacking = "The data set has neither 'timeouts' nor 'next_observations'"
+    if step_limit is None:
+        _log.warning(
+            "%s, so an episode that ended at a time limit is joined to the next; the longest has "
+            "%d rows. Add 'timeouts', or give the limit as max_episode_steps.",
+            lacking,
+            steps.max(),
+        )
+        return np.zeros_like(ends)
+    timeouts = (steps % step_limit == 0) & ~ends
+    if timeouts.any():
+        _log.warning(
+            "%s, so %d of its episodes were taken to end at the limit of %d steps.",
+            lacking,
+            timeouts.sum(),
+            step_limit,
+        )
+    return timeouts
 
 
 def _with_successors(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parl_algos._base.atomic import StrPath, atomic_path
-from parl_algos._base.checks import check_number
+from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import SCALAR, fit_array, naming
 from parl_algos._base.nest import map_nest
 from parl_algos._base.npz import is_npz, read_npz
@@ -27,6 +27,8 @@ def load_dataset(
     source: StrPath | Mapping[str, Any],
     reward_shift: float = 0.0,
     action_clipping: tuple[ArrayLike, ArrayLike] | None = None,
+    *,
+    max_episode_steps: int | None = None,
 ) -> Experience:
     """Read a data set as consecutive steps. No code in it is run, and it is not modified.
 
@@ -35,6 +37,8 @@ def load_dataset(
             Minari folder; or a file from :func:`save_dataset`.
         reward_shift: Added to every reward.
         action_clipping: ``(low, high)``: numbers, or arrays with a bound for each dimension.
+        max_episode_steps: The environment's time limit. It tells where episodes end in a D4RL set
+            that has neither ``timeouts`` nor ``next_observations``, and is otherwise ignored.
 
     Returns:
         New arrays of ``[N, ...]``: ``reward`` and ``discount`` float32 ``[N]``, ``last`` bool.
@@ -47,13 +51,15 @@ def load_dataset(
         MissingPackageError: HDF5 needs ``h5py``.
     """
     shift = check_number("reward_shift", reward_shift)
+    if max_episode_steps is not None:
+        max_episode_steps = check_count("max_episode_steps", max_episode_steps)
     if isinstance(source, Mapping):
         with naming("the data set"):
-            rows = _from_arrays(source)
+            rows = _from_arrays(source, max_episode_steps)
         rows = map_nest(lambda leaf: leaf.copy(), rows)  # Some are still the caller's arrays.
     elif isinstance(source, str | os.PathLike):
         with naming(os.fspath(source)):
-            rows = _from_path(Path(source).expanduser())
+            rows = _from_path(Path(source).expanduser(), max_episode_steps)
     else:
         raise InputTypeError(f"source must be a path or a dict, got {type(source).__name__}")
     if shift:
@@ -106,18 +112,20 @@ def spec_from_dataset(
     return context.transition_spec if as_transition else context.trajectory_spec
 
 
-def _from_arrays(arrays: Mapping[str, Any]) -> Experience:
-    return (_own_format.decode if _own_format.HEADER in arrays else _columns.from_columns)(arrays)
+def _from_arrays(arrays: Mapping[str, Any], step_limit: int | None) -> Experience:
+    if _own_format.HEADER in arrays:
+        return _own_format.decode(arrays)
+    return _columns.from_columns(arrays, step_limit)
 
 
-def _from_path(path: Path) -> Experience:
+def _from_path(path: Path, step_limit: int | None) -> Experience:
     if path.is_dir():
         path = _minari.main_file(path)
     if not path.is_file():
         raise InputError("there is no such file or folder; check the path")
     # Besides what is read, there are the converted columns and the successors.
     if is_npz(path):
-        return _from_arrays(read_npz(path, _is_column, copies=3))
+        return _from_arrays(read_npz(path, _is_column, copies=3), step_limit)
     if not _hdf5.is_hdf5(path):
         raise DamagedFileError(
             "it is not an .npz or HDF5 file, or is cut off; save the columns with numpy.savez"
@@ -128,7 +136,7 @@ def _from_path(path: Path) -> Experience:
         unread = {name: _hdf5.find(file, name) for name in file if name in _columns.KNOWN}
         _hdf5.check_declared(_hdf5.declared_sizes(unread), copies=3)
         columns = {**dict.fromkeys(file), **_hdf5.read(unread)}
-    return _columns.from_columns(columns)
+    return _columns.from_columns(columns, step_limit)
 
 
 def _is_column(name: str) -> bool:

@@ -5,13 +5,18 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
+
 from parl_algos._base.checks import check_count
 from parl_algos._envs.atari import AtariGames
+from parl_algos._envs.boundary import Boundary
 from parl_algos._envs.journal import Journal
 from parl_algos._envs.masks import ActionMasks
 from parl_algos._envs.render import check_frame
+from parl_algos._envs.running_statistics import warn_of_running_statistics
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
 from parl_algos._envs.subprocesses import SubprocessVectorEnv
+from parl_algos._envs.unseeded_draws import DrawWatch
 from parl_algos._envs.vector import InProcessVectorEnv, ResumableVectorEnv, check_seed
 from parl_algos.errors import UserError
 
@@ -35,6 +40,10 @@ def make_env(
     and ``info["final_obs"][i]`` is the observation that ended the last. No array that it returns
     is written to again.
 
+    All that a copy returns is checked. ``reset`` and ``step`` raise an ``InputError`` for a value
+    that does not fit its space, and a ``NonFiniteError`` for NaN or infinity. Both name the field,
+    the copy and the step.
+
     Beyond Gymnasium's methods it has ``state_dict()``, which gives arrays and JSON values, and
     ``load_state_dict(state)``, which replays the stored episodes and returns the current
     observations. That returns ``None`` where an episode cannot be restored, as on Atari; call
@@ -56,7 +65,8 @@ def make_env(
             shown at ``metadata["render_fps"]``. No display is needed.
 
     Raises:
-        InputError: The name is unknown, or an argument is out of range or refused.
+        InputError: The name is unknown or retired, an argument is out of range or refused, or a
+            space is too large.
         InputTypeError: ``env`` is neither a name nor a factory of environments.
         MissingPackageError: The environment or its rendering needs a package that is absent.
     """
@@ -96,4 +106,10 @@ def is_atari(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> bool:
 
 
 def _copy(source: Source, env_kwargs: dict[str, Any], render: bool, index: int) -> Journal:
-    return Journal(ActionMasks(source.build(env_kwargs, render), index), index)
+    build = functools.partial(source.build, env_kwargs, render)
+    if index == 0:  # The copies run the same code, so one is enough to learn its habits from.
+        env: gymnasium.Env = DrawWatch(build)
+        warn_of_running_statistics(env)
+    else:
+        env = build()
+    return Journal(ActionMasks(Boundary(env, index)), index)

@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from parl_algos._backend import paddle
 from parl_algos._base.importing import import_named
+from parl_algos._envs.space_limits import check_one_hot_width
 from parl_algos._paddle.device import place_of
 from parl_algos._recipes.base import Recipe
 from parl_algos._runs.config import FACTORY
@@ -37,6 +38,7 @@ def build_agent(
     recipe.check_spaces(*spaces)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     if model is None:
+        check_one_hot_width(observation_space)
         network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
     else:
         network = _call_factory(import_model(model) if isinstance(model, str) else model, spaces)

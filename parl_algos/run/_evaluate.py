@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
 from parl_algos._base.nest import map_nest, named_leaves, take_rows
+from parl_algos._base.notices import once_each
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.tuning import default_threads
 from parl_algos._base.types import Nest
@@ -80,6 +81,7 @@ def evaluate(
             deterministic = not is_atari(env, env_kwargs)
     threads = default_threads()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(once_each())
         if isinstance(agent, PolicyAgent):
             stack.enter_context(use_threads(threads, agent.alg.model))
         watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
@@ -186,11 +188,13 @@ class _Player:
     def _act_one_by_one(self, obs: Nest) -> Nest:
         choose = getattr(self._agent, "predict" if self._deterministic else "sample")
         actions = [choose(take_rows(obs, copy)) for copy in range(self._copies)]
-        return map_nest(
-            lambda space, *each: np.reshape(each, (self._copies, *space.shape)),
-            self._action_spaces,
-            *actions,
-        )
+        return map_nest(_stack_actions, self._action_spaces, *actions)
+
+
+def _stack_actions(space: gymnasium.Space, *actions: np.ndarray) -> np.ndarray:
+    batch = np.reshape(actions, (len(actions), *(space.shape or ())))
+    is_choice = choice_sizes(space) and batch.dtype.kind in "iu"
+    return batch.astype(space.dtype) if is_choice else batch
 
 
 def _check_fit(what: str, trained: gymnasium.Space, given: gymnasium.Space) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.notices import once_each
 from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.tuning import default_threads
 from parl_algos._envs.source import EnvLike, check_env_kwargs
@@ -90,6 +91,7 @@ def train(
     folder = None if run_dir is None else RunFolder(run_dir)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(once_each())
         if resume:
             if folder is None:
                 raise InputError("--resume needs --run-dir, the folder of the run to go on with")

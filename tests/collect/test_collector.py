@@ -61,17 +61,10 @@ def test_a_lost_life_ends_the_return_while_the_log_gets_whole_games(game, action
         assert score >= 5 * sum(row.reward[0] for row in rows) > 0
 
 
-@pytest.mark.parametrize(
-    ("nan_in", "at", "what"),
-    [
-        ("reward", 2, "reward"),
-        ("observation", 2, "observation"),
-        ("observation", 3, "final observation"),
-    ],
-)
-def test_a_nan_is_named(nan_in, at, what):
+@pytest.mark.parametrize(("nan_in", "at"), [("reward", 2), ("observation", 2), ("observation", 3)])
+def test_a_nan_is_named(nan_in, at):
     collector = Collector(make_env(lambda: Counter(nan_at=at, nan_in=nan_in)), Random(2))
-    with pytest.raises(NonFiniteError, match=f"the environment's {what} is nan in copy 0"):
+    with pytest.raises(NonFiniteError, match=f"^copy 0, episode 1, step {at}: {nan_in}.* got nan"):
         for _ in range(3):
             collector.step()
-    assert collector.steps == at
+    assert collector.steps == at - 1

@@ -38,19 +38,17 @@ def test_an_endless_episode_is_left():
         (0, np.float32([np.nan, 0]), r"observation\[0\] must be finite.*nan"),
         (0, np.float32([0, np.inf]), r"observation\[1\] must be finite"),
         (0, np.zeros(3, np.float32), r"observation must have the shape \(2,\), got \(3,\)"),
-        (0, np.zeros(2), "observation must have the dtype float32, got float64"),
         (0, None, "observation must be a float32 array"),
         (1, np.nan, "reward must be a finite number, got nan"),
-        (1, np.ones(1), "reward must be a finite number"),
         (1, None, "reward must be a finite number"),
-        (2, 1, "terminated must be a bool, got 1"),
-        (3, None, "truncated must be a bool"),
+        (2, 0.5, "terminated must be a bool, got 0.5"),
+        (3, "no", "truncated must be a bool"),
         (4, [], "info must be a dict"),
-        (slice(3, 4), [], r"expected a tuple \(observation, .*\), got 4 values"),
+        (slice(2, 4), [], r"step must return \(observation, .*\), got 3 values"),
     ],
 )
 def test_the_first_fault_is_named_with_its_place(field, value, words):
-    with pytest.raises(InputError, match=f"^episode 3, step 2: {words}"):
+    with pytest.raises(InputError, match=f"^copy 0, episode 3, step 2: {words}"):
         check_env(Spoiled, env_kwargs={"field": field, "value": value})
 
 

@@ -1,5 +1,6 @@
 """Small environments whose every value can be foretold."""
 
+import copy
 import os
 import time
 
@@ -46,6 +47,33 @@ class Walk(gymnasium.Env):
         action["push"][:] = 0  # Some environments clip in place.
         self.t += 1
         return {"at": self.at, "rest": (self.t,)}, 0.0, False, self.t == 5, {}
+
+
+class Spoilable(gymnasium.Env):
+    """Observes random samples. At step ``at`` of each episode, ``value`` replaces a result."""
+
+    action_space = spaces.Discrete(2)
+    length = 4
+
+    def __init__(self, space=None, field=None, value=None, at=None):
+        self.observation_space = copy.deepcopy(space or spaces.Box(-1, 1, (3,)))
+        self.field, self.value, self.at, self.episodes = field, value, at, 0
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episodes, self.steps = self.episodes + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        result = [self.observe(), 1.0, self.steps == self.length, False, {}]
+        if self.steps == self.at:
+            result[self.field] = self.value
+        return tuple(result)
 
 
 class TwoPartError(Exception):

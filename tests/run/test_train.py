@@ -238,7 +238,7 @@ def test_a_nan_from_the_environment_leaves_the_last_good_checkpoint(tmp_path):
         "checkpoint_every": 10,
         "env_kwargs": {"nan_at": 23, "nan_in": "reward"},
     }
-    with pytest.raises(NonFiniteError, match="at step 23: the environment's reward is nan"):
+    with pytest.raises(NonFiniteError, match=r"at step 22: copy 0, .*reward .* got nan"):
         train("a2c", Counter, tmp_path, **options)
     assert RunFolder(tmp_path).load_latest()["step"] == 20
 

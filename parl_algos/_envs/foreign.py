@@ -1,0 +1,117 @@
+"""A vector environment that is not ours, held to what ``make_env`` promises."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from parl_algos._base.spaces import map_space, stack_samples
+from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.boundary import Inspector
+from parl_algos._envs.space_limits import check_space
+from parl_algos._envs.types import Info
+from parl_algos._envs.values import brief
+from parl_algos._envs.vector import StepResult
+from parl_algos.errors import InputError
+
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
+
+
+class CheckedVectorEnv:
+    """Checks each copy's row, and resets a copy in the step that ends its episode."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self._env, self._space = env, env.single_observation_space
+        check_space("observation_space", self._space)
+        self._inspectors = [Inspector(self._space, copy) for copy in range(env.num_envs)]
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None) -> tuple[Nest, Info]:
+        """Reset every copy."""
+        self._steps = 0
+        obs, info = self._reset(seed=seed)
+        pairs = zip(self._inspectors, obs, strict=True)
+        rows = [inspector.begin_episode(row, {})[0] for inspector, row in pairs]
+        return stack_samples(self._space, rows), info
+
+    def step(self, actions: NestLike) -> StepResult:
+        """Step every copy; ``info["final_obs"]`` has the last observation of those that ended."""
+        self._steps += 1
+        obs, *columns, info = self._unpack("step", self._env.step(actions), _STEP)
+        rows = self._observation_rows(obs)
+        rewards, terminated, truncated = map(self._rows, _STEP[1:4], columns)
+        final_obs = info.get("final_obs")
+
+        results = []
+        for copy, inspector in enumerate(self._inspectors):
+            ended = np.any(terminated[copy]) or np.any(truncated[copy])
+            successor = final_obs[copy] if ended and final_obs is not None else rows[copy]
+            flags = terminated[copy], truncated[copy]
+            results.append(inspector.take_step((successor, rewards[copy], *flags, {})))
+        successors, rewards, terminated, truncated, _ = map(list, zip(*results, strict=True))
+        over = np.logical_or(terminated, truncated)
+
+        observations = list(successors)
+        if over.any():
+            detach = functools.partial(map_space, lambda _, leaf: np.array(leaf), self._space)
+            info = {**info, "final_obs": list(map(detach, successors))}
+            if final_obs is None:
+                observations = list(info["final_obs"])
+                rows = self._reset_copies(over)
+            for copy in np.flatnonzero(over).tolist():
+                observations[copy], _ = self._inspectors[copy].begin_episode(rows[copy], {})
+        return (
+            stack_samples(self._space, observations),
+            np.array(rewards, np.float64),
+            np.array(terminated, np.bool_),
+            np.array(truncated, np.bool_),
+            info,
+        )
+
+    def _reset_copies(self, chosen: np.ndarray) -> list[Nest]:
+        """Reset now what the environment would reset in its next step, or never."""
+        mode = self._env.metadata.get("autoreset_mode")
+        takes_mask = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        if not takes_mask and mode not in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value):
+            raise InputError(
+                f"step {self._steps}: an episode of {type(self._env.unwrapped).__name__} ended "
+                "without info['final_obs']; give it AutoresetMode.SAME_STEP, or use make_env"
+            )
+        return self._reset(options={"reset_mask": chosen})[0]
+
+    def _reset(self, **arguments: Any) -> tuple[list[Nest], Info]:
+        obs, info = self._unpack("reset", self._env.reset(**arguments), ("observation", "info"))
+        return self._observation_rows(obs), info
+
+    def _unpack(self, method: str, result: object, fields: tuple[str, ...]) -> list[Any]:
+        if not isinstance(result, tuple | list) or len(result) != len(fields):
+            got = f"{len(result)} values" if isinstance(result, tuple | list) else brief(result)
+            raise InputError(
+                f"step {self._steps}: {method} must return ({', '.join(fields)}), got {got}"
+            )
+        *values, info = result
+        return [*values, info if isinstance(info, dict) else {}]
+
+    def _observation_rows(self, batch: object) -> list[Nest]:
+        try:
+            columns = map_space(lambda _, leaf: self._rows("observation", leaf), self._space, batch)
+        except (LookupError, TypeError):
+            raise InputError(
+                f"step {self._steps}: observation must be a batch of {self._space!s:.80}, "
+                f"got {brief(batch)}"
+            ) from None
+        return [
+            map_space(lambda _, rows, copy=copy: rows[copy], self._space, columns)
+            for copy in range(len(self._inspectors))
+        ]
+
+    def _rows(self, name: str, column: Any) -> list[Any]:
+        count = len(self._inspectors)
+        rows = list(column) if np.iterable(column) else []
+        if len(rows) != count:
+            raise InputError(
+                f"step {self._steps}: {name} must have a row for each of {count} copies, "
+                f"got {brief(column)}"
+            )
+        return rows

@@ -1,0 +1,232 @@
+"""A run trains on what the user meant, or says why it cannot."""
+
+import random
+import time
+import tracemalloc
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from numpy.testing import assert_equal
+
+import parl_algos
+from parl_algos.data import load_dataset
+from parl_algos.env import check_env, make_env
+from parl_algos.errors import InputError
+from tests.env.toys import Spoilable
+
+
+@pytest.fixture
+def train(tmp_path):
+    options = {"steps": 40, "eval_every": 0, "hidden_sizes": (4,), "threads": 1}
+
+    def train(env, algo="a2c", **settings):
+        settings = {"run_dir": tmp_path / "run", **options, **settings}
+        return parl_algos.train(algo, env, progress=False, **settings)
+
+    return train
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+@pytest.mark.parametrize(
+    ("env", "successor"),
+    [
+        ("HalfCheetah-v2", "HalfCheetah-v5"),
+        ("Ant-v1", "Ant-v5"),
+        ("Pusher-v4", "Pusher-v5"),
+        ("LunarLander-v2", "LunarLander-v3"),
+        (lambda: gymnasium.make("Hopper-v3"), "Hopper-v5"),
+    ],
+)
+def test_a_retired_id_names_the_one_to_use(train, env, successor):
+    with pytest.raises(InputError, match=f"is retired.*'{successor}'"):
+        train(env)
+
+
+class Centred(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.count = 0.0, 0
+
+    def observation(self, obs):
+        self.count += 1
+        self.mean += (obs - self.mean) / self.count
+        return (obs - self.mean) / 2
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "setting"),
+    [
+        (wrappers.NormalizeObservation, "normalize_obs"),
+        (wrappers.NormalizeReward, "normalize_reward"),
+        (Centred, "normalize_obs"),
+    ],
+)
+def test_a_wrapper_that_learns_statistics_gets_one_warning(train, caplog, wrapper, setting):
+    train(lambda: wrappers.TimeLimit(wrapper(Spoilable()), 9), eval_every=20, eval_episodes=2)
+    (record,) = caplog.records
+    assert wrapper.__name__ in record.getMessage() and setting in record.getMessage()
+
+
+def test_frozen_statistics_and_sound_environments_get_no_warning(caplog):
+    def frozen():
+        env = wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(Spoilable()))
+        env.update_running_mean = False
+        return env
+
+    for env in (frozen, "CartPole-v1", "Taxi-v4", "Blackjack-v1", "Hopper-v5"):
+        check_env(env, max_steps=100)
+    assert not caplog.records
+
+
+class Drawing(Spoilable):
+    def __init__(self, draw, when):
+        super().__init__()
+        self.draw, self.when, self.total = draw, when, 0
+        if when == "constructor":
+            draw(self)
+
+    def reset(self, *, seed=None, options=None):
+        if self.when == "reset":
+            self.draw(self)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.total += 1
+        if self.when == "late" and self.total > 100 and self.total % 37 == 0:
+            self.draw(self)
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("draw", "when", "words"),
+    [
+        (lambda _: np.random.normal(), "reset", "reset draws from the global np.random"),
+        (lambda _: random.random(), "constructor", "constructor draws from the global random"),
+        (lambda _: np.random.rand(), "late", "step draws from the global np.random"),
+        (lambda env: setattr(env, "rng", np.random.default_rng()), "reset", "'rng' has no seed"),
+    ],
+)
+def test_draws_that_the_seed_does_not_govern_get_one_warning(train, caplog, draw, when, words):
+    train(lambda: Drawing(draw, when), num_envs=1, steps=400 if when == "late" else 10)
+    assert [words in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_the_programs_own_draws_are_not_taken_for_the_environments(caplog):
+    env = make_env("CartPole-v1", seed=0)
+    env.reset()
+    for _ in range(400):
+        env.step([np.random.randint(2)])
+    assert not caplog.records
+
+
+def test_samples_of_the_observation_space_repeat():
+    class Sampling(Spoilable):
+        def observe(self):
+            return self.observation_space.sample()
+
+    assert_equal(*(make_env(Sampling, 2, seed=1).reset()[0] for _ in range(2)))
+
+
+def d4rl(rows, terminal_rows=()):
+    """Pendulum's columns. The last number of each observation is its row, in thousandths."""
+    observations = np.zeros((rows, 3), np.float32)
+    observations[:, 2] = np.arange(rows) / 1000
+    terminals = np.isin(np.arange(rows), terminal_rows)
+    actions, rewards = np.zeros((rows, 1)), np.zeros(rows)
+    return dict(observations=observations, actions=actions, rewards=rewards, terminals=terminals)  # noqa: C408
+
+
+def test_actions_outside_the_bounds_get_a_warning_with_their_share(train, caplog, tmp_path):
+    columns = {**d4rl(100), "timeouts": np.zeros(100)}
+    columns["next_observations"] = columns["observations"]
+    columns["actions"][:25, 0] = np.linspace(20, 90, 25)
+    columns["actions"][25:50] = 2.000001
+    np.savez(tmp_path / "data.npz", **columns)
+    train("Pendulum-v1", "td3", dataset=str(tmp_path / "data.npz"), steps=1)
+    (record,) = caplog.records
+    assert record.getMessage().startswith("25% of the data set's actions (25 of 100) lie outside")
+
+
+def test_d4rl_without_timeouts_is_cut_at_the_environments_limit(train, caplog, tmp_path):
+    np.savez(tmp_path / "data.npz", **d4rl(500, terminal_rows=[49]))
+    agent = train("Pendulum-v1", "td3", dataset=str(tmp_path / "data.npz"), steps=1)
+    seen = np.rint(agent.memory.sample_batch_by_index(np.arange(len(agent.memory)))[0][:, 2] * 1000)
+    assert set(range(500)) - set(seen.tolist()) == {249, 449, 499}
+    assert "2 of its episodes were taken to end at the limit of 200 steps" in caplog.text
+
+
+def test_d4rl_without_timeouts_or_a_limit_gets_a_warning(caplog):
+    rows = load_dataset(d4rl(7, terminal_rows=[2, 6]), max_episode_steps=4)
+    assert np.flatnonzero(rows.last).tolist() == [2, 6] and not caplog.records
+    load_dataset(d4rl(7))
+    assert "neither 'timeouts' nor 'next_observations'" in caplog.text
+
+
+def test_a_long_episode_takes_little_more_memory_than_its_actions():
+    env = make_env("MountainCarContinuous-v0", env_kwargs={"max_episode_steps": -1})
+    env.reset(seed=0)
+    steps, action = 2000, np.zeros((1, 1), np.float32)
+    tracemalloc.start()
+    try:
+        for step in range(100 + steps):
+            if step == 100:
+                before, _ = tracemalloc.get_traced_memory()
+            env.step(action)
+        grown = tracemalloc.get_traced_memory()[0] - before
+    finally:
+        tracemalloc.stop()
+    assert grown < 3 * action.nbytes * steps
+    assert env.load_state_dict(env.state_dict()) is not None
+
+
+def test_a_journal_keeps_actions_whose_dtype_changes():
+    env = make_env("Pendulum-v1", seed=0)
+    env.reset()
+    for action in ([[1]], np.float32([[0.5]]), [[0.1]]):
+        env.step(action)
+    assert env.state_dict()["copies"][0]["actions"].tolist() == [[1], [0.5], [0.1]]
+
+
+def nested(depth, width=1):
+    space = spaces.Discrete(2)
+    for _ in range(depth):
+        space = spaces.Tuple([space] * width)
+    return space
+
+
+def with_space(name, space):
+    env = Spoilable()
+    setattr(env, name, space)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "words"),
+    [
+        ("observation_space", lambda: nested(33), "nested deeper than the limit of 32"),
+        ("action_space", lambda: nested(5000), "nested deeper than the limit of 32"),
+        ("observation_space", lambda: nested(30, 2), "more parts than the limit of 10,000"),
+        ("observation_space", lambda: spaces.MultiBinary([10**5] * 2), "limit is 67,108,864"),
+        ("observation_space", lambda: spaces.Discrete(10**9), "limit is 16,777,216"),
+        ("action_space", lambda: spaces.MultiDiscrete([2**62] * 4), "limit is 16,777,216"),
+    ],
+)
+def test_a_space_beyond_the_limits_is_refused_at_once(train, tmp_path, name, space, words):
+    started = time.process_time()
+    with pytest.raises(InputError, match=f"^{name} .*{words}"):
+        train(lambda: with_space(name, space()))
+    assert time.process_time() - started < 3
+    assert not (tmp_path / "run").exists()
+
+
+def test_spaces_at_the_limit_of_nesting_train_and_resume(train, caplog):
+    def deepest():
+        env = Spoilable(nested(32))
+        env.action_space = nested(32)
+        return env
+
+    train(deepest, steps=5, num_envs=1)
+    agent = train(deepest, steps=10, num_envs=1, resume=True)
+    assert parl_algos.load(agent.run_dir).action_space == nested(32) and not caplog.records
