@@ -14,6 +14,7 @@ from gymnasium.vector.utils import create_empty_array, iterate
 from parl_algos._base.checks import check_count, check_version
 from parl_algos._base.spaces import stack_samples, subspaces
 from parl_algos._base.types import Nest, NestLike, State
+from parl_algos._envs.copies import open_copies
 from parl_algos._envs.infos import batch_infos, snapshot
 from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.types import Info, Options
@@ -142,14 +143,11 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
     """Copies that are stepped one after another in this process."""
 
     def __init__(self, factories: Sequence[Callable[[], gymnasium.Env]], seed: int | None) -> None:
-        copies = [factory() for factory in factories]
+        copies = open_copies(factories)
         check_same_spaces({i: (c.observation_space, c.action_space) for i, c in enumerate(copies)})
-        super().__init__(
-            [lambda env=env: env for env in copies],  # type: ignore[misc]
-            autoreset_mode=AutoresetMode.SAME_STEP,
-        )
-        if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
-            raise InputError("env returned the same object twice; it must make a new environment")
+        made = iter(copies)
+        super().__init__([made.__next__] * len(factories), autoreset_mode=AutoresetMode.SAME_STEP)
+        self.env_fns = factories
         if self.render_mode is not None:
             self._close_at_exit()
         self._rows: list[Nest | None] = [None] * self.num_envs
