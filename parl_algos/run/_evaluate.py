@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.atomic import StrPath
@@ -18,6 +19,7 @@ from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.tuning import default_threads
 from parl_algos._base.types import Nest
 from parl_algos._envs.copies import OneCopyError
+from parl_algos._envs.masks import choice_sizes
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos._kernels.threads import use_threads
@@ -226,7 +228,7 @@ class _Player:
         return map_nest(_stack_actions, self._action_spaces, *actions)
 
 
-def _stack_actions(space: gymnasium.Space, *actions: np.ndarray) -> np.ndarray:
+def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:
     batch = np.reshape(actions, (len(actions), *(space.shape or ())))
     is_choice = choice_sizes(space) and batch.dtype.kind in "iu"
     return batch.astype(space.dtype) if is_choice else batch
