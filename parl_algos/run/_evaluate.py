@@ -7,16 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_size
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_EPISODES
 from parl_algos._base.nest import map_nest, take_rows
+from parl_algos._base.notices import once_each
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.tuning import default_threads
 from parl_algos._base.types import Nest
 from parl_algos._envs.copies import OneCopyError
+from parl_algos._envs.masks import choice_sizes
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos._kernels.threads import use_threads
@@ -90,6 +93,7 @@ def evaluate(
             deterministic = not is_atari(env, env_kwargs)
     threads = default_threads()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(once_each())
         if isinstance(agent, PolicyAgent):
             stack.enter_context(training_modes())
             stack.enter_context(use_threads(threads, agent.alg.model))
@@ -221,8 +225,10 @@ class _Player:
     def _act_one_by_one(self, obs: Nest) -> Nest:
         choose = getattr(self._agent, "predict" if self._deterministic else "sample")
         actions = [choose(take_rows(obs, copy)) for copy in range(self._copies)]
-        return map_nest(
-            lambda space, *each: np.reshape(each, (self._copies, *space.shape)),
-            self._action_spaces,
-            *actions,
-        )
+        return map_nest(_stack_actions, self._action_spaces, *actions)
+
+
+def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:
+    batch = np.reshape(actions, (len(actions), *(space.shape or ())))
+    is_choice = choice_sizes(space) and batch.dtype.kind in "iu"
+    return batch.astype(space.dtype) if is_choice else batch
