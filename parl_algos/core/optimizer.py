@@ -27,6 +27,8 @@ class Adam:
         lr: The learning rate; :meth:`minimize` can override it.
         epsilon: Added to the root of the second moment.
         max_grad_norm: If given, gradients are scaled down to this global norm.
+        clip_each: Scale each tensor's gradient down to ``max_grad_norm`` on its own instead, as
+            ``paddle.nn.ClipGradByNorm`` does.
         name: What errors call the loss.
 
     Raises:
@@ -40,6 +42,7 @@ class Adam:
         *,
         epsilon: float = 1e-8,
         max_grad_norm: float | None = None,
+        clip_each: bool = False,
         name: str = "loss",
     ) -> None:
         self._parameters = list({id(p): p for p in parameters}.values())
@@ -50,6 +53,7 @@ class Adam:
         if max_grad_norm is not None:
             max_grad_norm = check_number("max_grad_norm", max_grad_norm, 0, above=True)
         self._max_grad_norm, self._name = max_grad_norm, name
+        self._clip_each = clip_each
         self._means = [paddle.zeros_like(p) for p in self._parameters]
         self._squares = [paddle.zeros_like(p) for p in self._parameters]
         self._counts = [0] * len(self._parameters)
@@ -115,11 +119,13 @@ class Adam:
             raise NonFiniteError(f"the {what} is {value}")
 
     def _clip(self, gradients: list[Tensor], limit: float) -> None:
-        norm = math.sqrt(squared_norm(gradients))
-        self._check_finite(f"gradient of the {self._name}", norm)
-        if norm > limit:
-            for gradient in gradients:
-                gradient.scale_(limit / norm)
+        groups = [[gradient] for gradient in gradients] if self._clip_each else [gradients]
+        for group in groups:
+            norm = math.sqrt(squared_norm(group))
+            self._check_finite(f"gradient of the {self._name}", norm)
+            if norm > limit:
+                for gradient in group:
+                    gradient.scale_(limit / norm)
 
     def _step(self, group: list[int], gradients: list[Tensor], count: int, lr: float) -> None:
         means, squares = [self._means[i] for i in group], [self._squares[i] for i in group]

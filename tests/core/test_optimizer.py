@@ -15,13 +15,15 @@ def either_api(request, monkeypatch):
     monkeypatch.setattr(private_api, "ENABLED", request.param and private_api.ENABLED)
 
 
-@pytest.mark.parametrize(("epsilon", "limit"), [(1e-8, None), (1e-3, 0.5)])
-def test_steps_equal_paddles_adam_when_some_losses_skip_a_layer(epsilon, limit):
+@pytest.mark.parametrize(
+    ("epsilon", "limit", "each"), [(1e-8, None, False), (1e-3, 0.5, False), (1e-1, 0.5, True)]
+)
+def test_steps_equal_paddles_adam_when_some_losses_skip_a_layer(epsilon, limit, each):
     paddle.seed(1)
     ours = paddle.nn.Sequential(paddle.nn.Linear(3, 4), paddle.nn.Linear(4, 2))
     plain = copy.deepcopy(ours)
-    adam = Adam(ours.parameters(), 0.01, epsilon=epsilon, max_grad_norm=limit)
-    clip = limit and paddle.nn.ClipGradByGlobalNorm(limit)
+    adam = Adam(ours.parameters(), 0.01, epsilon=epsilon, max_grad_norm=limit, clip_each=each)
+    clip = limit and (paddle.nn.ClipGradByNorm if each else paddle.nn.ClipGradByGlobalNorm)(limit)
     reference = paddle.optimizer.Adam(
         0.01, epsilon=epsilon, parameters=plain.parameters(), grad_clip=clip
     )
