@@ -1,3 +1,8 @@
-"""The quick paths on a CPU, each with a plain Paddle form."""
+"""Operators in C++ that make a CPU fast, each beside the plain Paddle form that specifies it.
+
+``csrc`` holds the C++, ``build`` compiles it, and ``native`` loads it. ``operator`` chooses between
+the two forms at each call. The other modules hold the plain forms, and are what the rest of the
+package calls.
+"""
 
 import parl_algos._backend  # noqa: F401

@@ -8,25 +8,27 @@ import ctypes
 import functools
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+if TYPE_CHECKING:
+    from paddle._typing import PlaceLike
+
 ENABLED = paddle.__version__.startswith("3.3.")
-_FEW_TO_SUM = 4096
 _CPU = paddle.CPUPlace()
 _DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "int64", "uint8", "bool")}
-_ADDRESSABLE: Any = ctypes.c_char * sys.maxsize
+_ADDRESSABLE = ctypes.c_char * sys.maxsize
 
 
-def to_tensor(array: np.ndarray, place: Any) -> Tensor:
+def to_tensor(array: np.ndarray, place: "PlaceLike | None") -> Tensor:
     """Copy an array to ``place``, without the dozens of checks of ``paddle.to_tensor``."""
     if ENABLED and place is not None:
         if array.dtype in _DTYPES and array.size and _is_cpu(place):
             tensor = paddle._C_ops.empty(list(array.shape), _DTYPES[array.dtype], _CPU)
-            writable_array(tensor, array.shape, array.dtype)[...] = array
+            _writable_array(tensor, array.shape, array.dtype)[...] = array
             return tensor
         tensor = Tensor.__new__(Tensor)
         paddle.original_init(tensor, array, place)
@@ -34,68 +36,31 @@ def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     return paddle.to_tensor(array, place=place)
 
 
-def empty(shape: list[int]) -> Tensor:
-    """Return a float32 tensor on the CPU whose values are yet to be written."""
-    if ENABLED:
-        return paddle._C_ops.empty(shape, paddle.float32, _CPU)
-    return paddle.to_tensor(np.empty(shape, np.float32), place=_CPU)
-
-
-def writable_array(tensor: Tensor, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+def _writable_array(tensor: Tensor, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return a view of a new CPU tensor of this shape and dtype, which the caller keeps alive."""
     return np.ndarray(shape, dtype, _ADDRESSABLE.from_address(tensor.data_ptr()))
 
 
-def _is_cpu(place: Any) -> bool:
+def _is_cpu(place: "PlaceLike") -> bool:
     return isinstance(place, paddle.CPUPlace) or getattr(place, "is_cpu_place", bool)()
 
 
-def native_libraries() -> dict[str, Path]:
-    """Return the wheel's oneDNN and MKL, and the module that loads them; all three or none."""
-    names = {
-        "onednn": "libs/libdnnl.so.3",
-        "mkl": "libs/libmklml_intel.so",
-        "loader": "base/libpaddle.so",
-    }
-    found = {key: Path(paddle.__file__).parent / name for key, name in names.items()}
-    return found if all(path.exists() for path in found.values()) else {}
+def register_custom_operators(library: Path) -> None:
+    """Make a library's custom operators known to Paddle."""
+    paddle.base.core.load_op_meta_info_and_register_op(str(library))
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor, promised: bool) -> Tensor:
-    """Return ``x @ weight + bias``. If ``promised``, only ``backward`` will differentiate it."""
-    if not ENABLED:
-        return paddle.nn.functional.linear(x, weight, bias)
-    if not paddle.is_grad_enabled():
-        return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
-    # addmm's backward pass crashes when it is not asked for every parameter's gradient.
-    all_wanted = promised and not (bias.stop_gradient or weight.stop_gradient)
-    rows = x.shape[0]
-    # Spread by a product, the bias gets its gradient from one too, which is far quicker than a sum.
-    if not bias.stop_gradient and rows * bias.shape[0] >= _FEW_TO_SUM:
-        row = paddle._C_ops.reshape(bias, [1, -1])
-        bias = paddle._C_ops.matmul(_ones((rows, 1), x.dtype), row, False, False)
-    if all_wanted:
-        return paddle._C_ops.addmm(bias, x, weight, 1.0, 1.0)
-    return paddle._C_ops.add_(paddle._C_ops.matmul(x, weight, False, False), bias)
+def run_custom_operator(name: str, *arguments: object) -> list[Tensor]:
+    """Call a registered custom operator, under autograd."""
+    return paddle._C_ops._run_custom_op(name, *arguments)
 
 
-def relu(x: Tensor) -> Tensor:
-    """Apply ReLU to a tensor that nothing else holds, in place where that is possible."""
-    if ENABLED and paddle.in_dynamic_mode():
-        return paddle._C_ops.relu_(x)
-    return paddle.nn.functional.relu(x)
-
-
-@functools.lru_cache(maxsize=64)
-def _ones(shape: tuple[int, ...], dtype: Any) -> Tensor:
-    return paddle._C_ops.full(list(shape), 1.0, dtype, paddle.CPUPlace())
-
-
-def squared_norm(tensors: list[Tensor]) -> float:
-    """Return the sum of all squares."""
-    if _on_cpu(tensors):
-        return sum(paddle._C_ops.squared_l2_norm(tensor).item() for tensor in tensors)
-    return paddle.add_n([tensor.square().sum().astype("float64") for tensor in tensors]).item()
+def backward_with_graph(outputs: list[Tensor], seeds: list[Tensor], keeps_graph: bool) -> None:
+    """Run a backward pass to all leaves. If it ``keeps_graph``, its gradients have a graph."""
+    # Without inputs to stop at, this is ``backward`` with the one option that it lacks.
+    paddle.base.core.eager.run_partial_grad(
+        outputs, [], seeds, keeps_graph, keeps_graph, True, True, [], None
+    )
 
 
 def _on_cpu(tensors: list[Tensor]) -> bool:
@@ -145,18 +110,20 @@ def set_matrix_threads(count: int) -> None:
 
 def weights_and_biases(layers: paddle.nn.LayerList) -> list[Tensor]:
     """Return each layer's weight and bias in turn. Attribute access on a layer is slow."""
-    if ENABLED:
+    if ENABLED and paddle.in_dynamic_mode():
         found = [layer._parameters for layer in layers._sub_layers.values()]
         return [each[name] for each in found for name in ("weight", "bias")]
     return [p for layer in layers for p in (layer.weight, layer.bias)]
 
 
-def buffer_table(layer: paddle.nn.Layer) -> dict[str, Any]:
+def buffer_table(layer: paddle.nn.Layer) -> dict[str, Tensor | None]:
     """Return the layer's own live table of buffers, or an empty one if Paddle has moved it."""
     return getattr(layer, "_buffers", {})
 
 
-def plain_convolution_geometry(layer: Any) -> tuple[tuple[int, int], tuple[int, int]] | None:
+def plain_convolution_geometry(
+    layer: paddle.nn.Conv2D,
+) -> tuple[tuple[int, int], tuple[int, int]] | None:
     """Return a ``Conv2D``'s stride and padding, or None if it uses any further option."""
     if not ENABLED:
         return None
@@ -167,9 +134,17 @@ def plain_convolution_geometry(layer: Any) -> tuple[tuple[int, int], tuple[int, 
     return ((stride[0], stride[1]), (padding[0], padding[1])) if len(padding) == 2 else None
 
 
-def has_hooks(layer: paddle.nn.Layer) -> bool:
-    """Say whether calling the layer may do more than its ``forward``."""
-    return not ENABLED or bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+def is_unmodified(layer: paddle.nn.Layer) -> bool:
+    """Say whether calling the layer does just what its class's ``forward`` does."""
+    if not ENABLED or "forward" in vars(layer):
+        return False
+    return not (layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def weight_and_bias(layer: paddle.nn.Layer) -> list[Tensor] | None:
+    """Return a layer's two parameters, or None if it lacks one."""
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    return None if weight is None or bias is None else [weight, bias]
 
 
 def sublayers_in_order(layer: paddle.nn.Sequential) -> list[paddle.nn.Layer]:

@@ -5,7 +5,6 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from parl_algos._kernels.one_backward import differentiates_once
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
@@ -27,7 +26,6 @@ class DDPG(OffPolicyAlgorithm):
     ) -> None:
         super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=0)  # It draws no noise.
 
-    @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the critic, then the actor under the new critic, then the targets."""
         critic_loss, td_error = self._critic_loss(batch, weights)

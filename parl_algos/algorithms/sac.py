@@ -7,7 +7,6 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._kernels.one_backward import differentiates_once
 from parl_algos._paddle.device import place_of
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
@@ -62,7 +61,6 @@ class SAC(OffPolicyAlgorithm):
         )
         return action, log_prob.unsqueeze(1)
 
-    @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics, the actor and any learned temperature, and then the targets."""
         alpha = self.alpha

@@ -6,10 +6,9 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._kernels.one_backward import differentiates_once
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
-from parl_algos.ops import mean_squared_error
+from parl_algos.ops import mean_squared_error, smoothed_action
 
 
 class TD3(OffPolicyAlgorithm):
@@ -53,7 +52,6 @@ class TD3(OffPolicyAlgorithm):
         """As :meth:`OffPolicyAlgorithm.learn`, but return only the scalar critic loss."""
         return super().learn(obs, action, reward, next_obs, terminal)[0]
 
-    @differentiates_once
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics and, on every ``policy_freq``-th call, the actor and the targets."""
         critic_loss, td_error = self._critic_loss(batch, weights)
@@ -71,8 +69,8 @@ class TD3(OffPolicyAlgorithm):
         """Regress both critics on the smaller of the two smoothed targets."""
         with paddle.no_grad():
             action = self.target_model.policy(batch.next_obs)
-            noise = self.policy_noise * self.normal_noise(action)
-            action = (action + noise.clip(-self.noise_clip, self.noise_clip)).clip(-1.0, 1.0)
+            noise = self.normal_noise(action)
+            action = smoothed_action(action, noise, self.policy_noise, self.noise_clip)
             next_q = paddle.minimum(*self.twin_values(self.target_model, batch.next_obs, action))
             target = self.td_target(batch, next_q)
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)

@@ -28,7 +28,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--seed", metavar="S", default=0, help="Seeds them. [0]")
     add_env_kwargs(parser)
 
-    commands.add_parser("info", help="Show versions, device and threads.").set_defaults(
+    commands.add_parser("info", help="Show versions, device, threads and kernels.").set_defaults(
         command=_info
     )
 
@@ -50,8 +50,10 @@ def _check(env: str, episodes: Any, seed: Any, env_kwargs: Any) -> None:
 
 def _info() -> None:
     from parl_algos._paddle.device import resolve_device
+    from parl_algos.core import kernel_status
 
     tuning = ", ".join(f"{name}={value}" for name, value in tune_process().items())
     machine = {"device": resolve_device("auto"), "cpu": cpu_name(), "threads": default_threads()}
-    for name, value in {**versions(), **machine, "tuning": tuning or "none"}.items():
+    speed = {"kernels": kernel_status(), "tuning": tuning or "none"}
+    for name, value in {**versions(), **machine, **speed}.items():
         print(f"{name:<18}{value}")

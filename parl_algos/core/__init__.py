@@ -3,8 +3,9 @@
 import parl_algos._backend  # noqa: F401
 from parl_algos.core.agent import Agent
 from parl_algos.core.algorithm import Algorithm
+from parl_algos.core.kernels import kernel_status, use_kernels
 from parl_algos.core.model import Model
 from parl_algos.core.optimizer import Adam
 from parl_algos.core.target import TargetNetwork
 
-__all__ = ["Adam", "Agent", "Algorithm", "Model", "TargetNetwork"]
+__all__ = ["Adam", "Agent", "Algorithm", "Model", "TargetNetwork", "kernel_status", "use_kernels"]

@@ -1,14 +1,14 @@
 """Read and write the weights of any Paddle layer, with the checks that Paddle leaves out."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_same_shapes
-from parl_algos._kernels.mkl import Pairs
+from parl_algos._base.types import TensorLike
+from parl_algos._kernels.updates import blend
 from parl_algos.errors import InputTypeError
 
 
@@ -17,12 +17,12 @@ def get_weights(layer: paddle.nn.Layer) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
 
 
-def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, Any]) -> None:
+def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, TensorLike]) -> None:
     """Overwrite every weight, or none if a name or a shape does not fit."""
     assign(layer.state_dict(), weights)
 
 
-def assign(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
+def assign(tensors: Mapping[str, Tensor], values: Mapping[str, TensorLike]) -> None:
     """Overwrite every tensor with the value of its name, or none if one does not fit."""
     if not isinstance(values, Mapping):
         raise InputTypeError(f"weights must be a dict of arrays, got {type(values).__name__}")
@@ -43,15 +43,15 @@ class Blend:
         self._all = [(ours, theirs) for ours, theirs in pairs if ours is not theirs]
         self._counters = [pair for pair in self._all if not paddle.is_floating_point(pair[1])]
         floats = [pair for pair in self._all if paddle.is_floating_point(pair[1])]
-        self._floats = Pairs([pair[0] for pair in floats], [pair[1] for pair in floats])
+        self._sources = [source for source, _ in floats]
+        self._targets = [target for _, target in floats]
 
     def __call__(self, decay: float) -> None:
         """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
-        with paddle.no_grad():
-            for source, target in self._counters if decay else self._all:
-                target.set_value(source.numpy())
-            if decay:
-                self._floats.move(1 - decay)
+        for source, target in self._counters if decay else self._all:
+            target.set_value(source.numpy())
+        if decay:
+            blend(self._sources, self._targets, 1 - decay)
 
 
 def _numpy_dtype(tensor: Tensor) -> np.dtype:

@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._paddle.private_api import adam_step, squared_norm
+from parl_algos._base.types import State
+from parl_algos._kernels.updates import adam_step, squared_norms
 from parl_algos.core._weights import assign
 from parl_algos.errors import InputError, NonFiniteError
 
@@ -70,18 +70,17 @@ class Adam:
             if not parameter.stop_gradient:
                 parameter.clear_gradient(False)
         loss.backward()
-        with paddle.no_grad():
-            found = ((i, p.grad) for i, p in enumerate(self._parameters) if not p.stop_gradient)
-            gradients = {i: gradient for i, gradient in found if gradient is not None}
-            if self._max_grad_norm is not None and gradients:
-                self._clip(list(gradients.values()), self._max_grad_norm)
-            # A parameter that some losses did not reach is fewer steps along than the others.
-            groups: dict[int, list[int]] = {}
-            for i in gradients:
-                self._counts[i] += 1
-                groups.setdefault(self._counts[i], []).append(i)
-            for count, group in groups.items():
-                self._step(group, [gradients[i] for i in group], count, lr)
+
+        found = [(i, p.grad) for i, p in enumerate(self._parameters) if not p.stop_gradient]
+        gradients = {i: gradient for i, gradient in found if gradient is not None}
+        scales = dict(zip(gradients, self._clipping_scales(list(gradients.values())), strict=True))
+        # A parameter that some losses did not reach is fewer steps along than the others.
+        groups: dict[int, list[int]] = {}
+        for i in gradients:
+            self._counts[i] += 1
+            groups.setdefault(self._counts[i], []).append(i)
+        for count, group in groups.items():
+            self._step(group, [gradients[i] for i in group], [scales[i] for i in group], count, lr)
 
     @contextlib.contextmanager
     def frozen(self, *, but: "Adam | None" = None) -> Iterator[None]:
@@ -96,12 +95,12 @@ class Adam:
             for parameter in parameters:
                 parameter.stop_gradient = False
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the moments and step counts, keyed by each parameter's position."""
         moments = {name: tensor.numpy() for name, tensor in self._moments().items()}
         return {"moments": moments, "counts": list(self._counts)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned.
 
         Raises:
@@ -118,21 +117,27 @@ class Adam:
         if not math.isfinite(value):
             raise NonFiniteError(f"the {what} is {value}")
 
-    def _clip(self, gradients: list[Tensor], limit: float) -> None:
-        groups = [[gradient] for gradient in gradients] if self._clip_each else [gradients]
-        for group in groups:
-            norm = math.sqrt(squared_norm(group))
-            self._check_finite(f"gradient of the {self._name}", norm)
-            if norm > limit:
-                for gradient in group:
-                    gradient.scale_(limit / norm)
+    def _clipping_scales(self, gradients: list[Tensor]) -> list[float]:
+        """Return the factor that brings each gradient within ``max_grad_norm``."""
+        limit = self._max_grad_norm
+        if limit is None or not gradients:
+            return [1.0] * len(gradients)
+        squares = squared_norms(gradients)
+        global_norm = math.sqrt(sum(squares))
+        self._check_finite(f"gradient of the {self._name}", global_norm)
+        if self._clip_each:
+            return [limit / max(math.sqrt(square), limit) for square in squares]
+        return [limit / max(global_norm, limit)] * len(gradients)
 
-    def _step(self, group: list[int], gradients: list[Tensor], count: int, lr: float) -> None:
-        means, squares = [self._means[i] for i in group], [self._squares[i] for i in group]
-        root = math.sqrt(1 - _BETAS[1] ** count)
-        step_size = lr * root / (1 - _BETAS[0] ** count)
+    def _step(
+        self, group: list[int], gradients: list[Tensor], scales: list[float], count: int, lr: float
+    ) -> None:
         parameters = [self._parameters[i] for i in group]
-        adam_step(parameters, gradients, means, squares, step_size, _BETAS, self._epsilon * root)
+        means, squares = [self._means[i] for i in group], [self._squares[i] for i in group]
+        # Both bias corrections, folded into the step's size and epsilon.
+        root = math.sqrt(1 - _BETAS[1] ** count)
+        step_size, epsilon = lr * root / (1 - _BETAS[0] ** count), self._epsilon * root
+        adam_step(parameters, gradients, means, squares, scales, step_size, _BETAS, epsilon)
         if count % _FLUSH_EVERY == 0:
             for moment in means + squares:
                 moment.multiply_((moment.abs() > _NEGLIGIBLE).astype(moment.dtype))

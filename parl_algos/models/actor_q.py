@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
@@ -10,10 +9,11 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.types import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder
-from parl_algos.models.mlp import MLP
+from parl_algos.models.mlp import MLP, run_together
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -30,7 +30,7 @@ class ActorQCritic(Model):
         hidden_sizes: The hidden layers of each network.
         critics: 1 for DDPG; 2 for TD3 and SAC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Seedthing that ``numpy.random.default_rng`` takes.
 
     Raises:
         InputError: A space is of another kind, or ``critics`` is not 1 or 2.
@@ -47,7 +47,7 @@ class ActorQCritic(Model):
         *,
         critics: int = 2,
         stochastic: bool = False,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
         super().__init__()
         if not isinstance(action_space, spaces.Box):
@@ -63,25 +63,24 @@ class ActorQCritic(Model):
             [MLP([width + actions, *hidden_sizes, 1], seed=rng) for _ in range(count)]
         )
 
-    def policy(self, obs: Any) -> Any:
+    def policy(self, obs: Nest) -> Tensor | tuple[Tensor, Tensor]:
         """Return actions ``[B, D]``; if stochastic, a mean and a log deviation, before the tanh."""
-        output = self.actor(self.actor_encoder(obs))
+        code = self.actor_encoder(obs)
         if not self._stochastic:
-            return paddle.tanh(output)
-        mean, log_std = paddle.split(output, 2, axis=1)
+            return run_together([self.actor], [code], squashes=True)[0]
+        mean, log_std = paddle.split(self.actor(code), 2, axis=1)
         return mean, log_std.clip(*_LOG_STD_RANGE)
 
-    def value(self, obs: Any, action: Tensor) -> Any:
+    def value(self, obs: Nest, action: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """Return the critic's value ``[B, 1]``, or a pair of them from two critics."""
-        inputs = self._critic_inputs(obs, action)
-        values = tuple(critic(inputs) for critic in self.critics)
-        return values if len(values) > 1 else values[0]
+        values = run_together(list(self.critics), [self.critic_encoder(obs), action])
+        return tuple(values) if len(values) > 1 else values[0]
 
-    def Q1(self, obs: Any, action: Tensor) -> Tensor:
+    def Q1(self, obs: Nest, action: Tensor) -> Tensor:
         """Return the first critic's value, ``[B, 1]``."""
-        return self.critics[0](self._critic_inputs(obs, action))
+        return run_together([self.critics[0]], [self.critic_encoder(obs), action])[0]
 
-    def forward(self, obs: Any) -> Any:
+    def forward(self, obs: Nest) -> Tensor | tuple[Tensor, Tensor]:
         """Return :meth:`policy`."""
         return self.policy(obs)
 
@@ -92,6 +91,3 @@ class ActorQCritic(Model):
     def get_critic_params(self) -> list[Tensor]:
         """Return the parameters that the critics' loss trains."""
         return self.critic_encoder.parameters() + self.critics.parameters()
-
-    def _critic_inputs(self, obs: Any, action: Tensor) -> Tensor:
-        return paddle.concat([self.critic_encoder(obs), action], axis=1)

@@ -1,20 +1,15 @@
 """The convolutional network of Mnih et al. (2015), tuned for CPUs."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.nn import functional
 
-from parl_algos._kernels.chain import Chain, runs_tuned
-from parl_algos._kernels.one_backward import backward_notes
-from parl_algos._kernels.stages import Convolution, Dense, Stage, Transpose
-from parl_algos._kernels.trunk import Trunk
-from parl_algos._paddle.private_api import empty, weights_and_biases, writable_array
+from parl_algos._base.types import Seed
+from parl_algos._kernels.convolution import Convolution, ConvolutionStack
+from parl_algos._kernels.dense import Activation, Stack, dense_stacks
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, orthogonal
 
@@ -27,9 +22,7 @@ _CONTRAST = 8
 class NatureCNN(paddle.nn.Layer):
     """Three convolutions (32, 64 and 64 channels) and a dense layer of 512, each with a ReLU.
 
-    Kernels are stored as ``[height, width, inputs, outputs]``. On a CPU, passes without gradients
-    and those of the ready algorithms run on oneDNN's kernels directly. Any other pass, a GPU and
-    an export use Paddle's convolution on the same weights, so all of autograd works.
+    Kernels are stored as ``[height, width, inputs, outputs]``.
 
     Args:
         shape: One image's ``(channels, height, width)``; both sides at least 36.
@@ -37,16 +30,14 @@ class NatureCNN(paddle.nn.Layer):
             amplified 8 times, so that what moves stands out. The background is the mean frame of
             the first batch that is trained on, and is saved with the weights. A black frame, such
             as those that fill the stack after a reset, stays black.
-        seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
+        seed: Seedthing that ``numpy.random.default_rng`` takes. Weights start orthogonal.
 
     Raises:
         InputError: The image is too small, or ``shape`` has another length.
     """
 
-    _shares_out_work = True
-
     def __init__(
-        self, shape: Sequence[int] = (4, 84, 84), *, center_frames: bool = False, seed: Any = None
+        self, shape: Sequence[int] = (4, 84, 84), *, center_frames: bool = False, seed: Seed = None
     ) -> None:
         super().__init__()
         if len(shape) != 3 or min(shape[1:]) < _SMALLEST_SIDE:
@@ -59,15 +50,12 @@ class NatureCNN(paddle.nn.Layer):
         if center_frames:
             self.register_buffer("background", paddle.zeros(self._shape[1:]))
         self.convolutions = paddle.nn.LayerList()
-        stages: list[Stage] = [Transpose(tuple(self._shape), (1, 2, 0))]
+        channels, height, width = self._shape
         for outputs, kernel, stride in _CONVOLUTIONS:
-            image: Any = stages[-1].shape
-            stage = Convolution(image, outputs, (kernel,) * 2, (stride,) * 2, activation="relu")
-            stages.append(stage)
-            self.convolutions.append(_Convolution(rng, list(stage.weight_shape), stride))
-        inputs = math.prod(stages[-1].shape)
-        self.dense = linear(rng, inputs, _FEATURES, math.sqrt(2))
-        self._trunk = Trunk(Chain(*stages), Chain(Dense(inputs, _FEATURES, "relu")))
+            self.convolutions.append(_Convolution(rng, [kernel, kernel, channels, outputs], stride))
+            channels = outputs
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.dense = linear(rng, height * width * channels, _FEATURES, math.sqrt(2))
 
     def forward(self, images: Tensor) -> Tensor:
         """Map ``[B, C, H, W]``, uint8 or float32 from 0 to 255, to float32 ``[B, 512]``.
@@ -81,18 +69,18 @@ class NatureCNN(paddle.nn.Layer):
             )
         if self._centers and paddle.in_dynamic_mode() and paddle.is_grad_enabled():
             self._find_background(images)
-        if runs_tuned(images) and images.stop_gradient:
-            features = self._run_trunk(images.numpy())
-            if features is not None:
-                return features
-        x = images.astype("float32")
+        features = self._convolution_stack()(images).flatten(1)
+        dense = Stack([self.dense.weight, self.dense.bias], [Activation.RELU])
+        return dense_stacks([features], [dense])[0]
+
+    def _convolution_stack(self) -> ConvolutionStack:
+        layers = [
+            Convolution(layer.weight, layer.bias, layer.stride, Activation.RELU)
+            for layer in self.convolutions
+        ]
         if self._centers:
-            lit = (x.detach().max(axis=[2, 3], keepdim=True) > 0).astype("float32")
-            x = (x - self.background) * (lit * _CONTRAST)
-        x = x / 255.0
-        for layer in self.convolutions:
-            x = functional.relu(layer(x))
-        return functional.relu(self.dense(x.transpose([0, 2, 3, 1]).flatten(1)))
+            return ConvolutionStack(layers, scale=_CONTRAST / 255, background=self.background)
+        return ConvolutionStack(layers, scale=1 / 255)
 
     def _find_background(self, images: Tensor) -> None:
         if self.training and not self.background.numpy().any():
@@ -101,39 +89,14 @@ class NatureCNN(paddle.nn.Layer):
             if len(lit):
                 self.background.set_value(lit.mean(0, dtype=np.float32))
 
-    def _run_trunk(self, images: np.ndarray) -> Tensor | None:
-        parameters = [*weights_and_biases(self.convolutions), self.dense.weight, self.dense.bias]
-        trains = paddle.is_grad_enabled() and not all(p.stop_gradient for p in parameters)
-        notes = backward_notes() if trains else None
-        if trains and notes is None:
-            return None
-        background = self.background.numpy() if self._centers else None
-        return self._trunk(images, functools.partial(_scaled, background), parameters, notes)
-
-
-def _scaled(background: np.ndarray | None, images: np.ndarray) -> Tensor:
-    """Return the first convolution's input, without the temporaries that Paddle would make."""
-    result = empty(list(images.shape))
-    x = writable_array(result, images.shape)
-    np.copyto(x, images, casting="unsafe")
-    if background is None:
-        x *= np.float32(1 / 255)
-    else:
-        x -= background
-        x *= np.float32(_CONTRAST / 255)
-        x[images.max(axis=(2, 3)) <= 0] = 0
-    return result
-
 
 class _Convolution(paddle.nn.Layer):
+    """Holds one layer's parameters."""
+
     def __init__(self, rng: np.random.Generator, shape: list[int], stride: int) -> None:
         super().__init__()
-        outputs, self._stride = shape[-1], stride
+        outputs, self.stride = shape[-1], (stride, stride)
         self.weight = self.create_parameter(shape)
         self.bias = self.create_parameter([outputs], is_bias=True)
         draw = orthogonal(rng, math.prod(shape[:3]), outputs, math.sqrt(2))
         self.weight.set_value(draw.reshape(shape))
-
-    def forward(self, x: Tensor) -> Tensor:
-        kernel = self.weight.transpose([3, 2, 0, 1])
-        return functional.conv2d(x, kernel, self.bias, stride=self._stride)

@@ -1,15 +1,16 @@
 """Turn an observation of any supported space into one vector."""
 
 import math
-from typing import Any
 
 import numpy as np
 import paddle
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.nest import leaves
+from parl_algos._base.types import Nest, Seed
 from parl_algos._envs.spaces import space_to_json
 from parl_algos.models.atari import _FEATURES, _SMALLEST_SIDE, NatureCNN
 
@@ -31,7 +32,7 @@ class ObservationEncoder(paddle.nn.Layer):
     Args:
         space: The observation space; dicts and tuples may be nested.
         center_frames: Passed to each :class:`NatureCNN`.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Seedthing that ``numpy.random.default_rng`` takes.
 
     Attributes:
         size: The width of the result.
@@ -42,7 +43,7 @@ class ObservationEncoder(paddle.nn.Layer):
     """
 
     def __init__(
-        self, space: spaces.Space, *, center_frames: bool = False, seed: Any = None
+        self, space: spaces.Space, *, center_frames: bool = False, seed: Seed = None
     ) -> None:
         super().__init__()
         space_to_json(space)  # Refuses the spaces that a run could not save.
@@ -55,21 +56,23 @@ class ObservationEncoder(paddle.nn.Layer):
         self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         self._is_vector &= space.dtype != np.uint8
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Nest) -> Tensor:
         """Map a ``[B, ...]`` tensor, or a tuple or dict of them, to float32 ``[B, size]``."""
-        if self._is_vector and obs.dtype == paddle.float32:
+        if self._is_vector and getattr(obs, "dtype", None) == paddle.float32:
             return obs
         codes = [part(leaf) for part, leaf in zip(self.parts, leaves(obs), strict=True)]
         return codes[0] if len(codes) == 1 else paddle.concat(codes, axis=1)
 
 
-def _encoder(space: Any, center_frames: bool, rng: np.random.Generator) -> paddle.nn.Layer:
+def _encoder(space: spaces.Space, center_frames: bool, rng: np.random.Generator) -> paddle.nn.Layer:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start)
-    shape, is_bytes = space.shape, space.dtype == np.uint8
-    if is_bytes and len(shape) == 3 and sorted(shape)[1] >= _SMALLEST_SIDE:
+    shape = space.shape or ()
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8):
+        return _Flat(math.prod(shape), 1.0)
+    if len(shape) == 3 and sorted(shape)[1] >= _SMALLEST_SIDE:
         return _Image(shape, center_frames, rng)
-    return _Flat(math.prod(shape), 1 / max(1, int(space.high.max())) if is_bytes else 1.0)
+    return _Flat(math.prod(shape), 1 / max(1, int(space.high.max())))
 
 
 class _Flat(paddle.nn.Layer):
@@ -82,7 +85,7 @@ class _Flat(paddle.nn.Layer):
 
 
 class _OneHot(paddle.nn.Layer):
-    def __init__(self, counts: Any, starts: Any) -> None:
+    def __init__(self, counts: ArrayLike, starts: ArrayLike) -> None:
         super().__init__()
         self._counts, self._starts = np.ravel(counts).tolist(), np.ravel(starts).tolist()
         self.size = sum(self._counts)

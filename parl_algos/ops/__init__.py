@@ -2,7 +2,7 @@
 
 import parl_algos._backend  # noqa: F401
 from parl_algos.ops.distributions import Categorical, DiagonalNormal, policy_distribution
-from parl_algos.ops.losses import mean_squared_error
+from parl_algos.ops.losses import mean_squared_error, smoothed_action, td_target
 from parl_algos.ops.returns import (
     discounted_return,
     gae,
@@ -21,4 +21,6 @@ __all__ = [
     "one_step_discounted_return",
     "policy_distribution",
     "scatter_rows",
+    "smoothed_action",
+    "td_target",
 ]

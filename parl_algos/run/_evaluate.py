@@ -12,10 +12,10 @@ from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
 from parl_algos._base.nest import take_rows
 from parl_algos._base.tuning import default_threads
-from parl_algos._kernels.threads import use_threads
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
+from parl_algos.core import use_kernels
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
 
@@ -66,7 +66,7 @@ def evaluate(
     threads = default_threads()
     with contextlib.ExitStack() as stack:
         if isinstance(agent, PolicyAgent):
-            stack.enter_context(use_threads(threads, agent.alg.model))
+            stack.enter_context(use_kernels(agent.alg.model, threads))
         watchers: list[Any] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
         scores = play(

@@ -11,12 +11,11 @@ from parl_algos._base.atomic import StrPath
 from parl_algos._base.tuning import default_threads
 from parl_algos._envs.source import check_env_kwargs
 from parl_algos._envs.spaces import space_to_json
-from parl_algos._kernels.plain import tuned_layers
-from parl_algos._kernels.threads import use_threads
 from parl_algos._paddle.device import resolve_device, use_device
 from parl_algos._recipes.base import read_settings
 from parl_algos._runs.config import Config, read_config_file, storable
 from parl_algos._runs.folder import RunFolder
+from parl_algos.core import use_kernels
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._build import build_agent, check_model_named, generator, label
@@ -141,10 +140,7 @@ def train(
         # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
         saving = Checkpoints(folder, curves, feed), Evaluation(folder, curves, evaluate)
         hooks = [curves, *hooks, *saving]
-        stack.enter_context(use_threads(threads, agent.alg.model))
-        if model is not None:
-            networks = agent.alg.model, getattr(agent.alg, "target_model", agent.alg.model)
-            stack.enter_context(tuned_layers(networks))
+        stack.enter_context(use_kernels(agent.alg.model, threads))
         run = Run(agent, recipe, folder.path, feed.steps, seconds)
         run_loop(run, feed, [*hooks, Progress(stack)] if progress else hooks)
     return agent

@@ -8,12 +8,12 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose
 from paddle import nn
+from parl_algos._kernels.plain import tuned_layers
+from parl_algos._kernels.stages import Dense
 
 from parl_algos._base.tuning import _cpu_info
 from parl_algos._kernels import chain, onednn
 from parl_algos._kernels.one_backward import one_backward
-from parl_algos._kernels.plain import tuned_layers
-from parl_algos._kernels.stages import Dense
 from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
 from parl_algos.models import MLP, NatureCNN

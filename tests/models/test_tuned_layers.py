@@ -8,10 +8,10 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
+from parl_algos._kernels.threads import use_threads
 
 from parl_algos._kernels import chain, onednn
 from parl_algos._kernels.one_backward import backward_notes, one_backward
-from parl_algos._kernels.threads import use_threads
 from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
 from parl_algos.errors import InputError

@@ -1,0 +1,141 @@
+"""Compile the C++ at first use, into a cache.
+
+An operator is tied to the Paddle and the Python that it was built against. Building here, and not
+when the package is installed, fits whichever wheel is there, however the package came.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import paddle
+from filelock import FileLock
+
+from parl_algos._base.tuning import default_threads
+
+MODULE = "parl_algos_kernels"
+SOURCES = Path(__file__).parent / "csrc"
+_PADDLE = Path(paddle.__file__).parent
+_PADDLE_SERIES = "3.3."
+_MOST_JOBS = 4
+# The inner loops are compiled once for each of these, and the CPU's best is chosen at run time.
+_X86_INSTRUCTION_SETS = (["-mavx2", "-mfma"], ["-mavx512f", "-mfma", "-mprefer-vector-width=512"])
+
+
+class BuildError(Exception):
+    """The kernels cannot be had here. The message says why, and what would help."""
+
+
+def cache_folder() -> Path:
+    """Return where builds are kept."""
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(root).absolute() / "parl-algos" / "kernels"
+
+
+def library_path() -> Path:
+    """Return the place of the build for this source, Paddle, Python and ``CXXFLAGS``."""
+    platform_tag = sysconfig.get_config_var("EXT_SUFFIX")
+    paddle_build = paddle.__version__, paddle.version.commit, paddle.is_compiled_with_cuda()
+    key = repr((platform_tag, platform.libc_ver(), paddle_build, _user_flags()))
+    digest = hashlib.sha256(key.encode())
+    for source in [Path(__file__), *sorted(SOURCES.rglob("*.cc")), *sorted(SOURCES.rglob("*.h"))]:
+        digest.update(source.read_bytes())
+    return cache_folder() / f"{digest.hexdigest()[:20]}.so"
+
+
+def check_platform() -> None:
+    """Raise :class:`BuildError` if no compiler would help."""
+    if sys.platform != "linux":
+        raise BuildError("the kernels need Linux")
+    if not paddle.__version__.startswith(_PADDLE_SERIES):
+        raise BuildError(
+            f"the kernels need Paddle {_PADDLE_SERIES}x, not {paddle.__version__}. "
+            f'Run: pip install "paddlepaddle=={_PADDLE_SERIES}*"'
+        )
+
+
+def find_compiler() -> list[str]:
+    """Return the command of ``CXX``, or else of the system's compiler."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    if chosen and not shutil.which(chosen[0]):
+        raise BuildError(f"CXX names {chosen[0]}, which is not there. Set it to a C++ compiler")
+    found = chosen or [name for name in ("g++", "c++", "clang++") if shutil.which(name)][:1]
+    if not found:
+        raise BuildError("there is no C++ compiler. Install one, as with: apt install g++")
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        raise BuildError("Python.h is missing. Install it, as with: apt install python3-dev")
+    return found
+
+
+def compiler_flags() -> list[str]:
+    """Return the flags that every source needs."""
+    headers = _PADDLE / "include", _PADDLE / "include/third_party", sysconfig.get_path("include")
+    flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-math-errno", "-ffp-contract=fast"]
+    return [*flags, "-fvisibility=hidden", *(f"-isystem{folder}" for folder in headers)]
+
+
+def build(library: Path, compiler: Sequence[str]) -> None:
+    """Build ``library``, unless another process does so first.
+
+    Raises:
+        BuildError: The compiler failed, or the cache cannot be written.
+    """
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if library.exists():
+                return
+            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+                os.replace(_compile_and_link(compiler, Path(folder)), library)
+    except subprocess.CalledProcessError as error:
+        log = library.with_suffix(".log")
+        log.write_text(f"{shlex.join(error.cmd)}\n{error.stdout}")
+        raise BuildError(f"{compiler[0]} could not build the kernels. See {log}") from error
+    except OSError as error:
+        raise BuildError(
+            f"the kernels could not be built in {library.parent} ({error.strerror}). "
+            "Set XDG_CACHE_HOME to a folder that you may write to"
+        ) from error
+
+
+def _compile_and_link(compiler: Sequence[str], folder: Path) -> Path:
+    # Sources with Paddle's headers take longest, so they start first.
+    sources = sorted(SOURCES.glob("*.cc"), key=lambda path: path.stem not in ("module", "autograd"))
+    jobs = [["-O2", str(source)] for source in sources]
+    instruction_sets = _X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
+    for flags in ([], *instruction_sets):
+        jobs.append(["-O3", *flags, str(SOURCES / "simd" / "routines.cc")])
+
+    objects = [str(folder / f"{index}.o") for index in range(len(jobs))]
+    commands = [
+        [*compiler, *compiler_flags(), *job, *_user_flags(), "-c", "-o", result]
+        for job, result in zip(jobs, objects, strict=True)
+    ]
+    with ThreadPoolExecutor(min(default_threads(), _MOST_JOBS)) as pool:
+        list(pool.map(_run, commands))
+
+    # Paddle is always loaded first, so the library needs no path to it, and survives a moved venv.
+    paddle_libraries = [f"-L{_PADDLE / 'base'}", "-l:libpaddle.so"]
+    library = folder / "library.so"
+    link = ["-shared", "-pthread", *_user_flags(), *objects, *paddle_libraries]
+    _run([*compiler, *link, "-o", str(library)])
+    return library
+
+
+def _run(command: list[str]) -> None:
+    subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
+
+
+def _user_flags() -> list[str]:
+    return shlex.split(os.environ.get("CXXFLAGS", ""))

@@ -1,0 +1,137 @@
+"""Stacks of convolutions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle import Tensor
+from paddle.nn import functional
+
+from parl_algos._kernels.dense import Activation, activate
+from parl_algos._kernels.native import native_for
+from parl_algos._kernels.operator import Operator, wanted_gradients
+
+
+class Convolution(NamedTuple):
+    """One layer."""
+
+    weight: Tensor
+    """``[kernel height, kernel width, input channels, output channels]``."""
+    bias: Tensor
+    stride: tuple[int, int]
+    activation: Activation
+
+
+class ConvolutionStack(NamedTuple):
+    """Maps uint8 or float32 ``[B, C, H, W]`` to float32 ``[B, height, width, channels]``."""
+
+    layers: Sequence[Convolution]
+    padding: tuple[int, int] = (0, 0)
+    """The rows and columns of zeros on each side of the first layer's input."""
+    scale: float = 1.0
+    """Multiplies the images."""
+    background: Tensor | None = None
+    """``[H, W]``: is first taken from each frame. A frame that is all black stays black."""
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return _convolution_stack(*self.arguments(images))[0]
+
+    def try_native(self, images: Tensor, records: Sequence[Tensor] = ()) -> Tensor | None:
+        """Return the output, or None where that would be plain Paddle's work.
+
+        ``records`` hold every layer's output for these images, which is then not computed again.
+        """
+        tensors, settings = self.arguments(images)
+        outputs = _convolution_stack.try_native([*tensors, *records], settings)
+        return None if outputs is None else outputs[0]
+
+    def arguments(self, images: Tensor) -> tuple[list[Tensor], list[float]]:
+        """Return the operator's tensors, of which the first is ``images``, and its settings."""
+        tensors = [images] if self.background is None else [images, self.background]
+        settings = [self.scale, len(tensors) - 1, *self.padding, len(self.layers)]
+        for weight, bias, stride, activation in self.layers:
+            tensors += [weight, bias]
+            settings += [*stride, activation]
+        return tensors, settings
+
+
+class KeptPasses:
+    """Saves a rollout's second forward pass, by keeping the passes that chose its actions.
+
+    They serve a pass with gradients only if its images and weights are theirs, byte for byte, so
+    whoever keeps them promises nothing.
+    """
+
+    def __init__(self) -> None:
+        self._images: list[Tensor] = []
+        self._records: list[Tensor] = []
+        self._weights: list[Tensor] = []
+        self._settings: list[float] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return KeptPasses, ()  # A copy of a model starts without any.
+
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
+    def clear(self) -> None:
+        """Drop what has been kept."""
+        self._images, self._records, self._weights = [], [], []
+
+    def run_and_keep(self, stack: ConvolutionStack, images: Tensor) -> Tensor:
+        """Return ``stack(images)``, and keep the pass if it has no gradients."""
+        native = native_for(images)
+        tensors, settings = stack.arguments(images)
+        if native is None or wanted_gradients(tensors):
+            return stack(images)
+        try:
+            if not self._is_of(tensors, settings):
+                self.clear()
+                self._weights = [tensor.clone().detach() for tensor in tensors[1:]]
+                self._settings = [*settings, *images.shape[1:]]
+            output, records = native.evaluate(_convolution_stack.name, tensors, settings, True)
+        except native.Unfit:
+            return stack(images)
+        self._images.append(images.clone())
+        self._records.append(records)
+        return output
+
+    def run_from_kept(self, stack: ConvolutionStack, images: Tensor) -> Tensor:
+        """Return ``stack(images)``, from the kept passes if they fit, and drop those."""
+        native, output = native_for(images), None
+        if native is not None:
+            try:
+                is_same = self._is_of(*stack.arguments(images))
+                if is_same and native.holds_in_turn([images], self._images):
+                    output = stack.try_native(images, self._records)
+            except native.Unfit:
+                pass
+        self.clear()
+        return stack(images) if output is None else output
+
+    def _is_of(self, tensors: list[Tensor], settings: list[float]) -> bool:
+        images, *weights = tensors
+        native = native_for(images)
+        if native is None or [*settings, *images.shape[1:]] != self._settings:
+            return False
+        has_shapes = [each.shape for each in weights] == [each.shape for each in self._weights]
+        return has_shapes and native.holds_in_turn(weights, self._weights)
+
+
+@Operator
+def _convolution_stack(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
+    scale = settings[0]
+    has_background, top, left, layers, *of_layers = [int(number) for number in settings[1:]]
+    parameters = tensors[1 + has_background :]
+
+    x = tensors[0].astype(parameters[0].dtype)
+    if has_background:
+        is_lit = (x.detach().max(axis=[2, 3], keepdim=True) > 0).astype(x.dtype)
+        x = (x - tensors[1]) * is_lit
+    x = x * scale
+    for index in range(layers):
+        weight, bias = parameters[2 * index : 2 * index + 2]
+        *stride, activation = of_layers[3 * index : 3 * index + 3]
+        padding = [0, 0] if index else [top, left]
+        x = functional.conv2d(x, weight.transpose([3, 2, 0, 1]), bias, stride, padding)
+        x = activate(x, activation)
+    return [x.transpose([0, 2, 3, 1])]

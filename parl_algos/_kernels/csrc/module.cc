@@ -1,0 +1,121 @@
+// The library as a Python module: all that needs no autograd. `Native` in native.py describes it.
+#include <cstring>
+#include <optional>
+
+#include "autograd.h"
+#include "paddle/utils/pybind.h"
+#include "threads.h"
+#include "updates.h"
+
+namespace parl {
+namespace {
+
+// The list keeps the tensors alive.
+std::vector<const Tensor*> tensors_in(const py::list& list) {
+  std::vector<const Tensor*> tensors;
+  tensors.reserve(list.size());
+  for (const py::handle item : list) {
+    require(paddle::pybind::PyCheckTensor(item.ptr()), "an argument must be a tensor");
+    tensors.push_back(&paddle::pybind::CastPyArg2Tensor(item.ptr(), 0));
+  }
+  return tensors;
+}
+
+Arrays arrays_in(const py::list& list) {
+  Arrays arrays;
+  arrays.reserve(list.size());
+  for (const Tensor* tensor : tensors_in(list)) arrays.push_back(array_of(*tensor));
+  return arrays;
+}
+
+py::list list_of(const Tensors& tensors) {
+  py::list list;
+  for (const Tensor& tensor : tensors) {
+    if (is_given(tensor)) {
+      list.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor)));
+    } else {
+      list.append(py::none());
+    }
+  }
+  return list;
+}
+
+py::list evaluate(const std::string& name, const py::list& inputs,
+                  const std::vector<float>& settings, bool keeps) {
+  const Call call(name, tensors_in(inputs), settings, {});
+  Tensors results;
+  {
+    const py::gil_scoped_release others_may_run;
+    results = call.forward(keeps);
+  }
+  return list_of(results);
+}
+
+std::size_t count_outputs(const std::string& name, const py::list& inputs,
+                          const std::vector<float>& settings, const std::vector<int>& wanted) {
+  return Call(name, tensors_in(inputs), settings, wanted).op().output_shapes().size();
+}
+
+bool holds_in_turn(const py::list& wholes, const py::list& parts) {
+  const Arrays pieces = arrays_in(parts);
+  auto piece = pieces.begin();
+  for (const Array& whole : arrays_in(wholes)) {
+    Size start = 0;
+    for (; start < whole.bytes() && piece != pieces.end(); start += piece->bytes(), ++piece) {
+      const bool fits = piece->type == whole.type && start + piece->bytes() <= whole.bytes();
+      const char* bytes = static_cast<const char*>(whole.data) + start;
+      if (!fits || std::memcmp(bytes, piece->data, piece->bytes()) != 0) return false;
+    }
+    if (start != whole.bytes()) return false;
+  }
+  return piece == pieces.end();
+}
+
+void use_for_second_derivatives(const py::function& function) {
+  set_second_derivative([function](const std::string& name, const Tensors& inputs,
+                                   const std::vector<float>& settings,
+                                   const std::vector<int>& wanted, const Tensors& output_gradients,
+                                   const Tensors& directions) {
+    const py::gil_scoped_acquire in_python;
+    Tensors results;
+    try {
+      const py::list found = function(name, list_of(inputs), settings, wanted,
+                                      list_of(output_gradients), list_of(directions));
+      for (const py::handle item : found) {
+        results.push_back(item.is_none() ? Tensor() : item.cast<Tensor>());
+      }
+    } catch (const py::error_already_set& error) {
+      throw std::runtime_error(error.what());  // Paddle's engine knows only C++ errors.
+    }
+    return results;
+  });
+}
+
+}  // namespace
+}  // namespace parl
+
+PYBIND11_MODULE(parl_algos_kernels, module) {
+  using namespace parl;
+  py::register_local_exception<Unfit>(module, "Unfit", PyExc_ValueError);
+  module.def("evaluate", evaluate);
+  module.def("count_outputs", count_outputs);
+  module.def("holds_in_turn", holds_in_turn);
+  module.def("use_for_second_derivatives", use_for_second_derivatives);
+
+  module.def("squared_norms", [](const py::list& list) { return squared_norms(arrays_in(list)); });
+  module.def("adam_step", [](const py::list& parameters, const py::list& gradients,
+                             const py::list& means, const py::list& squares,
+                             const std::vector<float>& scales, float step_size, float beta1,
+                             float beta2, float epsilon) {
+    adam_step(arrays_in(parameters), arrays_in(gradients), arrays_in(means), arrays_in(squares),
+              scales, {step_size, beta1, beta2, epsilon, 1});
+  });
+  module.def("blend", [](const py::list& sources, const py::list& targets, float share) {
+    blend(arrays_in(sources), arrays_in(targets), share);
+  });
+
+  module.def("thread_count", thread_count);
+  module.def("set_thread_count", set_thread_count);
+  module.def("instruction_set", [] { return simd().name; });
+  module.def("use_instruction_set", use_instruction_set);
+}

@@ -1,0 +1,187 @@
+// The matrix product. A tile of c stays in registers while a panel of b streams past it.
+//
+// Each element is summed in the same order wherever it lies, so a product gives the same bits
+// however its rows and columns are shared among threads.
+#pragma once
+
+#include "elementwise.h"
+
+namespace parl {
+namespace {
+
+// AVX-512 has 32 registers, and the others have 16.
+constexpr int kWidestPanel = kLanes == 16 ? 4 : 2;  // In vectors.
+constexpr Size kPanelDepth = 256;
+constexpr Size kRowsThatRepayPacking = 24;
+
+inline Size offset(const Axis& axis, Size index) {
+  return axis.offsets != nullptr ? axis.offsets[index] : index * axis.stride;
+}
+
+// Some rows and columns of b. Every row can be read in whole vectors.
+struct Panel {
+  const float* values;
+  Size stride;
+  Size first_column;
+  Size columns;
+  Size first_depth;
+  Size depth;
+  const Size* a_offsets;  // For each of its rows, where the matching column of a is.
+};
+
+// Copies the panel's part of b to `packed`, and fills each row up with zeros.
+inline void pack(const Product& p, const Panel& panel, float* packed) {
+  const float* b = p.b + panel.first_depth * p.b_stride + panel.first_column;
+  for (Size k = 0; k < panel.depth; ++k) {
+    for (Size j = 0; j < panel.stride; j += kLanes) {
+      store(packed + k * panel.stride + j, load(b + k * p.b_stride + j, panel.columns - j));
+    }
+  }
+}
+
+inline void pack_transposed(const Product& p, const Panel& panel, float* packed) {
+  const float* b = p.b + panel.first_column * p.b_stride + panel.first_depth;
+  for (Size j = 0; j < panel.stride; j += kLanes) {
+    for (Size k = 0; k < panel.depth; k += kLanes) {
+      Vector block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        const bool is_inside = j + i < panel.columns;
+        block[i] = is_inside ? load(b + (j + i) * p.b_stride + k, panel.depth - k) : Vector{};
+      }
+      transpose(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(packed + (k + i) * panel.stride + j, block[i]);
+    }
+  }
+}
+
+// Applies the activation, or its slope, to rows of c whose sums are complete.
+inline void finish(const Product& p, const Panel& panel, Size first_row, Size rows) {
+  for (Size row = first_row; row < first_row + rows; ++row) {
+    const Size start = offset(p.c_rows, row) + panel.first_column;
+    if (p.slope_at != nullptr) {
+      apply_slope(p.activation, p.slope_at + start, p.c + start, panel.columns);
+    } else {
+      activate(p.activation, p.c + start, panel.columns);
+    }
+  }
+}
+
+template <int kRows, int kVectors>
+void multiply_tile(const Product& p, const Panel& panel, Size first_row) {
+  const bool is_first = panel.first_depth == 0;
+  const Size columns = panel.columns;
+
+  const float* a[kRows];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) a[i] = p.a + offset(p.a_rows, first_row + i);
+
+  Vector sums[kRows][kVectors];
+#pragma GCC unroll 4
+  for (Size j = 0; j < kVectors; ++j) {
+    Vector start{};
+    if (is_first && p.bias != nullptr) {
+      start = load(p.bias + panel.first_column + j * kLanes, columns - j * kLanes);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) sums[i][j] = start;
+  }
+
+  const float* b = panel.values;
+  for (Size k = 0; k < panel.depth; ++k, b += panel.stride) {
+    const Size column_of_a = panel.a_offsets[k];
+    Vector row_of_b[kVectors];
+#pragma GCC unroll 4
+    for (Size j = 0; j < kVectors; ++j) row_of_b[j] = load(b + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Vector factor = broadcast(a[i][column_of_a]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * row_of_b[j];
+    }
+  }
+
+  const bool adds = p.adds_to_c || !is_first;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    float* c = p.c + offset(p.c_rows, first_row + i) + panel.first_column;
+#pragma GCC unroll 4
+    for (Size j = 0; j < kVectors; ++j) {
+      const Size left = j + 1 < kVectors ? kLanes : columns - j * kLanes;
+      Vector sum = sums[i][j];
+      if (adds) sum += load(c + j * kLanes, left);
+      store(c + j * kLanes, sum, left);
+    }
+  }
+}
+
+template <int kVectors>
+void multiply_panel(const Product& p, const Panel& panel) {
+  constexpr int kTallest = kVectors == kWidestPanel ? 6 : 8;
+  const bool is_last = panel.first_depth + panel.depth == p.depth;
+  for (Size row = 0, height = 0; row < p.rows; row += height) {
+    const Size left = p.rows - row;
+    if (left >= kTallest) {
+      height = kTallest;
+      multiply_tile<kTallest, kVectors>(p, panel, row);
+    } else if (left >= 4) {
+      height = 4;
+      multiply_tile<4, kVectors>(p, panel, row);
+    } else if (left >= 2) {
+      height = 2;
+      multiply_tile<2, kVectors>(p, panel, row);
+    } else {
+      height = 1;
+      multiply_tile<1, kVectors>(p, panel, row);
+    }
+    if (is_last && p.activation != Activation::kNone) finish(p, panel, row, height);
+  }
+}
+
+// The widest panel, in vectors, whose last vector is not empty.
+inline Size panel_vectors(Size columns_left) {
+  const Size needed = (columns_left + kLanes - 1) / kLanes;
+  return needed >= kWidestPanel ? kWidestPanel : smaller(needed, 2);
+}
+
+inline void multiply(const Product& p) {
+  alignas(64) float packed[kPanelDepth * kWidestPanel * kLanes];
+  Size a_offsets[kPanelDepth];
+  Panel panel{};
+  panel.a_offsets = a_offsets;
+
+  for (; panel.first_depth < p.depth; panel.first_depth += kPanelDepth) {
+    panel.depth = smaller(kPanelDepth, p.depth - panel.first_depth);
+    for (Size k = 0; k < panel.depth; ++k) a_offsets[k] = offset(p.a_depth, panel.first_depth + k);
+
+    for (panel.first_column = 0; panel.first_column < p.columns;) {
+      const Size vectors = panel_vectors(p.columns - panel.first_column);
+      panel.stride = vectors * kLanes;
+      panel.columns = smaller(panel.stride, p.columns - panel.first_column);
+      panel.values = packed;
+
+      const bool is_scattered = p.b_stride != panel.stride && p.rows >= kRowsThatRepayPacking;
+      if (p.b_is_transposed) {
+        pack_transposed(p, panel, packed);
+      } else if (panel.columns < panel.stride || is_scattered) {
+        pack(p, panel, packed);
+      } else {
+        panel.values = p.b + panel.first_depth * p.b_stride + panel.first_column;
+        panel.stride = p.b_stride;
+      }
+
+      if (vectors == kWidestPanel) {
+        multiply_panel<kWidestPanel>(p, panel);
+      } else if (vectors == 2) {
+        multiply_panel<2>(p, panel);
+      } else {
+        multiply_panel<1>(p, panel);
+      }
+      panel.first_column += panel.columns;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace parl

@@ -1,0 +1,138 @@
+// One register of floats, as wide as the compiler's flags allow.
+//
+// Everything in this folder has internal linkage, and uses no template of the standard library.
+// Otherwise the linker could hand an AVX-512 copy of a function to code that runs on any CPU.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "../simd.h"
+
+namespace parl {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+constexpr int kLanes = 4;
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#endif
+
+using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Integers = int __attribute__((vector_size(kLanes * sizeof(int))));
+
+#ifdef __clang__
+#define INTERLEAVE(a, b, halves) __builtin_shufflevector(a, b, halves)
+#else
+#define INTERLEAVE(a, b, halves) __builtin_shuffle(a, b, Integers{halves})
+#endif
+
+inline Size smaller(Size a, Size b) { return a < b ? a : b; }
+
+inline Vector broadcast(float value) { return value - Vector{}; }
+
+inline Vector load(const float* from) {
+  Vector value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline void store(float* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+inline __m256i first_lanes(Size count) {
+  return reinterpret_cast<__m256i>(Integers{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int>(count));
+}
+#endif
+
+// Reads no more than `count` floats. The other lanes are zero.
+inline Vector load(const float* from, Size count) {
+  if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, first_lanes(count));
+#else
+  Vector value{};
+  for (Size lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+#endif
+}
+
+// Writes no more than `count` floats.
+inline void store(float* to, Vector value, Size count) {
+  if (count >= kLanes) return store(to, value);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(to, first_lanes(count), value);
+#else
+  for (Size lane = 0; lane < count; ++lane) to[lane] = value[lane];
+#endif
+}
+
+// Transposes a square block. Each round of interleaving moves one bit of the row's number into
+// the lane's.
+inline void transpose(Vector (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vector mixed[kLanes];
+#pragma GCC unroll 8
+    for (Size i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = INTERLEAVE(rows[i], rows[i + kLanes / 2], LOW_HALVES);
+      mixed[2 * i + 1] = INTERLEAVE(rows[i], rows[i + kLanes / 2], HIGH_HALVES);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+inline Vector square_root(Vector x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+// exp(x) - 1 for x from 0 to 20, as 2^n * exp(r) - 1 with |r| at most log(2) / 2.
+inline Vector exp_minus_one(Vector x) {
+  constexpr float kLog2 = 0.69314718F;
+  const Integers n = __builtin_convertvector(x * (1 / kLog2) + 0.5F, Integers);
+  const Vector r = x - __builtin_convertvector(n, Vector) * kLog2;
+  Vector series = r * (1.F / 5040) + 1.F / 720;
+  series = series * r + 1.F / 120;
+  series = series * r + 1.F / 24;
+  series = series * r + 1.F / 6;
+  series = series * r + 1.F / 2;
+  series = series * r * r + r;
+  const auto power = reinterpret_cast<Vector>((n + 127) << 23);  // A float's exponent bits.
+  return power * series + (power - 1.F);
+}
+
+// NaN stays NaN, here and in `relu`, so that a diverged network is noticed.
+inline Vector tanh(Vector x) {
+  constexpr float kSaturated = 10;  // From here on, tanh rounds to 1.
+  Vector size = x < 0 ? -x : x;
+  size = size > kSaturated ? broadcast(kSaturated) : size;
+  const Vector grown = exp_minus_one(size + size);
+  const Vector result = grown / (grown + 2.F);
+  return x < 0 ? -result : result;
+}
+
+inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
+
+}  // namespace
+}  // namespace parl
