@@ -1,14 +1,16 @@
 """Stacks of convolutions."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._kernels.dense import Activation, activate
-from parl_algos._kernels.native import native_for
-from parl_algos._kernels.operator import Operator, wanted_gradients
+from parl_algos._kernels.native import Native, native_for
+from parl_algos._kernels.operator import Operator
 
 
 class Convolution(NamedTuple):
@@ -62,6 +64,7 @@ class KeptPasses:
     """
 
     def __init__(self) -> None:
+        self.is_keeping = False
         self._images: list[Tensor] = []
         self._records: list[Tensor] = []
         self._weights: list[Tensor] = []
@@ -70,48 +73,46 @@ class KeptPasses:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return KeptPasses, ()  # A copy of a model starts without any.
 
-    def __bool__(self) -> bool:
-        return bool(self._records)
-
     def clear(self) -> None:
         """Drop what has been kept."""
         self._images, self._records, self._weights = [], [], []
 
-    def run_and_keep(self, stack: ConvolutionStack, images: Tensor) -> Tensor:
-        """Return ``stack(images)``, and keep the pass if it has no gradients."""
-        native = native_for(images)
+    def run(self, stack: ConvolutionStack, images: Tensor) -> Tensor:
+        """Return ``stack(images)``. Keep the pass while ``is_keeping``, or else use those kept."""
+        has_gradients = paddle.is_grad_enabled()
+        is_concerned = bool(self._records) if has_gradients else self.is_keeping
+        native = native_for(images) if is_concerned else None
+        if native is not None:
+            with contextlib.suppress(native.Unfit):
+                if has_gradients:
+                    return self._run_from_kept(native, stack, images.contiguous())
+                return self._run_and_keep(native, stack, images.contiguous())
+        return stack(images)
+
+    def _run_and_keep(self, native: Native, stack: ConvolutionStack, images: Tensor) -> Tensor:
         tensors, settings = stack.arguments(images)
-        if native is None or wanted_gradients(tensors):
-            return stack(images)
-        try:
-            if not self._is_of(tensors, settings):
-                self.clear()
-                self._weights = [tensor.clone().detach() for tensor in tensors[1:]]
-                self._settings = [*settings, *images.shape[1:]]
-            output, records = native.evaluate(_convolution_stack.name, tensors, settings, True)
-        except native.Unfit:
-            return stack(images)
+        if not self._are_of(native, tensors, settings):
+            self.clear()
+            self._weights = [tensor.clone() for tensor in tensors[1:]]
+            self._settings = [*settings, *images.shape[1:]]
+        output, records = native.evaluate(_convolution_stack.name, tensors, settings, True)
         self._images.append(images.clone())
         self._records.append(records)
         return output
 
-    def run_from_kept(self, stack: ConvolutionStack, images: Tensor) -> Tensor:
-        """Return ``stack(images)``, from the kept passes if they fit, and drop those."""
-        native, output = native_for(images), None
-        if native is not None:
-            try:
-                is_same = self._is_of(*stack.arguments(images))
-                if is_same and native.holds_in_turn([images], self._images):
-                    output = stack.try_native(images, self._records)
-            except native.Unfit:
-                pass
-        self.clear()
+    def _run_from_kept(self, native: Native, stack: ConvolutionStack, images: Tensor) -> Tensor:
+        try:
+            is_same = self._are_of(native, *stack.arguments(images))
+            is_same = is_same and native.holds_in_turn([images], self._images)
+            output = stack.try_native(images, self._records) if is_same else None
+        finally:
+            self.clear()
         return stack(images) if output is None else output
 
-    def _is_of(self, tensors: list[Tensor], settings: list[float]) -> bool:
+    def _are_of(self, native: Native, tensors: list[Tensor], settings: list[float]) -> bool:
+        """Say whether the kept passes were of this network, with these weights."""
         images, *weights = tensors
-        native = native_for(images)
-        if native is None or [*settings, *images.shape[1:]] != self._settings:
+        if [*settings, *images.shape[1:]] != self._settings:
             return False
         has_shapes = [each.shape for each in weights] == [each.shape for each in self._weights]
         return has_shapes and native.holds_in_turn(weights, self._weights)

@@ -19,6 +19,7 @@ LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 def normal_log_prob(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
     """From a normal and actions ``[B, D]``: their log-density ``[B]``."""
     mean, log_std, actions = tensors
+    log_std = log_std.expand(mean.shape)
     noise = (actions - mean) * paddle.exp(-log_std)
     return [_log_density(noise, log_std).sum(-1)]
 
@@ -27,6 +28,7 @@ def normal_log_prob(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
 def squashed_sample(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
     """From a normal and standard noise: ``tanh(mean + std * noise)``, and its log-density."""
     mean, log_std, noise = tensors
+    log_std = log_std.expand(mean.shape)
     raw = mean + paddle.exp(log_std) * noise
     # log(1 - tanh(x)^2), in a form that stays finite where tanh(x) rounds to 1.
     log_slope = 2.0 * (math.log(2.0) - raw - functional.softplus(-2.0 * raw))

@@ -31,3 +31,35 @@ def smoothed_action(tensors: list[Tensor], settings: Sequence[float]) -> list[Te
     action, noise = tensors
     scale, limit = settings
     return [paddle.clip(action + paddle.clip(scale * noise, -limit, limit), -1.0, 1.0)]
+
+
+@Operator
+def clipped_surrogate_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
+    """From the columns log-ratio and advantage, and the setting clip: a scalar."""
+    log_ratio, advantage = [column.flatten() for column in tensors]
+    (clip,) = settings
+    ratio = paddle.exp(log_ratio)
+    clipped_ratio = ratio.clip(1 - clip, 1 + clip)
+    return [-paddle.minimum(ratio * advantage, clipped_ratio * advantage).mean()]
+
+
+@Operator
+def clipped_value_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
+    """From the columns value, old value and target, and the setting clip: a scalar."""
+    value, old_value, target = [column.flatten() for column in tensors]
+    (clip,) = settings
+    clipped_value = old_value + (value - old_value).clip(-clip, clip)
+    return [paddle.maximum((value - target).square(), (clipped_value - target).square()).mean()]
+
+
+@Operator
+def standardize(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
+    """From values of any shape, whether the variance is unbiased, and an epsilon: such values."""
+    (values,) = tensors
+    is_unbiased, epsilon = settings
+    centred = values - values.mean()
+    variance = (centred * centred).mean()
+    count = int(values.size)
+    if is_unbiased and count > 1:
+        variance = variance * (count / (count - 1))
+    return [centred / (variance**0.5 + epsilon)]

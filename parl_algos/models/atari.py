@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.types import Seed
-from parl_algos._kernels.convolution import Convolution, ConvolutionStack
+from parl_algos._kernels.convolution import Convolution, ConvolutionStack, KeptPasses
 from parl_algos._kernels.dense import Activation, Stack, dense_stacks
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, orthogonal
@@ -56,6 +56,7 @@ class NatureCNN(paddle.nn.Layer):
             channels = outputs
             height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.dense = linear(rng, height * width * channels, _FEATURES, math.sqrt(2))
+        self._kept = KeptPasses()
 
     def forward(self, images: Tensor) -> Tensor:
         """Map ``[B, C, H, W]``, uint8 or float32 from 0 to 255, to float32 ``[B, 512]``.
@@ -67,9 +68,10 @@ class NatureCNN(paddle.nn.Layer):
             raise InputError(
                 f"images must have shape [B, *{self._shape}], got {list(images.shape)}"
             )
-        if self._centers and paddle.in_dynamic_mode() and paddle.is_grad_enabled():
+        is_trained_on = paddle.is_grad_enabled() or self._kept.is_keeping
+        if self._centers and paddle.in_dynamic_mode() and is_trained_on:
             self._find_background(images)
-        features = self._convolution_stack()(images).flatten(1)
+        features = self._kept.run(self._convolution_stack(), images).flatten(1)
         dense = Stack([self.dense.weight, self.dense.bias], [Activation.RELU])
         return dense_stacks([features], [dense])[0]
 

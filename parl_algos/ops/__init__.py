@@ -1,8 +1,23 @@
 """Stateless maths on Paddle tensors."""
 
 import parl_algos._backend  # noqa: F401
-from parl_algos.ops.distributions import Categorical, DiagonalNormal, policy_distribution
-from parl_algos.ops.losses import mean_squared_error, smoothed_action, td_target
+from parl_algos.ops.distributions import (
+    Categorical,
+    DiagonalNormal,
+    Distribution,
+    Joint,
+    MultiCategorical,
+    Policy,
+    policy_distribution,
+)
+from parl_algos.ops.losses import (
+    clipped_surrogate_loss,
+    clipped_value_loss,
+    mean_squared_error,
+    smoothed_action,
+    td_target,
+)
+from parl_algos.ops.normalize import standardize
 from parl_algos.ops.returns import (
     discounted_return,
     gae,
@@ -14,6 +29,12 @@ from parl_algos.ops.scatter import scatter_rows
 __all__ = [
     "Categorical",
     "DiagonalNormal",
+    "Distribution",
+    "Joint",
+    "MultiCategorical",
+    "Policy",
+    "clipped_surrogate_loss",
+    "clipped_value_loss",
     "discounted_return",
     "gae",
     "generalized_advantage_estimation",
@@ -22,5 +43,6 @@ __all__ = [
     "policy_distribution",
     "scatter_rows",
     "smoothed_action",
+    "standardize",
     "td_target",
 ]

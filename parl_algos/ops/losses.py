@@ -25,6 +25,34 @@ def mean_squared_error(
     return losses.mean_squared_error(columns)[0]
 
 
+def clipped_surrogate_loss(log_ratio: TensorLike, advantage: TensorLike, clip: float) -> Tensor:
+    """Return the scalar ``-mean(min(r * advantage, clip(r, 1 - clip, 1 + clip) * advantage))``.
+
+    This is minus PPO's objective (Schulman et al., 2017, equation 7), with ``r = exp(log_ratio)``.
+    Both arguments are ``[B]`` or ``[B, 1]``, and are read as float32.
+
+    Raises:
+        InputError: An argument has another shape.
+    """
+    columns = _columns(log_ratio=log_ratio, advantage=advantage)
+    return losses.clipped_surrogate_loss(columns, [clip])[0]
+
+
+def clipped_value_loss(
+    value: TensorLike, old_value: TensorLike, target: TensorLike, clip: float
+) -> Tensor:
+    """Return the scalar ``mean(max((value - target) ** 2, (clipped - target) ** 2))``.
+
+    ``clipped`` is ``value``, kept within ``clip`` of ``old_value``. Each of the three is ``[B]`` or
+    ``[B, 1]``, and is read as float32.
+
+    Raises:
+        InputError: An argument has another shape.
+    """
+    columns = _columns(value=value, old_value=old_value, target=target)
+    return losses.clipped_value_loss(columns, [clip])[0]
+
+
 def td_target(
     reward: TensorLike, discount: TensorLike, next_value: TensorLike, gamma: float
 ) -> Tensor:
@@ -48,7 +76,7 @@ def smoothed_action(action: TensorLike, noise: TensorLike, scale: float, limit: 
         InputError: ``noise`` has another shape than ``action``.
     """
     actions = as_tensor("action", action)
-    noises = _beside(actions, "noise", noise)
+    noises = as_tensor("noise", noise, like=actions)
     if noises.shape != actions.shape:
         raise InputError(f"noise must have shape {list(actions.shape)}, got {list(noises.shape)}")
     return losses.smoothed_action([actions, noises], [scale, limit])[0]
@@ -58,14 +86,10 @@ def _columns(**values: TensorLike) -> list[Tensor]:
     """Return float32 tensors of one number for each row of the first, and on its device."""
     columns: list[Tensor] = []
     for name, value in values.items():
-        column = _beside(columns[0], name, value) if columns else as_tensor(name, value)
+        column = as_tensor(name, value, like=columns[0] if columns else None)
         columns.append(column)
         rows, shape = list(columns[0].shape)[:1], list(column.shape)
         if not rows or shape not in (rows, [*rows, 1]):
             count = rows[0] if rows else "B"
             raise InputError(f"{name} must have shape [{count}] or [{count}, 1], got {shape}")
     return columns
-
-
-def _beside(tensor: Tensor, name: str, value: TensorLike) -> Tensor:
-    return as_tensor(name, value, place=None if isinstance(value, Tensor) else tensor.place)

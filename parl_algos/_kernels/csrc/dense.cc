@@ -234,6 +234,24 @@ class DenseStacks final : public Operator {
     return product;
   }
 
+  // Some rows of x.T @ delta.
+  [[nodiscard]] Product to_weight(const Layer& layer, Matrix x, const float* delta, Range inputs,
+                                  float* gradient) const {
+    Product product{inputs.size(), layer.outputs, rows_};
+    product.a = x.data + inputs.begin;
+    product.a_depth = {x.stride};
+    product.b = delta;
+    product.b_stride = layer.stride;
+    product.c = gradient + inputs.begin * layer.outputs;
+    product.c_rows = {layer.outputs};
+    if (layer.outputs == 1) {  // One column lies in memory as one row does, which fills the vectors.
+      std::swap(product.rows, product.columns);
+      std::swap(product.a, product.b);
+      std::swap(product.a_depth.stride, product.b_stride);
+    }
+    return product;
+  }
+
   void split_among_parts(float* input_deltas, const Gradients& gradients) const {
     const Size count = rows_ * width_;
     float* total = gradients.of_outputs[0] != nullptr ? input_deltas : input_deltas + count;
@@ -262,15 +280,7 @@ class DenseStacks final : public Operator {
 
         float* of_weight = gradients.of_inputs[layer.weight->index];
         if (of_weight != nullptr && inputs.size() > 0) {
-          const Matrix x = input_of(stack, i, kept);
-          Product product{inputs.size(), layer.outputs, rows_};  // x.T @ delta
-          product.a = x.data + inputs.begin;
-          product.a_depth = {x.stride};
-          product.b = delta;
-          product.b_stride = layer.stride;
-          product.c = of_weight + inputs.begin * layer.outputs;
-          product.c_rows = {layer.outputs};
-          simd().multiply(product);
+          simd().multiply(to_weight(layer, input_of(stack, i, kept), delta, inputs, of_weight));
         }
 
         if (float* of_bias = gradients.of_inputs[layer.bias->index]) {

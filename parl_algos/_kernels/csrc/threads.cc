@@ -21,8 +21,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Size kMostSlots = 64;
 constexpr Size kMultiplicationsForAThread = 1 << 19;  // About ten microseconds.
-// Waking a sleeper takes as long as a small layer, so a worker stays up between an update's calls.
-constexpr auto kStayAwake = std::chrono::microseconds(1000);
+// Waking a core can take longer than a whole layer, so a worker stays up from one update to the next.
+constexpr auto kStayAwake = std::chrono::milliseconds(5);
 
 std::atomic<int> allowed_threads{1};
 

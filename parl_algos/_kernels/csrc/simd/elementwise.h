@@ -19,7 +19,7 @@ inline void apply_slope(Activation activation, const float* output, float* gradi
   for (Size i = 0; i < count; i += kLanes) {
     const Vector y = load(output + i, count - i);
     const Vector dy = load(gradient + i, count - i);
-    const Vector dx = activation == Activation::kRelu ? (y > 0 ? dy : Vector{}) : dy * (1 - y * y);
+    const Vector dx = activation == Activation::kRelu ? relu_gradient(y, dy) : dy * (1 - y * y);
     store(gradient + i, dx, count - i);
   }
 }
@@ -53,7 +53,7 @@ inline double sum_of_squares(const float* x, Size count) {
       const Vector value = load(x + i, end - i);
       sum += value * value;
     }
-    for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
+    total += sum_of_lanes(sum);
   }
   return total;
 }

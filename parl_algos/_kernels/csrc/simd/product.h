@@ -57,13 +57,13 @@ inline void pack_transposed(const Product& p, const Panel& panel, float* packed)
 }
 
 // Applies the activation, or its slope, to rows of c whose sums are complete.
-inline void finish(const Product& p, const Panel& panel, Size first_row, Size rows) {
+inline void finish(const Product& p, Size first_row, Size rows, Size first_column, Size columns) {
   for (Size row = first_row; row < first_row + rows; ++row) {
-    const Size start = offset(p.c_rows, row) + panel.first_column;
+    const Size start = offset(p.c_rows, row) + first_column;
     if (p.slope_at != nullptr) {
-      apply_slope(p.activation, p.slope_at + start, p.c + start, panel.columns);
+      apply_slope(p.activation, p.slope_at + start, p.c + start, columns);
     } else {
-      activate(p.activation, p.c + start, panel.columns);
+      activate(p.activation, p.c + start, columns);
     }
   }
 }
@@ -102,24 +102,35 @@ void multiply_tile(const Product& p, const Panel& panel, Size first_row) {
     }
   }
 
+  // ReLU is cheap enough to apply on the way out of the registers.
   const bool adds = p.adds_to_c || !is_first;
+  const bool is_last = panel.first_depth + panel.depth == p.depth;
+  const bool rectifies = is_last && p.activation == Activation::kRelu;
+  float* const c = p.c;
+  const float* const slope_at = p.slope_at;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    float* c = p.c + offset(p.c_rows, first_row + i) + panel.first_column;
+    const Size start = offset(p.c_rows, first_row + i) + panel.first_column;
 #pragma GCC unroll 4
     for (Size j = 0; j < kVectors; ++j) {
+      const Size at = start + j * kLanes;
       const Size left = j + 1 < kVectors ? kLanes : columns - j * kLanes;
       Vector sum = sums[i][j];
-      if (adds) sum += load(c + j * kLanes, left);
-      store(c + j * kLanes, sum, left);
+      if (adds) sum += load(c + at, left);
+      if (rectifies) {
+        sum = slope_at == nullptr ? relu(sum) : relu_gradient(load(slope_at + at, left), sum);
+      }
+      store(c + at, sum, left);
     }
+  }
+  if (is_last && p.activation == Activation::kTanh) {
+    finish(p, first_row, kRows, panel.first_column, columns);
   }
 }
 
 template <int kVectors>
 void multiply_panel(const Product& p, const Panel& panel) {
   constexpr int kTallest = kVectors == kWidestPanel ? 6 : 8;
-  const bool is_last = panel.first_depth + panel.depth == p.depth;
   for (Size row = 0, height = 0; row < p.rows; row += height) {
     const Size left = p.rows - row;
     if (left >= kTallest) {
@@ -135,7 +146,6 @@ void multiply_panel(const Product& p, const Panel& panel) {
       height = 1;
       multiply_tile<1, kVectors>(p, panel, row);
     }
-    if (is_last && p.activation != Activation::kNone) finish(p, panel, row, height);
   }
 }
 
@@ -145,7 +155,27 @@ inline Size panel_vectors(Size columns_left) {
   return needed >= kWidestPanel ? kWidestPanel : smaller(needed, 2);
 }
 
+// A critic's last layer: a panel would use one lane of each vector.
+inline bool is_dot_products(const Product& p) {
+  const bool has_dense_rows = p.a_depth.offsets == nullptr && p.a_depth.stride == 1;
+  const bool is_one_column = p.columns == 1 && p.b_stride == 1 && !p.b_is_transposed;
+  return has_dense_rows && is_one_column && !p.adds_to_c;
+}
+
+inline void dot_products(const Product& p) {
+  for (Size row = 0; row < p.rows; ++row) {
+    const float* a = p.a + offset(p.a_rows, row);
+    Vector sums{};
+    for (Size k = 0; k < p.depth; k += kLanes) {
+      sums += load(a + k, p.depth - k) * load(p.b + k, p.depth - k);
+    }
+    p.c[offset(p.c_rows, row)] = sum_of_lanes(sums) + (p.bias != nullptr ? *p.bias : 0);
+  }
+  if (p.activation != Activation::kNone) finish(p, 0, p.rows, 0, 1);
+}
+
 inline void multiply(const Product& p) {
+  if (is_dot_products(p)) return dot_products(p);
   alignas(64) float packed[kPanelDepth * kWidestPanel * kLanes];
   Size a_offsets[kPanelDepth];
   Panel panel{};

@@ -134,5 +134,17 @@ inline Vector tanh(Vector x) {
 
 inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
 
+inline Vector relu_gradient(Vector output, Vector gradient) {
+  return output > 0 ? gradient : Vector{};
+}
+
+inline float sum_of_lanes(Vector x) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    x = INTERLEAVE(x, x, LOW_HALVES) + INTERLEAVE(x, x, HIGH_HALVES);
+  }
+  return x[0];
+}
+
 }  // namespace
 }  // namespace parl
