@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, cast
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.tuning import is_tuned
 from parl_algos._kernels import build, second_derivative
-from parl_algos._paddle.private_api import register_custom_operators
+from parl_algos._paddle.private_api import register_custom_operators, use_array_copier
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,12 @@ class Native(Protocol):
 
     def holds_in_turn(self, wholes: list[Tensor], parts: list[Tensor]) -> bool:
         """Say whether ``parts``, one after another, have the dtypes and bytes of ``wholes``."""
+
+    def copy_array(self, array: np.ndarray) -> Tensor | None:
+        """Return a CPU tensor, or None unless the array is contiguous and of a common dtype."""
+
+    def is_turned_off(self) -> bool:
+        """Say whether ``PARL_ALGOS_TUNE`` is 0."""
 
     def use_for_second_derivatives(self, function: Callable[..., list[Tensor | None]]) -> None:
         """Set the function that ``csrc/autograd.h`` describes."""
@@ -98,12 +105,14 @@ if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not l
 
 def native_for(tensor: Tensor) -> Native | None:
     """Return the kernels, or None if ``tensor`` is for plain Paddle. They check it further."""
-    if not (paddle.in_dynamic_mode() and is_tuned()):
+    if not paddle.in_dynamic_mode():
         return None
-    if _loader.native is not None or _loader.problem is not None:
-        return _loader.native
+    native = _loader.native
+    if native is not None:
+        return None if native.is_turned_off() else native
+    is_on_cpu = isinstance(tensor, Tensor) and tensor.place.is_cpu_place()
     # A run on another device needs no build.
-    return _loader.load() if isinstance(tensor, Tensor) and tensor.place.is_cpu_place() else None
+    return _loader.load() if is_on_cpu and is_tuned() else None
 
 
 def describe_path() -> str:
@@ -129,6 +138,7 @@ def _build_and_import() -> Native:
         ) from error
     register_custom_operators(library)
     native.use_for_second_derivatives(second_derivative.differentiate_backward_pass)
+    use_array_copier(native.copy_array)
     return native
 
 

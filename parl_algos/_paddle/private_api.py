@@ -4,44 +4,38 @@ Private signatures change between releases, so they are used only on the series 
 compare them on.
 """
 
-import ctypes
 import functools
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-if TYPE_CHECKING:
-    from paddle._typing import PlaceLike
+from parl_algos._paddle.device import Place
 
 ENABLED = paddle.__version__.startswith("3.3.")
-_CPU = paddle.CPUPlace()
-_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "int64", "uint8", "bool")}
-_ADDRESSABLE = ctypes.c_char * sys.maxsize
+_copy_to_cpu: Callable[[np.ndarray], Tensor | None] | None = None
 
 
-def to_tensor(array: np.ndarray, place: "PlaceLike | None") -> Tensor:
+def to_tensor(array: np.ndarray, place: "Place | None") -> Tensor:
     """Copy an array to ``place``, without the dozens of checks of ``paddle.to_tensor``."""
-    if ENABLED and place is not None:
-        if array.dtype in _DTYPES and array.size and _is_cpu(place):
-            tensor = paddle._C_ops.empty(list(array.shape), _DTYPES[array.dtype], _CPU)
-            _writable_array(tensor, array.shape, array.dtype)[...] = array
-            return tensor
+    if not ENABLED or place is None:
+        return paddle.to_tensor(array, place=place)
+    tensor = _copy_to_cpu(array) if _copy_to_cpu and _is_cpu(place) else None
+    if tensor is None:
         tensor = Tensor.__new__(Tensor)
         paddle.original_init(tensor, array, place)
-        return tensor
-    return paddle.to_tensor(array, place=place)
+    return tensor
 
 
-def _writable_array(tensor: Tensor, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Return a view of a new CPU tensor of this shape and dtype, which the caller keeps alive."""
-    return np.ndarray(shape, dtype, _ADDRESSABLE.from_address(tensor.data_ptr()))
+def use_array_copier(copy_to_cpu: Callable[[np.ndarray], Tensor | None]) -> None:
+    """Let :func:`to_tensor` try this first. The kernels, once loaded, have a quicker way."""
+    global _copy_to_cpu
+    _copy_to_cpu = copy_to_cpu
 
 
-def _is_cpu(place: "PlaceLike") -> bool:
+def _is_cpu(place: "Place") -> bool:
     return isinstance(place, paddle.CPUPlace) or getattr(place, "is_cpu_place", bool)()
 
 

@@ -14,7 +14,7 @@ from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
 from parl_algos.data import Experience
-from parl_algos.ops import Policy
+from parl_algos.ops import Policy, td_target
 
 
 class Update(NamedTuple):
@@ -121,10 +121,8 @@ class ReplayAlgorithm(Algorithm):
 
     def td_target(self, batch: Experience, next_value: Tensor) -> Tensor:
         """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""
-        rows = len(next_value)
-        reward = as_rows("reward", batch.reward, rows)
-        discount = as_rows("discount", batch.discount, rows)
-        return reward + self.gamma * discount * as_rows("the model's value", next_value, rows)
+        next_value = as_rows("the model's value", next_value, next_value.shape[0])
+        return td_target(batch.reward, batch.discount, next_value, self.gamma)
 
 
 def seeded_generator(seed: Seed) -> np.random.Generator:

@@ -88,7 +88,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         Raises:
             InputTypeError: ``model.value`` does not return two tensors.
         """
-        values, rows = model.value(obs, action), len(action)
+        values, rows = model.value(obs, action), action.shape[0]
         if not isinstance(values, tuple | list) or len(values) != 2:
             raise InputTypeError(
                 f"{type(self).__name__} needs model.value(obs, action) to return two tensors, one "

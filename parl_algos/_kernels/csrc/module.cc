@@ -1,4 +1,5 @@
 // The library as a Python module: all that needs no autograd. `Native` in native.py describes it.
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 
@@ -71,6 +72,34 @@ bool holds_in_turn(const py::list& wholes, const py::list& parts) {
   return piece == pieces.end();
 }
 
+std::optional<phi::DataType> type_of(const Py_buffer& view) {
+  if (std::strcmp(view.format, "f") == 0) return phi::DataType::FLOAT32;
+  if (std::strcmp(view.format, "B") == 0) return phi::DataType::UINT8;
+  if (std::strcmp(view.format, "?") == 0) return phi::DataType::BOOL;
+  if (std::strcmp(view.format, "l") == 0 && view.itemsize == 8) return phi::DataType::INT64;
+  return std::nullopt;
+}
+
+py::object copy_array(const py::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+    PyErr_Clear();
+    return py::none();
+  }
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+  const std::optional<phi::DataType> type = type_of(view);
+  if (!type || view.len == 0) return py::none();
+  Tensor tensor = new_tensor(Shape(view.shape, view.shape + view.ndim), *type);
+  std::memcpy(tensor.data(), view.buf, view.len);
+  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor));
+}
+
+// Python's os.environ takes ten times as long to say so, and every call asks.
+bool is_turned_off() {
+  const char* value = std::getenv("PARL_ALGOS_TUNE");
+  return value != nullptr && std::strcmp(value, "0") == 0;
+}
+
 void use_for_second_derivatives(const py::function& function) {
   set_second_derivative([function](const std::string& name, const Tensors& inputs,
                                    const std::vector<float>& settings,
@@ -100,6 +129,8 @@ PYBIND11_MODULE(parl_algos_kernels, module) {
   module.def("evaluate", evaluate);
   module.def("count_outputs", count_outputs);
   module.def("holds_in_turn", holds_in_turn);
+  module.def("copy_array", copy_array);
+  module.def("is_turned_off", is_turned_off);
   module.def("use_for_second_derivatives", use_for_second_derivatives);
 
   module.def("squared_norms", [](const py::list& list) { return squared_norms(arrays_in(list)); });

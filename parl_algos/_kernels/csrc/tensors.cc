@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/tensor_utils.h"
 
 namespace parl {
 namespace {
@@ -34,8 +34,12 @@ Array array_of(const Tensor& tensor) {
   return {const_cast<void*>(tensor.data()), type_of(tensor), tensor.shape()};
 }
 
-Tensor new_tensor(const Shape& shape) {
-  return paddle::experimental::empty(shape, phi::DataType::FLOAT32, phi::CPUPlace());
+// Paddle's own `empty` first looks up a kernel, which takes longer than a small operator.
+Tensor new_tensor(const Shape& shape, phi::DataType type) {
+  static constexpr std::align_val_t kAlignment{64};
+  void* data = ::operator new(count_of(shape) * phi::SizeOf(type), kAlignment);
+  const auto free = [](void* block) { ::operator delete(block, kAlignment); };
+  return paddle::from_blob(data, shape, type, phi::DataLayout::NCHW, phi::CPUPlace(), free);
 }
 
 Call::Call(const std::string& name, const std::vector<const Tensor*>& inputs,

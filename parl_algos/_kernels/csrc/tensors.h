@@ -15,8 +15,8 @@ using Tensors = std::vector<Tensor>;
 // Throws Unfit unless the tensor is dense, contiguous, on the CPU, not empty and of a known type.
 Array array_of(const Tensor& tensor);
 
-// An uninitialised float32 tensor on the CPU.
-Tensor new_tensor(const Shape& shape);
+// An uninitialised tensor on the CPU.
+Tensor new_tensor(const Shape& shape, phi::DataType type = phi::DataType::FLOAT32);
 
 // An operator, with the tensors that it reads.
 class Call {
