@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import cluster, replay, scaling, speed
+from benchmarks import cluster, replay, scaling, sharing, speed
 
-PARTS = {"speed": speed, "scaling": scaling, "replay": replay, "cluster": cluster}
+PARTS = {"speed": speed, "sharing": sharing, "scaling": scaling, "replay": replay, "cluster": cluster}
 
 
 def main() -> None:
@@ -21,6 +21,7 @@ def main() -> None:
     flags = parser.parse_args()
     arguments = {
         "speed": (flags.peer_python, flags.work, flags.runs),
+        "sharing": (flags.runs,),
         "replay": (flags.peer_python,),
     }
 

@@ -77,9 +77,12 @@ def build(job: dict[str, Any]) -> Any:
     env = make_vec_env(job["env"], copies, vec_env_cls=vector)
     if job["algo"] == "a2c":
         return stable_baselines3.A2C("MlpPolicy", env, device="cpu")
+    kind_of_model = getattr(__import__(job["library"]), job["algo"].upper())
+    if job["algo"] == "ppo":  # Both libraries default to the same work.
+        return kind_of_model("MlpPolicy", env, n_steps=2048, batch_size=64, n_epochs=10, device="cpu")
     size = env.action_space.shape
     noise = None if job["algo"] == "sac" else NormalActionNoise(np.zeros(size), np.full(size, 0.1))
-    return getattr(__import__(job["library"]), job["algo"].upper())(
+    return kind_of_model(
         "MlpPolicy",
         env,
         batch_size=256,

@@ -27,6 +27,11 @@ def predict(folder: str, env: str, untimed: str, calls: str) -> float:
     return (int(calls) - int(untimed)) / (time.perf_counter() - start)
 
 
+def kernels() -> str:
+    """Return which path is in use."""
+    return parl_algos.core.kernel_status()
+
+
 def gflops() -> float:
     """Return the best rate of one core on products of two 512×512 float32 matrices."""
     import parl_algos.ops  # noqa: F401, I001  (tunes the process before Paddle loads)
@@ -79,5 +84,5 @@ def resident(algo: str, env: str, steps: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (predict, gflops, full_memory, resident)}
+    probes = {probe.__name__: probe for probe in (predict, kernels, gflops, full_memory, resident)}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -1,4 +1,4 @@
-"""Training and ``predict`` beside Stable-Baselines3 (SB3) and SBX, on the same work."""
+"""Training and ``predict`` beside Stable-Baselines3 (SB3), SBX and RLtools, on the same work."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from benchmarks.timing import ROOT, TRAIN, Sample, printed_rate, run, train
 from parl_algos._base.tuning import cpu_name, default_threads
 from parl_algos._runs.config import versions
 
-OURS, PLAIN, SB3 = "parl-algos", "parl-algos, paddle.nn layers", "SB3"
+OURS, PLAIN, SB3, SBX = "parl-algos", "parl-algos, paddle.nn layers", "SB3", "SBX"
 PROBE = (sys.executable, "-m", "benchmarks.probes")
 
 
@@ -29,18 +29,31 @@ class Work(NamedTuple):
     plain: str = ""
     """The same network of ordinary layers, in plain.py."""
     sbx: bool = False
+    rltools: bool = False
     predict: bool = False
 
 
+CHEETAH = "HalfCheetah-v5"
 WORK = {
     "a2c-pong": Work("a2c", "pong", 16, (1000, 8000), (320, 2720), 53, "AtariNetwork"),
-    "td3": Work("td3", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1600), 422, "TD3Network", True),
-    "ddpg": Work("ddpg", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1600), 356, sbx=True),
-    "sac": Work("sac", "HalfCheetah-v5", 1, (1000, 2000), (1000, 1400)),
+    "td3": Work("td3", CHEETAH, 1, (1000, 2000), (1000, 1600), 422, "TD3Network", True, True),
+    "ddpg": Work("ddpg", CHEETAH, 1, (1000, 2000), (1000, 1600), 356, sbx=True),
+    "sac": Work("sac", CHEETAH, 1, (1000, 2000), (1000, 1400), sbx=True),
+    # Whole rollouts, each with its update. A peer's clock is read before the update, ours after.
+    "ppo": Work("ppo", CHEETAH, 1, (2048, 14_336), (4096, 10_240), sbx=True),
     "a2c-cartpole": Work("a2c", "CartPole-v1", 8, (2000, 40_000), (2000, 18_000)),
-    "predict": Work("td3", "HalfCheetah-v5", 1, (500, 20_000), (500, 10_000), predict=True),
+    "predict": Work("td3", CHEETAH, 1, (500, 20_000), (500, 10_000), predict=True),
 }
 RANDOM_STEPS = 950
+# Where our defaults differ from the work that the peers do.
+FLAGS = {
+    "a2c": "",
+    "ppo": "--rollout-steps 2048 --batch-size 64 --epochs 10 --normalize-advantages "
+    "--no-recompute-advantages --no-normalize-obs --no-normalize-reward",
+    "td3": f"--warmup-steps {RANDOM_STEPS}",
+    "ddpg": f"--warmup-steps {RANDOM_STEPS}",
+    "sac": f"--warmup-steps {RANDOM_STEPS} --alpha auto",
+}
 
 
 def _ours(work: Work, plain: bool = False) -> Sample:
@@ -48,8 +61,7 @@ def _ours(work: Work, plain: bool = False) -> Sample:
         with tempfile.TemporaryDirectory() as folder:
             run([*TRAIN, work.algo, work.env, "--steps", 1, "--eval-every", 0, "--run-dir", folder])
             return printed_rate([*PROBE, "predict", folder, work.env, *work.ours])
-    flags = ["--num-envs", work.num_envs]
-    flags += [] if work.algo == "a2c" else ["--warmup-steps", RANDOM_STEPS]
+    flags = ["--num-envs", work.num_envs, *FLAGS[work.algo].split()]
     if not plain:
         return train(work.algo, work.env, *work.ours, *flags)
     steps = min(work.ours[1], 3000)
@@ -64,6 +76,11 @@ def _peer(python: str, work: Work, library: str, vector: str, threads: int) -> S
     return printed_rate([python, ROOT / "benchmarks" / "peers.py", json.dumps(job)])
 
 
+def _rltools(python: str, work: Work) -> Sample:
+    script = ROOT / "benchmarks" / "peer_rltools.py"
+    return printed_rate([python, script, work.env, RANDOM_STEPS, *work.ours])
+
+
 def _measure_work(python: str, work: Work, runs: int) -> dict[str, Any]:
     sb3, cores = functools.partial(_peer, python, work, "stable_baselines3"), default_threads()
     vectors = ("dummy", "subproc") if work.num_envs > 1 else ("dummy",)
@@ -75,7 +92,10 @@ def _measure_work(python: str, work: Work, runs: int) -> dict[str, Any]:
         SB3: lambda: sb3(vector, threads),
     }
     if work.sbx:  # XLA picks its own threads.
-        contenders["SBX"] = lambda: _peer(python, work, "sbx", "dummy", cores)
+        contenders[SBX] = lambda: _peer(python, work, "sbx", "dummy", cores)
+    if work.rltools:
+        _rltools(python, work)  # It compiles at first use, which would set its peak memory.
+        contenders["RLtools"] = lambda: _rltools(python, work)
     if work.env == "pong":
         contenders["SB3 on ALE's stepper"] = lambda: sb3("ale", cores)
     if work.plain:
@@ -92,6 +112,7 @@ def measure(peer_python: str, names: Sequence[str], runs: int) -> dict[str, Any]
     """Try each of SB3's set-ups once, then time its best and the other contenders in turn."""
     cores = default_threads()
     result = {"cpu": cpu_name(), "cores": cores, "versions": versions(), "work": {}}
+    result["kernels"] = run([*PROBE, "kernels"])[0].strip()  # Builds them, outside any timing.
     result["gflops_per_core"] = printed_rate([*PROBE, "gflops"]).rate
     for name in names:
         print(f"timing {name} ...", file=sys.stderr, flush=True)
@@ -104,26 +125,29 @@ def measure(peer_python: str, names: Sequence[str], runs: int) -> dict[str, Any]
 def report(result: dict[str, Any]) -> str:
     """Return a Markdown table. A ratio is that of the medians; its range is over the rounds."""
     lines = [
-        f"{result['cpu']}, {result['cores']} cores of {result['gflops_per_core']:.0f} GFLOP/s. "
+        f"{result['cpu']}, {result['cores']} cores of {result['gflops_per_core']:.0f} GFLOP/s; "
+        f"kernels: {json.loads(result['kernels'])}. "
         "Steps, or calls of predict, per second: median (range).",
         "",
-        "| work | contender | rate | ratio to SB3 | peak MB | share of the matrix rate |",
+        "| work | contender | rate | parl-algos is faster by | peak MB | share of the matrix rate |",
         "|---|---|---|---|---|---|",
     ]
     for name, work in result["work"].items():
-        base, share = work["rates"][SB3], work["share_of_matrix_rate"]
+        ours, share = work["rates"][OURS], work["share_of_matrix_rate"]
+        best_set_up = max(work["sb3_trials"], key=work["sb3_trials"].get)
         for who, rates in work["rates"].items():
-            ratios = [rate / theirs for rate, theirs in zip(rates, base, strict=True)]
             cells = [
                 name,
-                f"SB3 ({max(work['sb3_trials'], key=work['sb3_trials'].get)})"
-                if who == SB3
-                else who,
+                f"SB3 ({best_set_up})" if who == SB3 else who,
                 f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})",
-                f"{median(rates) / median(base):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-                * (who != SB3),
+                "" if who == OURS else _ratio(ours, rates),
                 f"{work['peak_mb'][who]:.0f}",
                 f"{share:.0%}" if share and who == OURS else "",
             ]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    by_round = [a / b for a, b in zip(ours, theirs, strict=True)]
+    return f"{median(ours) / median(theirs):.2f} ({min(by_round):.2f} to {max(by_round):.2f})"
