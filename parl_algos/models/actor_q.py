@@ -30,7 +30,7 @@ class ActorQCritic(Model):
         hidden_sizes: The hidden layers of each network.
         critics: 1 for DDPG; 2 for TD3 and SAC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
-        seed: Seedthing that ``numpy.random.default_rng`` takes.
+        seed: Anything that ``numpy.random.default_rng`` takes.
 
     Raises:
         InputError: A space is of another kind, or ``critics`` is not 1 or 2.

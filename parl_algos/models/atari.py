@@ -30,7 +30,7 @@ class NatureCNN(paddle.nn.Layer):
             amplified 8 times, so that what moves stands out. The background is the mean frame of
             the first batch that is trained on, and is saved with the weights. A black frame, such
             as those that fill the stack after a reset, stays black.
-        seed: Seedthing that ``numpy.random.default_rng`` takes. Weights start orthogonal.
+        seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
 
     Raises:
         InputError: The image is too small, or ``shape`` has another length.

@@ -29,7 +29,7 @@ class MLP(paddle.nn.Layer):
         activation: ``"relu"`` or ``"tanh"``.
         output_gain: If given, weights start orthogonal, with gain √2 and this gain for the last
             layer, and biases at zero. Otherwise both start uniform in ±1/√inputs.
-        seed: Seedthing that ``numpy.random.default_rng`` takes.
+        seed: Anything that ``numpy.random.default_rng`` takes.
 
     Raises:
         InputError: There are fewer than two sizes, or the activation is unknown.
