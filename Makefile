@@ -6,9 +6,10 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,docs,dev
-CORE_TESTS := $(addprefix tests/,ops core models algorithms agents run/test_train.py)
+CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
+CPP_SOURCES := $(shell find parl_algos/_kernels/csrc -name '*.cc' -o -name '*.h')
 
-.PHONY: train install test lint docs test-core bench
+.PHONY: train install test lint docs test-core sanitize bench
 .NOTPARALLEL:
 
 train: $(VENV)/.train
@@ -24,6 +25,8 @@ lint: $(VENV)/.full
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+	$(BIN)/python .ci/lint_cpp.py
 
 docs: $(VENV)/.full
 	$(BIN)/sphinx-build -q -W --keep-going -E -b html docs docs/_build/html
@@ -31,6 +34,14 @@ docs: $(VENV)/.full
 # The tests that need no optional package: for the GPU wheel.
 test-core: $(VENV)/.core
 	$(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
+
+# The operators' tests, on a build of their own. Python's allocations are not checked for leaks, and
+# the C++ library is loaded early so that the sanitizer can follow exceptions.
+sanitize: $(VENV)/.full
+	CXX=g++ CXXFLAGS="-fsanitize=address -O1 -g1" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	FLAGS_use_system_allocator=1 \
+	$(BIN)/python -m pytest --capture=sys tests/kernels/test_operators.py $(ARGS)
 
 bench: $(VENV)/.full $(PEERS)/.full
 	$(BIN)/python -m benchmarks --peer-python $(PEERS)/bin/python $(ARGS)

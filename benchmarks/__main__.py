@@ -7,7 +7,13 @@ from pathlib import Path
 
 from benchmarks import cluster, replay, scaling, sharing, speed
 
-PARTS = {"speed": speed, "sharing": sharing, "scaling": scaling, "replay": replay, "cluster": cluster}
+PARTS = {
+    "speed": speed,
+    "sharing": sharing,
+    "scaling": scaling,
+    "replay": replay,
+    "cluster": cluster,
+}
 
 
 def main() -> None:

@@ -79,7 +79,9 @@ def build(job: dict[str, Any]) -> Any:
         return stable_baselines3.A2C("MlpPolicy", env, device="cpu")
     kind_of_model = getattr(__import__(job["library"]), job["algo"].upper())
     if job["algo"] == "ppo":  # Both libraries default to the same work.
-        return kind_of_model("MlpPolicy", env, n_steps=2048, batch_size=64, n_epochs=10, device="cpu")
+        return kind_of_model(
+            "MlpPolicy", env, n_steps=2048, batch_size=64, n_epochs=10, device="cpu"
+        )
     size = env.action_space.shape
     noise = None if job["algo"] == "sac" else NormalActionNoise(np.zeros(size), np.full(size, 0.1))
     return kind_of_model(

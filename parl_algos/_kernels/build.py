@@ -83,6 +83,17 @@ def compiler_flags() -> list[str]:
     return [*flags, "-fvisibility=hidden", *(f"-isystem{folder}" for folder in headers)]
 
 
+def compilations() -> list[tuple[Path, list[str]]]:
+    """Return each source to compile, with its own flags."""
+    # Sources with Paddle's headers take longest, so they start first.
+    sources = sorted(SOURCES.glob("*.cc"), key=lambda path: path.stem not in ("module", "autograd"))
+    jobs = [(source, ["-O2"]) for source in sources]
+    instruction_sets = _X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
+    for flags in ([], *instruction_sets):
+        jobs.append((SOURCES / "simd" / "routines.cc", ["-O3", *flags]))
+    return jobs
+
+
 def build(library: Path, compiler: Sequence[str]) -> None:
     """Build ``library``, unless another process does so first.
 
@@ -108,18 +119,11 @@ def build(library: Path, compiler: Sequence[str]) -> None:
 
 
 def _compile_and_link(compiler: Sequence[str], folder: Path) -> Path:
-    # Sources with Paddle's headers take longest, so they start first.
-    sources = sorted(SOURCES.glob("*.cc"), key=lambda path: path.stem not in ("module", "autograd"))
-    jobs = [["-O2", str(source)] for source in sources]
-    instruction_sets = _X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
-    for flags in ([], *instruction_sets):
-        jobs.append(["-O3", *flags, str(SOURCES / "simd" / "routines.cc")])
-
-    objects = [str(folder / f"{index}.o") for index in range(len(jobs))]
-    commands = [
-        [*compiler, *compiler_flags(), *job, *_user_flags(), "-c", "-o", result]
-        for job, result in zip(jobs, objects, strict=True)
-    ]
+    objects, commands = [], []
+    for index, (source, flags) in enumerate(compilations()):
+        objects.append(str(folder / f"{index}.o"))
+        options = [*compiler_flags(), *flags, *_user_flags()]
+        commands.append([*compiler, *options, "-c", str(source), "-o", objects[-1]])
     with ThreadPoolExecutor(min(default_threads(), _MOST_JOBS)) as pool:
         list(pool.map(_run, commands))
 

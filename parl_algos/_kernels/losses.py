@@ -11,7 +11,7 @@ from parl_algos._kernels.operator import Operator
 @Operator
 def mean_squared_error(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
     """From the columns prediction, target and, if there are three, weights: a scalar."""
-    prediction, target, *weights = [column.flatten() for column in tensors]
+    prediction, target, *weights = _flat(tensors)
     error = prediction - target
     weighted = error * weights[0] if weights else error
     return [(weighted * error).sum() / error.shape[0]]
@@ -20,7 +20,7 @@ def mean_squared_error(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor
 @Operator
 def td_target(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
     """From the columns reward, discount and next value, and the setting gamma: ``[B]``."""
-    reward, discount, next_value = [column.flatten() for column in tensors]
+    reward, discount, next_value = _flat(tensors)
     (gamma,) = settings
     return [reward + gamma * discount * next_value]
 
@@ -36,7 +36,7 @@ def smoothed_action(tensors: list[Tensor], settings: Sequence[float]) -> list[Te
 @Operator
 def clipped_surrogate_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
     """From the columns log-ratio and advantage, and the setting clip: a scalar."""
-    log_ratio, advantage = [column.flatten() for column in tensors]
+    log_ratio, advantage = _flat(tensors)
     (clip,) = settings
     ratio = paddle.exp(log_ratio)
     clipped_ratio = ratio.clip(1 - clip, 1 + clip)
@@ -46,7 +46,7 @@ def clipped_surrogate_loss(tensors: list[Tensor], settings: Sequence[float]) -> 
 @Operator
 def clipped_value_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
     """From the columns value, old value and target, and the setting clip: a scalar."""
-    value, old_value, target = [column.flatten() for column in tensors]
+    value, old_value, target = _flat(tensors)
     (clip,) = settings
     clipped_value = old_value + (value - old_value).clip(-clip, clip)
     return [paddle.maximum((value - target).square(), (clipped_value - target).square()).mean()]
@@ -63,3 +63,8 @@ def standardize(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor
     if is_unbiased and count > 1:
         variance = variance * (count / (count - 1))
     return [centred / (variance**0.5 + epsilon)]
+
+
+def _flat(columns: list[Tensor]) -> list[Tensor]:
+    # Paddle's flatten has no second derivative.
+    return [column.reshape([-1]) for column in columns]

@@ -5,7 +5,7 @@ compare them on.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -102,14 +102,6 @@ def set_matrix_threads(count: int) -> None:
         core.set_num_threads(count)
 
 
-def weights_and_biases(layers: paddle.nn.LayerList) -> list[Tensor]:
-    """Return each layer's weight and bias in turn. Attribute access on a layer is slow."""
-    if ENABLED and paddle.in_dynamic_mode():
-        found = [layer._parameters for layer in layers._sub_layers.values()]
-        return [each[name] for each in found for name in ("weight", "bias")]
-    return [p for layer in layers for p in (layer.weight, layer.bias)]
-
-
 def buffer_table(layer: paddle.nn.Layer) -> dict[str, Tensor | None]:
     """Return the layer's own live table of buffers, or an empty one if Paddle has moved it."""
     return getattr(layer, "_buffers", {})
@@ -139,6 +131,20 @@ def weight_and_bias(layer: paddle.nn.Layer) -> list[Tensor] | None:
     """Return a layer's two parameters, or None if it lacks one."""
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     return None if weight is None or bias is None else [weight, bias]
+
+
+def plain_linear_parameters(layers: Iterable[paddle.nn.Layer]) -> list[Tensor] | None:
+    """Return each layer's weight and bias in turn, or None if the layers have to be called."""
+    if not paddle.in_dynamic_mode():
+        return None
+    parameters: list[Tensor] = []
+    for layer in layers:
+        is_plain = type(layer) is paddle.nn.Linear and is_unmodified(layer)
+        pair = weight_and_bias(layer) if is_plain else None
+        if pair is None:
+            return None
+        parameters += pair
+    return parameters
 
 
 def sublayers_in_order(layer: paddle.nn.Sequential) -> list[paddle.nn.Layer]:

@@ -10,6 +10,7 @@ from paddle import Tensor
 from parl_algos._base.types import Seed
 from parl_algos._kernels.convolution import Convolution, ConvolutionStack, KeptPasses
 from parl_algos._kernels.dense import Activation, Stack, dense_stacks
+from parl_algos._paddle.private_api import plain_linear_parameters
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, orthogonal
 
@@ -55,7 +56,8 @@ class NatureCNN(paddle.nn.Layer):
             self.convolutions.append(_Convolution(rng, [kernel, kernel, channels, outputs], stride))
             channels = outputs
             height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        self.dense = linear(rng, height * width * channels, _FEATURES, math.sqrt(2))
+        self._feature_count = height * width * channels
+        self.dense = linear(rng, self._feature_count, _FEATURES, math.sqrt(2))
         self._kept = KeptPasses()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -71,9 +73,13 @@ class NatureCNN(paddle.nn.Layer):
         is_trained_on = paddle.is_grad_enabled() or self._kept.is_keeping
         if self._centers and paddle.in_dynamic_mode() and is_trained_on:
             self._find_background(images)
-        features = self._kept.run(self._convolution_stack(), images).flatten(1)
-        dense = Stack([self.dense.weight, self.dense.bias], [Activation.RELU])
-        return dense_stacks([features], [dense])[0]
+        features = self._kept.run(self._convolution_stack(), images)
+        # Not flatten, which has no second derivative.
+        features = features.reshape([-1, self._feature_count])
+        parameters = plain_linear_parameters([self.dense])
+        if parameters is None:
+            return paddle.nn.functional.relu(self.dense(features))
+        return dense_stacks([features], [Stack(parameters, [Activation.RELU])])[0]
 
     def _convolution_stack(self) -> ConvolutionStack:
         layers = [

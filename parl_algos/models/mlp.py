@@ -11,7 +11,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count
 from parl_algos._base.types import Seed
 from parl_algos._kernels.dense import Activation, Stack, activate, dense_stacks
-from parl_algos._paddle.private_api import is_unmodified, weights_and_biases
+from parl_algos._paddle.private_api import is_unmodified, plain_linear_parameters
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear
 
@@ -64,10 +64,18 @@ class MLP(paddle.nn.Layer):
         """
         if x.shape[-1] not in (self._width, -1):
             raise InputError(f"x must have shape [..., {self._width}], got {list(x.shape)}")
-        return dense_stacks([x], [self._stack(Activation.NONE)])[0]
+        stack = self._stack(Activation.NONE)
+        if stack is not None:
+            return dense_stacks([x], [stack])[0]
+        for index, layer in enumerate(self.layers):
+            x = layer(activate(x, self._activation) if index else x)
+        return x
 
-    def _stack(self, last_activation: Activation) -> Stack:
-        parameters = weights_and_biases(self.layers)
+    def _stack(self, last_activation: Activation) -> Stack | None:
+        """Return the layers as one operator's, or None if one has a hook or has been replaced."""
+        parameters = plain_linear_parameters(self.layers)
+        if parameters is None:
+            return None
         hidden_layers = len(parameters) // 2 - 1
         return Stack(parameters, [self._activation] * hidden_layers + [last_activation])
 
@@ -82,9 +90,10 @@ def run_together(
     last_activation = Activation.TANH if squashes else Activation.NONE
     width = sum([part.shape[-1] for part in parts])
     stacks = [
-        network._stack(last_activation)
+        stack
         for network in networks
         if type(network) is MLP and is_unmodified(network) and network._width == width
+        if (stack := network._stack(last_activation)) is not None
     ]
     if len(stacks) == len(networks):
         return dense_stacks(parts, stacks)

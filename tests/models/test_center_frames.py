@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-
 from parl_algos._kernels.one_backward import one_backward
+
 from parl_algos.algorithms import A2C
 from parl_algos.models import NatureCNN
 

@@ -8,16 +8,12 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
-from parl_algos._kernels.one_backward import backward_notes, one_backward
-from parl_algos._kernels.threads import use_threads
 
-from parl_algos._kernels import chain, onednn
 from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
+from parl_algos.core import use_kernels
 from parl_algos.errors import InputError
 from parl_algos.models import MLP, ActorCritic, NatureCNN
-
-READY = A2C.__new__(A2C)  # The promise of one backward pass asks only for the class.
 
 
 @pytest.fixture(params=["private", "public", "private, no kernels", "public, no kernels"])
@@ -25,12 +21,7 @@ def either_api(request, monkeypatch):
     if "public" in request.param:
         monkeypatch.setattr(private_api, "ENABLED", False)
     if "no kernels" in request.param:
-        monkeypatch.setattr(onednn, "library", lambda: None)
-
-
-@pytest.fixture(autouse=True)
-def kernels_at_any_size(monkeypatch):
-    monkeypatch.setattr(chain, "_FEWEST_PRODUCTS", 1)
+        monkeypatch.setenv("PARL_ALGOS_TUNE", "0")
 
 
 def close(actual, expected):
@@ -40,8 +31,7 @@ def close(actual, expected):
 def outputs_and_gradients(layer, x, weights):
     for parameter in layer.parameters():
         parameter.clear_gradient(False)
-    with one_backward(READY):
-        output = layer(x)
+    output = layer(x)
     (output * paddle.to_tensor(weights)).sum().backward()
     return output.numpy(), [None if p.grad is None else p.grad.numpy() for p in layer.parameters()]
 
@@ -86,7 +76,7 @@ def test_cnn_gives_the_outputs_and_gradients_of_plain_layers(shape, batch, dtype
         close(ours, theirs.transpose(2, 3, 1, 0) if theirs.ndim == 4 else theirs)
 
 
-def test_cnn_native_path_gives_the_same_outputs_and_an_input_gradient():
+def test_cnn_gives_the_same_outputs_and_an_input_gradient():
     tuned = NatureCNN((2, 36, 36), seed=1)
     x = paddle.to_tensor(np.random.default_rng(0).uniform(0, 255, (3, 2, 36, 36)).astype("float32"))
     expected = tuned(x).numpy()
@@ -97,6 +87,7 @@ def test_cnn_native_path_gives_the_same_outputs_and_an_input_gradient():
     assert np.abs(x.grad.numpy()).max() > 0
 
 
+@pytest.mark.skipif(not private_api.ENABLED, reason="Paddle's own products promise no such thing")
 def test_cnn_gives_the_same_bits_with_any_number_of_threads():
     rng = np.random.default_rng(0)
     cnn = NatureCNN((2, 36, 36), seed=1)
@@ -104,7 +95,7 @@ def test_cnn_gives_the_same_bits_with_any_number_of_threads():
     weights = rng.normal(size=(30, 512)).astype("float32")
     results = []
     for threads in (1, 3):
-        with use_threads(threads, cnn):
+        with use_kernels(cnn, threads):
             output, gradients = outputs_and_gradients(cnn, x, weights)
         results.append([output, *gradients])
     for one, three in zip(*results, strict=True):
@@ -172,8 +163,7 @@ def test_several_calls_add_up_in_one_backward_pass_or_in_several(together):
     batches = [paddle.to_tensor(rng.integers(0, 256, (n, 1, 36, 36), "uint8")) for n in (3, 9, 2)]
     for layer in (tuned, plain):
         # The third call's graph is never used, and must add nothing.
-        with one_backward(READY, {} if together else None):
-            first, second, _ = (layer(x).square().sum() for x in batches)
+        first, second, _ = (layer(x).square().sum() for x in batches)
         for loss in [first + 2 * second] if together else [first, 2 * second]:
             loss.backward()
     for ours, theirs in zip(tuned.parameters(), plain.parameters(), strict=True):
@@ -190,21 +180,6 @@ def test_a_users_own_autograd_calls_work(build):
     loss.backward(retain_graph=True)
     loss.backward()
     close(bias.grad.numpy(), 2 * once)
-
-
-@pytest.mark.parametrize("sizes", [(17, 256, 256, 6), (23, 300, 1)])
-def test_products_that_threads_split_by_rows_equal_paddles(sizes):
-    rng = np.random.default_rng(0)
-    mlp, weights = MLP(sizes, seed=1), rng.normal(size=(256, sizes[-1])).astype("float32")
-    x = paddle.to_tensor(rng.normal(size=(256, sizes[0])).astype("float32"))
-    with use_threads(2, MLP((256, 256))):
-        output, gradients = outputs_and_gradients(mlp, x, weights)
-    mlp.clear_gradients()
-    expected = mlp(x)  # Nothing is promised, so this pass is Paddle's.
-    (expected * paddle.to_tensor(weights)).sum().backward()
-    close(output, expected.numpy())
-    for ours, parameter in zip(gradients, mlp.parameters(), strict=True):
-        close(ours, parameter.grad.numpy())
 
 
 def test_mlp_reads_views_and_follows_changed_layers():
@@ -238,14 +213,9 @@ def test_a_subclass_that_replaces_a_method_may_differentiate_twice():
             values.sum().backward(retain_graph=True)
             return super().learn_from_outputs(policy, values, *rest)
 
-    class Renamed(A2C):
-        pass
-
     space, losses = spaces.Box(0, 255, (1, 36, 36), np.uint8), []
-    for kind in (Twice, Renamed):
+    for kind in (Twice, A2C):
         algorithm = kind(ActorCritic(space, spaces.Discrete(2), (8,), seed=0))
-        with one_backward(algorithm):
-            assert (backward_notes() is None) == (kind is Twice)
         obs = paddle.to_tensor(np.full((2, 1, 36, 36), 99, "uint8"))
         losses.append(algorithm.learn(obs, [0, 1], [1.0, 2.0], [0.0, 1.0], 1e-3, -0.01)[0].item())
     assert_allclose(*losses, rtol=1e-4)

@@ -425,6 +425,9 @@ class OrdinaryLayers(ActorCritic):
 
 
 def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_path, monkeypatch):
+    def is_on_kernels(layer):
+        return "parl_algos" in layer(paddle.ones([1, 4])).grad_fn.name()
+
     def learned(name):
         seen = []
 
@@ -432,12 +435,12 @@ def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_pa
             actor = run.agent.alg.model.actor
             if not paddle.__version__.startswith("2."):  # There, no parameter can be pickled.
                 actor = pickle.loads(pickle.dumps(actor))
-            seen.append("forward" in vars(actor))
+            seen.append(is_on_kernels(actor))
 
         settings = {"model": OrdinaryLayers, "steps": 120, "callbacks": [watch]}
         agent = train("a2c", "CartPole-v1", tmp_path / name, **settings)
-        assert seen == [name == "tuned"] * 3
-        assert not any("forward" in vars(layer) for layer in agent.alg.model.sublayers())
+        assert seen == [name == "tuned" and paddle.__version__.startswith("3.3.")] * 3
+        assert not is_on_kernels(agent.alg.model.actor)
         return agent.get_weights()
 
     tuned = learned("tuned")

@@ -244,7 +244,8 @@ class DenseStacks final : public Operator {
     product.b_stride = layer.stride;
     product.c = gradient + inputs.begin * layer.outputs;
     product.c_rows = {layer.outputs};
-    if (layer.outputs == 1) {  // One column lies in memory as one row does, which fills the vectors.
+    // One column lies in memory as one row does, which fills the vectors.
+    if (layer.outputs == 1) {
       std::swap(product.rows, product.columns);
       std::swap(product.a, product.b);
       std::swap(product.a_depth.stride, product.b_stride);

@@ -134,13 +134,13 @@ PYBIND11_MODULE(parl_algos_kernels, module) {
   module.def("use_for_second_derivatives", use_for_second_derivatives);
 
   module.def("squared_norms", [](const py::list& list) { return squared_norms(arrays_in(list)); });
-  module.def("adam_step", [](const py::list& parameters, const py::list& gradients,
-                             const py::list& means, const py::list& squares,
-                             const std::vector<float>& scales, float step_size, float beta1,
-                             float beta2, float epsilon) {
-    adam_step(arrays_in(parameters), arrays_in(gradients), arrays_in(means), arrays_in(squares),
-              scales, {step_size, beta1, beta2, epsilon, 1});
-  });
+  module.def("adam_step",
+             [](const py::list& parameters, const py::list& gradients, const py::list& means,
+                const py::list& squares, const std::vector<float>& scales, float step_size,
+                float beta1, float beta2, float epsilon) {
+               adam_step(arrays_in(parameters), arrays_in(gradients), arrays_in(means),
+                         arrays_in(squares), scales, {step_size, beta1, beta2, epsilon, 1});
+             });
   module.def("blend", [](const py::list& sources, const py::list& targets, float share) {
     blend(arrays_in(sources), arrays_in(targets), share);
   });

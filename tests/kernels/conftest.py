@@ -1,0 +1,37 @@
+import sys
+
+import paddle
+import pytest
+
+from parl_algos._kernels import operator
+from parl_algos._kernels.native import describe_path, native_for
+
+ARE_EXPECTED = sys.platform == "linux" and paddle.__version__.startswith("3.3.")
+
+
+@pytest.fixture
+def native():
+    """The compiled module. Where it should build and does not, that is a failure."""
+    if not ARE_EXPECTED:
+        pytest.skip("the kernels need Linux and Paddle 3.3")
+    module = native_for(paddle.zeros([1]))
+    assert module is not None, describe_path()
+    threads, instruction_set = module.thread_count(), module.instruction_set()
+    yield module
+    module.set_thread_count(threads)
+    module.use_instruction_set(instruction_set)
+
+
+@pytest.fixture
+def native_calls(native, monkeypatch):
+    """The name of each operator whose C++ has run."""
+    names, try_native = [], operator.Operator.try_native
+
+    def recorded(self, *arguments):
+        outputs = try_native(self, *arguments)
+        if outputs is not None:
+            names.append(self.name)
+        return outputs
+
+    monkeypatch.setattr(operator.Operator, "try_native", recorded)
+    return names
