@@ -20,8 +20,10 @@ _copy_to_cpu: Callable[[np.ndarray], Tensor | None] | None = None
 
 def to_tensor(array: np.ndarray, place: "Place | None") -> Tensor:
     """Copy an array to ``place``, without the dozens of checks of ``paddle.to_tensor``."""
-    if not ENABLED or place is None:
+    if not ENABLED or (place is None and not paddle.in_dynamic_mode()):
         return paddle.to_tensor(array, place=place)
+    if place is None:
+        place = paddle.framework._current_expected_place()
     tensor = _copy_to_cpu(array) if _copy_to_cpu and _is_cpu(place) else None
     if tensor is None:
         tensor = Tensor.__new__(Tensor)
@@ -36,7 +38,7 @@ def use_array_copier(copy_to_cpu: Callable[[np.ndarray], Tensor | None]) -> None
 
 
 def _is_cpu(place: "Place") -> bool:
-    return isinstance(place, paddle.CPUPlace) or getattr(place, "is_cpu_place", bool)()
+    return type(place) is paddle.CPUPlace or getattr(place, "is_cpu_place", bool)()
 
 
 def register_custom_operators(library: Path) -> None:

@@ -53,7 +53,7 @@ class ActorQCritic(Model):
         if not isinstance(action_space, spaces.Box):
             raise InputError(f"action_space must be a Box, got {action_space}")
         rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
-        self._stochastic = stochastic
+        self._stochastic, self._actions = stochastic, actions
         self.actor_encoder = ObservationEncoder(observation_space, seed=rng)
         self.critic_encoder = ObservationEncoder(observation_space, seed=rng)
         width = self.actor_encoder.size
@@ -68,7 +68,8 @@ class ActorQCritic(Model):
         code = self.actor_encoder(obs)
         if not self._stochastic:
             return run_together([self.actor], [code], squashes=True)[0]
-        mean, log_std = paddle.split(self.actor(code), 2, axis=1)
+        output = self.actor(code)
+        mean, log_std = output[:, : self._actions], output[:, self._actions :]
         return mean, log_std.clip(*_LOG_STD_RANGE)
 
     def value(self, obs: Nest, action: Tensor) -> Tensor | tuple[Tensor, Tensor]:

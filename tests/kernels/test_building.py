@@ -12,7 +12,7 @@ import pytest
 
 from parl_algos._kernels import build
 from parl_algos._kernels import native as loading
-from parl_algos.core import kernel_status
+from parl_algos.core import kernel_status, use_kernels
 from parl_algos.models import MLP
 
 ROOT = Path(__file__).parent.parent.parent
@@ -33,7 +33,8 @@ def first_use(tmp_path, monkeypatch, caplog):
     def run():
         mlp = MLP((3, 2), seed=0)
         for _ in range(2):
-            assert mlp(paddle.zeros([1, 3])).tolist() == [mlp.layers[0].bias.tolist()]
+            with use_kernels(mlp):
+                assert mlp(paddle.zeros([1, 3])).tolist() == [mlp.layers[0].bias.tolist()]
         return [record.getMessage() for record in caplog.records if record.levelno > logging.INFO]
 
     return run

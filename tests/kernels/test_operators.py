@@ -98,7 +98,9 @@ def test_a_second_derivative_that_paddle_lacks_is_an_error_and_not_zero(name, na
             second_derivatives(function, draw(np.random.default_rng(0)), "float32")
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - WITHOUT_SECOND_DERIVATIVES - OF_CONSTANTS))
+@pytest.mark.parametrize(
+    "name", sorted(CASES.keys() - {*WITHOUT_SECOND_DERIVATIVES, *OF_CONSTANTS})
+)
 def test_second_derivatives_are_the_plain_forms(name, native):
     operator, draw = CASES[name]
     for seed in range(3):

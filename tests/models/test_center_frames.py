@@ -4,9 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from parl_algos._kernels.one_backward import one_backward
 
-from parl_algos.algorithms import A2C
 from parl_algos.models import NatureCNN
 
 SHAPE = (2, 36, 36)
@@ -31,8 +29,9 @@ def test_the_background_is_the_mean_lit_frame_of_the_first_training_batch():
     assert_array_equal(cnn.state_dict()["background"].numpy(), np.full(SHAPE[1:], 30))
 
 
-@pytest.mark.parametrize("promised", [True, False], ids=["kernels", "paddle"])
-def test_frames_are_centred_and_amplified_and_black_ones_stay_black(promised):
+@pytest.mark.parametrize("tune", ["1", "0"], ids=["kernels", "paddle"])
+def test_frames_are_centred_and_amplified_and_black_ones_stay_black(tune, monkeypatch):
+    monkeypatch.setenv("PARL_ALGOS_TUNE", tune)
     rng = np.random.default_rng(0)
     cnn, plain = NatureCNN(SHAPE, center_frames=True, seed=0), NatureCNN(SHAPE, seed=0)
     background = rng.uniform(0, 255, SHAPE[1:]).astype("float32")
@@ -40,8 +39,7 @@ def test_frames_are_centred_and_amplified_and_black_ones_stay_black(promised):
     images = rng.integers(0, 256, (11, *SHAPE), "uint8")
     centred = (images - background) * 8
     images[9, 0] = centred[9, 0] = 0
-    with one_backward(A2C.__new__(A2C) if promised else None):
-        ours = cnn(paddle.to_tensor(images))
+    ours = cnn(paddle.to_tensor(images))
     expected = plain(paddle.to_tensor(centred))
     (ours.sum() + expected.sum()).backward()
     gradients = [net.parameters()[0].grad for net in (cnn, plain)]

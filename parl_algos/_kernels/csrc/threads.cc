@@ -21,8 +21,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Size kMostSlots = 64;
 constexpr Size kMultiplicationsForAThread = 1 << 19;  // About ten microseconds.
-// Waking a core can take longer than a whole layer, so a worker stays up between updates.
-constexpr auto kStayAwake = std::chrono::milliseconds(5);
+// Waking a core can take longer than a whole layer, so a worker stays up between operators.
+constexpr auto kStayAwake = std::chrono::milliseconds(1);
 
 std::atomic<int> allowed_threads{1};
 

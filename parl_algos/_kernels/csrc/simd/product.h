@@ -13,6 +13,8 @@ namespace {
 constexpr int kWidestPanel = kLanes == 16 ? 4 : 2;  // In vectors.
 constexpr Size kPanelDepth = 256;
 constexpr Size kRowsThatRepayPacking = 24;
+constexpr Size kFloatsInCache = 1 << 18;
+constexpr Size kFloatsInALine = 16;
 
 inline Size offset(const Axis& axis, Size index) {
   return axis.offsets != nullptr ? axis.offsets[index] : index * axis.stride;
@@ -27,6 +29,7 @@ struct Panel {
   Size first_depth;
   Size depth;
   const Size* a_offsets;  // For each of its rows, where the matching column of a is.
+  const float* upcoming;  // The next panel's place in b, if that is worth fetching ahead.
 };
 
 // Copies the panel's part of b to `packed`, and fills each row up with zeros.
@@ -88,8 +91,14 @@ void multiply_tile(const Product& p, const Panel& panel, Size first_row) {
     for (int i = 0; i < kRows; ++i) sums[i][j] = start;
   }
 
+  // The first tiles of a wide panel each fetch one cache line of every row of the next panel.
+  const Size ahead = first_row / kRows * kFloatsInALine;
+  const bool fetches = kVectors == kWidestPanel && ahead < panel.columns;
+  const float* upcoming = fetches ? panel.upcoming : nullptr;
+
   const float* b = panel.values;
   for (Size k = 0; k < panel.depth; ++k, b += panel.stride) {
+    if (upcoming != nullptr) __builtin_prefetch(upcoming + k * p.b_stride + ahead, 0, 2);
     const Size column_of_a = panel.a_offsets[k];
     Vector row_of_b[kVectors];
 #pragma GCC unroll 4
@@ -174,6 +183,15 @@ inline void dot_products(const Product& p) {
   if (p.activation != Activation::kNone) finish(p, 0, p.rows, 0, 1);
 }
 
+// The CPU does not foresee the long strides of a panel, which matters once b is beyond its cache.
+inline const float* upcoming_panel(const Product& p, const Panel& panel) {
+  if (p.b_is_transposed || p.depth * p.b_stride <= kFloatsInCache) return nullptr;
+  const Size next_column = panel.first_column + panel.columns;
+  if (next_column < p.columns) return p.b + panel.first_depth * p.b_stride + next_column;
+  const Size next_depth = panel.first_depth + panel.depth;
+  return next_depth < p.depth ? p.b + next_depth * p.b_stride : nullptr;
+}
+
 inline void multiply(const Product& p) {
   if (is_dot_products(p)) return dot_products(p);
   alignas(64) float packed[kPanelDepth * kWidestPanel * kLanes];
@@ -190,6 +208,7 @@ inline void multiply(const Product& p) {
       panel.stride = vectors * kLanes;
       panel.columns = smaller(panel.stride, p.columns - panel.first_column);
       panel.values = packed;
+      panel.upcoming = upcoming_panel(p, panel);
 
       const bool is_scattered = p.b_stride != panel.stride && p.rows >= kRowsThatRepayPacking;
       if (p.b_is_transposed) {
