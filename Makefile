@@ -35,12 +35,14 @@ docs: $(VENV)/.full
 test-core: $(VENV)/.core
 	$(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
 
-# The operators' tests, on a build of their own. Python's allocations are not checked for leaks, and
-# the C++ library is loaded early so that the sanitizer can follow exceptions.
+# The operators' tests, on a build of their own. Python leaks by design, and Paddle mixes up two
+# kinds of delete at exit. Under the sanitizer, exceptions need libstdc++ loaded early, and Paddle
+# needs the way to its own libraries.
 sanitize: $(VENV)/.full
-	CXX=g++ CXXFLAGS="-fsanitize=address -O1 -g1" ASAN_OPTIONS=detect_leaks=0 \
+	CXX=g++ CXXFLAGS="-fsanitize=address -O1 -g1" FLAGS_use_system_allocator=1 \
+	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	FLAGS_use_system_allocator=1 \
+	LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/python*/site-packages/paddle/libs)" \
 	$(BIN)/python -m pytest --capture=sys tests/kernels/test_operators.py $(ARGS)
 
 bench: $(VENV)/.full $(PEERS)/.full

@@ -129,7 +129,7 @@ def report(result: dict[str, Any]) -> str:
         f"kernels: {json.loads(result['kernels'])}. "
         "Steps, or calls of predict, per second: median (range).",
         "",
-        "| work | contender | rate | parl-algos is faster by | peak MB | share of the matrix rate |",
+        "| work | contender | rate | ours / theirs | peak MB | share of the matrix rate |",
         "|---|---|---|---|---|---|",
     ]
     for name, work in result["work"].items():

@@ -148,6 +148,14 @@ def test_an_input_that_was_changed_in_place_is_an_error(network, native):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("spoil", [lambda g: g[:1], lambda g: g.astype("float64")])
+def test_a_hook_that_returns_an_unfit_gradient_is_an_error(spoil, native):
+    y = MLP((5, 3), seed=0)(paddle.rand([4, 5]))
+    y.register_hook(spoil)
+    with pytest.raises(RuntimeError, match=r"another shape|float32"):
+        y.sum().backward()
+
+
 def test_a_third_derivative_is_an_error_and_not_zero(native):
     mlp, x = MLP((2, 3, 1), "tanh", seed=0), paddle.rand([4, 2])
     x.stop_gradient = False

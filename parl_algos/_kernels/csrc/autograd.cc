@@ -2,6 +2,7 @@
 // each call of any of them.
 #include "autograd.h"
 
+#include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace parl {
@@ -69,6 +70,19 @@ void double_backward(Context* context) {
   }
 }
 
+// Paddle hands only its own kind of error on to Python. Any other would end the process.
+template <void (*kKernel)(Context*)>
+void with_paddles_errors(Context* context) {
+  try {
+    kKernel(context);
+  } catch (const common::enforce::EnforceNotMet&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw common::enforce::EnforceNotMet(common::errors::Unavailable("%s", error.what()), __FILE__,
+                                         __LINE__);
+  }
+}
+
 std::vector<std::string> attributes() {
   return {"name: std::string", "settings: std::vector<float>", "wanted: std::vector<int>"};
 }
@@ -90,13 +104,13 @@ PD_BUILD_OP(parl_algos_operator)
     .Inputs({Vec("X")})
     .Outputs({"First", "Second", "Kept"})
     .Attrs(parl::attributes())
-    .SetKernelFn(parl::forward);
+    .SetKernelFn(parl::with_paddles_errors<parl::forward>);
 
 PD_BUILD_GRAD_OP(parl_algos_operator)
     .Inputs({Vec("X"), Grad("First"), Grad("Second"), "Kept"})
     .Outputs({Grad(Vec("X"))})
     .Attrs(parl::attributes())
-    .SetKernelFn(parl::backward);
+    .SetKernelFn(parl::with_paddles_errors<parl::backward>);
 
 // Kept gets no gradient, but needs a place for one. Without it, Paddle waits for that gradient for
 // ever, and silently skips the rest of the graph.
@@ -104,4 +118,4 @@ PD_BUILD_DOUBLE_GRAD_OP(parl_algos_operator)
     .Inputs({Vec("X"), Grad("First"), Grad("Second"), Grad(Grad(Vec("X")))})
     .Outputs({New(Grad(Vec("X"))), Grad(Grad("First")), Grad(Grad("Second")), Grad("Kept")})
     .Attrs(parl::attributes())
-    .SetKernelFn(parl::double_backward);
+    .SetKernelFn(parl::with_paddles_errors<parl::double_backward>);

@@ -114,7 +114,7 @@ void use_for_second_derivatives(const py::function& function) {
         results.push_back(item.is_none() ? Tensor() : item.cast<Tensor>());
       }
     } catch (const py::error_already_set& error) {
-      throw std::runtime_error(error.what());  // Paddle's engine knows only C++ errors.
+      throw std::runtime_error(error.what());  // This one can outlive the interpreter's lock.
     }
     return results;
   });
