@@ -15,7 +15,6 @@ from parl_algos._base.limits import LONGEST_EPISODE
 from parl_algos._base.nest import leaves, pack, stack_rows, take_rows
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
-from parl_algos._kernels.one_backward import one_backward
 from parl_algos._rollout.batch import RolloutBatch, Source
 from parl_algos._rollout.windows import Windows, as_windows
 from parl_algos.agents._reports import losses_of
@@ -127,7 +126,7 @@ class ReinforceAgent(RolloutAgent):
         windows = as_windows(batch)
         if not windows.finishes.any():
             return {}
-        with self._own_actor.exclusive(), one_backward(self.alg, {}):
+        with self._own_actor.exclusive():
             # Any algorithm with PolicyGradient's learn_from_outputs will do.
             kind = type(self.alg) if isinstance(self.alg, PolicyGradient) else PolicyGradient
             rows = self._windows_as_batch(windows)

@@ -16,7 +16,6 @@ from parl_algos._acting.observations import Observations
 from parl_algos._base.checks import check_count, check_model_method, check_number
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
-from parl_algos._kernels.one_backward import one_backward
 from parl_algos._rollout.batch import RolloutBatch, Source
 from parl_algos._rollout.rollout import Rollout
 from parl_algos.agents._reports import losses_of
@@ -25,6 +24,7 @@ from parl_algos.algorithms import RolloutAlgorithm, Update
 from parl_algos.core import Algorithm
 from parl_algos.data import Experience, PolicyStep
 from parl_algos.errors import InputTypeError
+from parl_algos.models.kept_passes import keeping_passes, keeps_own_passes
 
 # From this many numbers in an observation, a pass costs more than keeping what acting computed.
 _LARGE_OBSERVATION = 2048
@@ -82,7 +82,6 @@ class RolloutAgent(PolicyAgent):
         self._state: Tensor | None = None  # Of each copy that is being trained on.
         self._steps: list[Experience] = []
         self._passes: list[Outputs] = []
-        self._shared_by_passes: dict[Any, Any] = {}
 
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped.
@@ -118,7 +117,7 @@ class RolloutAgent(PolicyAgent):
             self._state = self._state.detach()
         rollout = Rollout(steps, self._gamma, self._gae_lambda)
         rollout.reward = self._scaled(rollout.reward)
-        with self._own_actor.exclusive(), one_backward(self.alg):
+        with self._own_actor.exclusive():
             update = self._learn_from(self._as_batch(rollout, passes, progress))
         # Only now, so that the whole rollout was normalised alike.
         self._own_actor.measure(rollout.columns["obs"])
@@ -175,7 +174,11 @@ class RolloutAgent(PolicyAgent):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None
     ) -> PolicyStep:
         actor = self._own_actor
-        with actor.exclusive(), one_backward(self.alg, self._shared_by_passes):
+        if keeps_own_passes(self.alg.model):
+            with actor.exclusive(), keeping_passes(self.alg.model, is_first=not self._steps):
+                outputs = forward(actor.network, actor.tensors(obs), state, with_value=False)
+            return actor.draw(outputs, mask, self.rng)
+        with actor.exclusive():
             outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
         del self._passes[len(self._steps) :]  # An action that was never observed leaves no pass.
         self._passes.append(outputs)
@@ -192,7 +195,7 @@ class RolloutAgent(PolicyAgent):
         return extras
 
     def _drop_rollout(self) -> None:
-        self._steps, self._passes, self._shared_by_passes = [], [], {}
+        self._steps, self._passes = [], []
 
     def _as_batch(self, rollout: Rollout, passes: list[Outputs], progress: float) -> RolloutBatch:
         """Complete the rollout's columns, and return it whole."""

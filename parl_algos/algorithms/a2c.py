@@ -5,7 +5,6 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_number
 from parl_algos._base.types import Nest, NestLike, TensorLike
-from parl_algos._kernels.one_backward import one_backward
 from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
 from parl_algos.algorithms._base import RolloutAlgorithm, Update
@@ -84,8 +83,7 @@ class A2C(RolloutAlgorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        with one_backward(self):
-            policy, values = self.model.policy_and_value(obs)
+        policy, values = self.model.policy_and_value(obs)
         return self.learn_from_outputs(
             policy, values, actions, advantages, target_values, learning_rate, entropy_coeff
         )

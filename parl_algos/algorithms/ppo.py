@@ -15,7 +15,15 @@ from parl_algos.algorithms._base import RolloutAlgorithm, Update, seeded_generat
 from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
-from parl_algos.ops import Distribution, Policy, policy_distribution, standardize
+from parl_algos.ops import (
+    Distribution,
+    Policy,
+    clipped_surrogate_loss,
+    clipped_value_loss,
+    mean_squared_error,
+    policy_distribution,
+    standardize,
+)
 
 # An update stops at this multiple of the target, as in Spinning Up and Stable-Baselines3.
 _KL_TOLERANCE = 1.5
@@ -166,16 +174,12 @@ class PPO(RolloutAlgorithm):
         advantage = batch.advantage
         if self.norm_adv:
             advantage = standardize(advantage, unbiased=True)
-        ratio = paddle.exp(log_ratio)
-        clipped_ratio = ratio.clip(1 - clip, 1 + clip)
-        return -paddle.minimum(ratio * advantage, clipped_ratio * advantage).mean()
+        return clipped_surrogate_loss(log_ratio, advantage, clip)
 
     def _value_loss(self, batch: RolloutBatch | _Rows, value: Tensor, clip: float) -> Tensor:
-        squared_error = (value - batch.returns).square()
         if self.use_clipped_value_loss:
-            clipped_value = batch.value + (value - batch.value).clip(-clip, clip)
-            squared_error = paddle.maximum(squared_error, (clipped_value - batch.returns).square())
-        return 0.5 * squared_error.mean()
+            return 0.5 * clipped_value_loss(value, batch.value, batch.returns, clip)
+        return 0.5 * mean_squared_error(value, batch.returns)
 
     def learn(
         self,

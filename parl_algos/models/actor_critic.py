@@ -12,7 +12,7 @@ from parl_algos._base.checks import check_number
 from parl_algos._base.types import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.models.encoder import ObservationEncoder
-from parl_algos.models.mlp import MLP
+from parl_algos.models.mlp import MLP, run_together
 from parl_algos.ops import Policy
 
 
@@ -74,7 +74,7 @@ class ActorCritic(Model):
 
     def policy(self, obs: Nest) -> Policy:
         """Return logits and means ``[B, width]``; with any means, also log deviations ``[D]``."""
-        return self._policy(self.encoder(obs))
+        return self._policy(self.actor(self.encoder(obs)))
 
     def value(self, obs: Nest) -> Tensor:
         """Return each observation's value, ``[B]``."""
@@ -82,14 +82,13 @@ class ActorCritic(Model):
 
     def policy_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return :meth:`policy` and :meth:`value`, from one pass through the encoder."""
-        code = self.encoder(obs)
-        return self._policy(code), self.critic(code).squeeze(1)
+        output, value = run_together([self.actor, self.critic], [self.encoder(obs)])
+        return self._policy(output), value.squeeze(1)
 
     def forward(self, obs: Nest) -> Policy:
         """Return probabilities ``[B, A]`` for a ``Discrete`` space, and otherwise the policy."""
         policy = self.policy(obs)
         return paddle.nn.functional.softmax(policy) if self._is_one_choice else policy
 
-    def _policy(self, code: Tensor) -> Policy:
-        output = self.actor(code)
+    def _policy(self, output: Tensor) -> Policy:
         return output if self.log_std is None else (output, self.log_std)

@@ -10,7 +10,13 @@ from parl_algos.ops.distributions import (
     Policy,
     policy_distribution,
 )
-from parl_algos.ops.losses import mean_squared_error
+from parl_algos.ops.losses import (
+    clipped_surrogate_loss,
+    clipped_value_loss,
+    mean_squared_error,
+    smoothed_action,
+    td_target,
+)
 from parl_algos.ops.normalize import standardize
 from parl_algos.ops.returns import (
     discounted_return,
@@ -29,6 +35,8 @@ __all__ = [
     "MultiCategorical",
     "Policy",
     "best_legal",
+    "clipped_surrogate_loss",
+    "clipped_value_loss",
     "discounted_return",
     "gae",
     "generalized_advantage_estimation",
@@ -38,5 +46,7 @@ __all__ = [
     "policy_distribution",
     "scatter_rows",
     "select_values",
+    "smoothed_action",
     "standardize",
+    "td_target",
 ]

@@ -16,13 +16,13 @@ from paddle.nn import functional
 
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, NestLike, TensorLike
+from parl_algos._kernels import distributions as kernels
 from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos.errors import InputError
 
 Policy: TypeAlias = Tensor | tuple[Tensor, Tensor]
 """What a model's ``policy`` gives: logits, or a mean and a log standard deviation."""
 
-_LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LOWEST = -1e30  # Stands for minus infinity where that would make a NaN, or enter a graph's file.
 
 
@@ -86,16 +86,20 @@ class Categorical(Distribution):
         Raises:
             InputError: ``actions`` has another shape, or one is outside ``0 .. A-1``.
         """
-        rows, choices = self._log_probs.shape
-        indices = as_rows("actions", actions, rows, "int64", self._log_probs.place)
+        rows, choices = self._logits.shape
+        indices = as_rows("actions", actions, rows, "int64", self._logits.place)
         chosen = indices.numpy()
         low, high = chosen.min(), chosen.max()
         if low < 0 or high >= choices:
             raise InputError(f"actions must be from 0 to {choices - 1}, got {low} to {high}")
+        if self._mask is None:
+            return kernels.categorical_log_prob([self._logits, indices])[0]
         return paddle.index_sample(self._log_probs, indices.reshape([rows, 1])).reshape([rows])
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``. Actions of probability 0 add nothing."""
+        if self._mask is None:
+            return kernels.categorical_entropy([self._logits])[0]
         return -(self.probs() * self._log_probs.clip(min=_LOWEST)).sum(-1)
 
     @functools.cached_property
@@ -153,11 +157,11 @@ class DiagonalNormal(Distribution):
 
     def __init__(self, mean: TensorLike, log_std: TensorLike) -> None:
         self._mean = as_tensor("mean", mean)
-        self._given_log_std = as_tensor("log_std", log_std, like=self._mean)
+        self._log_std = as_tensor("log_std", log_std, like=self._mean)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw float32 actions ``[B, D]``."""
-        mean, std = self._mean.numpy(), np.exp(self._given_log_std.numpy())
+        mean, std = self._mean.numpy(), np.exp(self._log_std.numpy())
         return mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
 
     def mode(self) -> Tensor:
@@ -170,12 +174,13 @@ class DiagonalNormal(Distribution):
         Raises:
             InputError: ``actions`` has another shape.
         """
-        error = self._like_mean("actions", actions) - self._mean
-        return self._log_density(error * (-self._log_std).exp()).sum(-1)
+        taken = self._like_mean("actions", actions)
+        return kernels.normal_log_prob([self._mean, self._log_std, taken])[0]
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``, summed over dimensions."""
-        return (self._log_std + (0.5 + _LOG_SQRT_TWO_PI)).sum(-1)
+        log_std = self._log_std.expand(self._mean.shape)
+        return (log_std + (0.5 + kernels.LOG_SQRT_TWO_PI)).sum(-1)
 
     def squashed_sample(self, noise: TensorLike) -> tuple[Tensor, Tensor]:
         """Return ``tanh(mean + std * noise)``, ``[B, D]``, and its log-density, ``[B]``.
@@ -186,21 +191,14 @@ class DiagonalNormal(Distribution):
             InputError: ``noise`` has another shape.
         """
         noise = self._like_mean("noise", noise)
-        raw = self._mean + self._log_std.exp() * noise
-        # log(1 - tanh(x)^2), in a form that stays finite where tanh(x) rounds to 1.
-        log_slope = 2.0 * (math.log(2.0) - raw - functional.softplus(-2.0 * raw))
-        return paddle.tanh(raw), (self._log_density(noise) - log_slope).sum(-1)
-
-    @functools.cached_property
-    def _log_std(self) -> Tensor:
-        return self._given_log_std.expand(self._mean.shape)
-
-    def _log_density(self, noise: Tensor) -> Tensor:
-        return -0.5 * noise * noise - self._log_std - _LOG_SQRT_TWO_PI
+        action, log_prob = kernels.squashed_sample([self._mean, self._log_std, noise])
+        return action, log_prob
 
     def _like_mean(self, name: str, value: NestLike) -> Tensor:
         tensor, shape = as_tensor(name, value, like=self._mean), list(self._mean.shape)
-        if list(tensor.shape) != shape and [*tensor.shape, 1] != shape:
+        if list(tensor.shape) == shape:
+            return tensor
+        if [*tensor.shape, 1] != shape:
             raise InputError(f"{name} must have shape {shape}, got {list(tensor.shape)}")
         return tensor.reshape(shape)
 

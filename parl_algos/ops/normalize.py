@@ -3,6 +3,7 @@
 from paddle import Tensor
 
 from parl_algos._base.types import TensorLike
+from parl_algos._kernels import losses as kernels
 from parl_algos._paddle.tensors import as_tensor
 
 _EPSILON = 1e-8
@@ -13,10 +14,4 @@ def standardize(values: TensorLike, *, unbiased: bool = False) -> Tensor:
 
     With ``unbiased``, the variance of N numbers divides by N - 1.
     """
-    tensor = as_tensor("values", values)
-    centred = tensor - tensor.mean()
-    variance = (centred * centred).mean()
-    count = int(tensor.size)
-    if unbiased and count > 1:
-        variance = variance * (count / (count - 1))
-    return centred / (variance**0.5 + _EPSILON)
+    return kernels.standardize([as_tensor("values", values)], [unbiased, _EPSILON])[0]

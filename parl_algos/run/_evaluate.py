@@ -22,12 +22,12 @@ from parl_algos._envs.copies import OneCopyError
 from parl_algos._envs.masks import choice_sizes
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.vector import ResumableVectorEnv
-from parl_algos._kernels.threads import use_threads
 from parl_algos._paddle.modes import training_modes
 from parl_algos._runs.config import Config
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
+from parl_algos.core import use_kernels
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputTypeError
 from parl_algos.run._build import generator
@@ -96,7 +96,7 @@ def evaluate(
         stack.enter_context(once_each())
         if isinstance(agent, PolicyAgent):
             stack.enter_context(training_modes())
-            stack.enter_context(use_threads(threads, agent.alg.model))
+            stack.enter_context(use_kernels(agent.alg.model, threads))
         watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
         if not isinstance(env, VectorEnv):
