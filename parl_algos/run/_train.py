@@ -14,8 +14,6 @@ from parl_algos._base.streams import forgiving_streams
 from parl_algos._base.tuning import default_threads
 from parl_algos._envs.atari_ids import with_fixed_frameskip
 from parl_algos._envs.source import EnvLike
-from parl_algos._kernels.plain import tuned_layers
-from parl_algos._kernels.threads import use_threads
 from parl_algos._paddle.device import resolve_device, use_device
 from parl_algos._paddle.modes import training_modes
 from parl_algos._recipes.base import Recipe
@@ -26,6 +24,7 @@ from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.writer import RunWriter
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
+from parl_algos.core import use_kernels
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models.encoder import warn_of_large_flat_inputs
@@ -149,10 +148,7 @@ def train(
                     f"{folder.path} is at step {feed.steps:,} already; a higher --steps trains on.",
                     file=sys.stderr,
                 )
-        stack.enter_context(use_threads(threads, agent.alg.model))
-        if model is not None:
-            networks = agent.alg.model, getattr(agent.alg, "target_model", agent.alg.model)
-            stack.enter_context(tuned_layers(networks))
+        stack.enter_context(use_kernels(agent.alg.model, threads))
         run = Run(agent, recipe, folder.path, feed.steps, start.seconds)
         run.losses.update(start.losses)
         run_loop(run, feed, hooks)
