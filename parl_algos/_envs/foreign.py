@@ -57,6 +57,7 @@ class CheckedVectorEnv:
             detach = functools.partial(map_space, lambda _, leaf: np.array(leaf), self._space)
             info = {**info, "final_obs": list(map(detach, successors))}
             if final_obs is None:
+                info["final_info"] = dict(info, final_obs=None)
                 observations = list(info["final_obs"])
                 rows = self._reset_copies(over)
             for copy in np.flatnonzero(over).tolist():

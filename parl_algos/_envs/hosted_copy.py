@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple, SupportsFloat
 
 import gymnasium
-import numpy as np
 
 from parl_algos._base.types import Nest, NestLike
-from parl_algos._envs.infos import map_info
+from parl_algos._envs.infos import sendable
 from parl_algos._envs.registry import Registration, register_missing
 from parl_algos._envs.shared_batch import SharedBatch
 from parl_algos._envs.types import Info, Options
 from parl_algos._envs.vector import step_and_reset
-from parl_algos._workers.calls import can_send
 
 Factory = Callable[[], gymnasium.Env]
 
@@ -45,14 +43,14 @@ class HostedCopy:
 
     def reset(self, seed: int | None, options: Options) -> "tuple[Nest | None, Info]":
         obs, info = self._env.reset(seed=seed, options=options)
-        return self._hand_over(obs), map_info(_sendable, info)
+        return self._hand_over(obs), sendable(info)
 
     def skip(self) -> None:
         """Sit out a reset of other copies."""
 
     def step(self, action: NestLike) -> "tuple[Nest | None, SupportsFloat, bool, bool, Info]":
         obs, reward, terminated, truncated, info = step_and_reset(self._env, action)
-        return self._hand_over(obs), reward, terminated, truncated, map_info(_sendable, info)
+        return self._hand_over(obs), reward, terminated, truncated, sendable(info)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         found = self._env.get_wrapper_attr(name)
@@ -70,11 +68,3 @@ class HostedCopy:
             return obs
         self._shared.write(self._row, obs)
         return None
-
-
-def _sendable(value: object) -> object:
-    """Return a value of an info, or the name of its type if it cannot leave this process."""
-    is_numbers = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-    if is_numbers or type(value) in (bool, int, float, str) or can_send(value):
-        return value
-    return f"<{type(value).__name__}>"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from parl_algos._envs.types import Info
+from parl_algos._workers.calls import can_send
 
 # A dict that lies deeper, or inside itself, is passed on whole, as any other object is.
 _DEEPEST = 32
@@ -36,6 +37,19 @@ def snapshot(info: Info) -> Info:
     return map_info(_detached, info)
 
 
+def final_info(infos: Mapping[str, Any], index: int) -> Info:
+    """Return the info with which copy ``index`` has just ended an episode, from a batch."""
+    finals = infos.get("final_info")
+    if isinstance(finals, dict):
+        return _row(finals, index)
+    return {} if finals is None else finals[index] or {}
+
+
+def sendable(info: Info) -> Info:
+    """Return an info in which what cannot leave this process is the name of its type."""
+    return map_info(_sendable, info)
+
+
 def has_lives(info: Mapping[str, Any]) -> bool:
     """Say whether a batch of infos counts each copy's lives, and does not just use the word."""
     lives = info.get("lives")
@@ -62,6 +76,23 @@ def _batch(infos: dict[int, Info], count: int, outer: tuple[int, ...]) -> Info:
             has_key[index] = True
         batch.setdefault(f"_{key}", has_key)  # The environment may use that name itself.
     return batch
+
+
+def _row(batch: Info, index: int) -> Info:
+    row = {}
+    for key, column in batch.items():
+        has_key = batch.get(f"_{key}")
+        if isinstance(has_key, np.ndarray) and has_key[index]:
+            value = _row(column, index) if isinstance(column, dict) else column[index]
+            row[key] = value.item() if isinstance(value, np.generic) else value
+    return row
+
+
+def _sendable(value: object) -> object:
+    is_numbers = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
+    if is_numbers or type(value) in (bool, int, float, str) or can_send(value):
+        return value
+    return f"<{type(value).__name__}>"
 
 
 def _is_nested(value: object, outer: tuple[int, ...]) -> bool:

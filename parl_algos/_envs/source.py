@@ -43,11 +43,21 @@ class Source:
         name: What to call it in messages.
         factory: Takes the environment's keyword arguments.
         spec: Its entry in Gymnasium's registry, if it has one.
+        wrappers: What each copy is put into, the innermost first.
     """
 
     name: str
     factory: Callable[..., Any]
     spec: EnvSpec | None = None
+    wrappers: tuple[Callable[[gymnasium.Env], object], ...] = ()
+
+    def __call__(self, **env_kwargs: object) -> gymnasium.Env:
+        """Make one copy, as any factory does."""
+        return self.build(env_kwargs)
+
+    def takes(self, keyword: str) -> bool:
+        """Say whether the constructor or the factory has this argument."""
+        return keyword in self._keywords() or self._takes_any_keyword()
 
     def build(self, env_kwargs: Mapping[str, Any], render: bool = False) -> gymnasium.Env:
         """Make one copy, with Gymnasium's interface."""
@@ -68,6 +78,8 @@ class Source:
                 raise
             raise explained from error
         env = as_gymnasium(made)
+        for wrapper in self.wrappers:
+            env = _wrapped(env, wrapper)
         adapt_core(made)
         if render:
             prepare_rendering(env)
@@ -142,6 +154,8 @@ class Source:
 
 def resolve(env: EnvLike) -> Source | tuple[str, float]:
     """Return the source of ``env``, or for an Atari game what ``find_game`` gives."""
+    if isinstance(env, Source):
+        return env
     if not isinstance(env, str):
         if not callable(env):
             raise InputTypeError(
@@ -168,6 +182,21 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         return Source(env, getattr(module, name))
     check_not_retired(name)
     raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
+
+
+def _wrapped(env: gymnasium.Env, wrapper: Callable[[gymnasium.Env], object]) -> gymnasium.Env:
+    name = getattr(wrapper, "__name__", f"{wrapper!r:.80}")
+    try:
+        inspect.signature(wrapper).bind(env)
+    except TypeError as error:
+        raise InputTypeError(
+            f"the wrapper {name} must take an environment alone ({error}); give it its other "
+            f"arguments in a function, such as `def wrap(env): return {name}(env, ...)`"
+        ) from None
+    wrapped = wrapper(env)
+    if not hasattr(wrapped, "step"):
+        raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
+    return as_gymnasium(wrapped)
 
 
 def _advice(unknown_name: str) -> str:

@@ -9,9 +9,10 @@ from gymnasium.vector.utils import batch_space
 
 from parl_algos._base.nest import join_rows, take_rows
 from parl_algos._base.types import Nest
-from parl_algos._envs.infos import has_lives
+from parl_algos._envs.infos import final_info, has_lives, sendable
 from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies
+from parl_algos._envs.types import Info
 from parl_algos._envs.vector import ResumableVectorEnv, check_same_spaces
 from parl_algos._hosted.groups import Group, call_all, call_with_retries, stop
 from parl_algos._workers.calls import WorkerDiedError, request
@@ -39,11 +40,11 @@ class Copies:
         obs, info = self.env.reset(seed=seeds, options=options)
         return obs, _columns(info)
 
-    def step(self, actions: Nest) -> tuple[Nest, Columns, dict[int, Nest]]:
+    def step(self, actions: Nest) -> tuple[Nest, Columns, dict[int, tuple[Nest, Info]]]:
         obs, reward, terminated, truncated, info = self.env.step(actions)
         ended = np.flatnonzero(terminated | truncated).tolist()
-        final_obs = {copy: info["final_obs"][copy] for copy in ended}
-        return (obs, reward, terminated, truncated), _columns(info), final_obs
+        finals = {i: (info["final_obs"][i], sendable(final_info(info, i))) for i in ended}
+        return (obs, reward, terminated, truncated), _columns(info), finals
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         return call_copies(self.env, method, *arguments)
@@ -91,12 +92,13 @@ class HostedVectorEnv(ResumableVectorEnv):
     def step(self, actions: Nest) -> Any:
         messages = [request("step", take_rows(actions, group.rows)) for group in self.groups]
         steps, infos, finals = zip(*self._call_living(messages), strict=True)
-        final_obs = {
-            group.copies[i]: obs
-            for group, final in zip(self.groups, finals, strict=True)
-            for i, obs in final.items()
-        }
-        return *join_rows(steps), {**self._join_columns(infos), "final_obs": final_obs}
+        info: Info = {**self._join_columns(infos), "final_obs": {}}
+        info["final_info"] = [None] * self.num_envs
+        for group, final in zip(self.groups, finals, strict=True):
+            for i, (obs, its_info) in final.items():
+                info["final_obs"][group.copies[i]] = obs
+                info["final_info"][group.copies[i]] = its_info
+        return *join_rows(steps), info
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         replies = self._call_living([request("call", method, *arguments)] * len(self.groups))

@@ -15,6 +15,7 @@ from gymnasium import spaces
 from parl_algos._base.checks import check_version
 from parl_algos._base.nest import leaves, map_nest, pack
 from parl_algos._base.types import State
+from parl_algos._envs.infos import sendable
 from parl_algos._hosted.groups import Group, call_with_retries
 from parl_algos._hosted.in_step import Copies, EnvFactory, HostedVectorEnv
 from parl_algos._workers.calls import WorkerDiedError, request
@@ -23,6 +24,7 @@ from parl_algos.collect import Collector, Episode
 from parl_algos.data import Experience
 
 _VERSION = 1
+_DEEPEST_INFO = 4
 Step = tuple[Experience, list[Episode]]
 Options = dict[str, Any]
 """The keyword arguments of :class:`Collector`, but for its seed."""
@@ -55,7 +57,7 @@ class Player(Copies):
             self._agent.steps = run_step  # The warm-up counts the steps of all collectors.
             step, episodes = collector.step()
             self._actor.end_episodes(step.last)
-            played.append((step, episodes))
+            played.append((step, [Episode(*each, sendable(dict(each.info))) for each in episodes]))
         return played, starts_anew
 
     def state_dict(self) -> State | None:
@@ -117,7 +119,8 @@ class RunAheadCollector:
             self._agent.observe(step, copies.start)
             for episode in ended:
                 copy = copies[episode.copy]
-                episodes.append(episode._replace(step=self.steps + copy + 1, copy=copy))
+                score, length = episode.episode_return, episode.episode_length
+                episodes.append(Episode(self.steps + copy + 1, score, length, copy, episode.info))
         self.steps += self.env.num_envs
         return episodes, self._agent.update(progress)
 
@@ -205,7 +208,9 @@ class _Queue:
             "player": player,
             "extras": extras,
             "columns": [np.stack(column) for column in zip(*map(leaves, steps), strict=True)],
-            "episodes": [[list(episode) for episode in ended] for _, ended in self.steps],
+            "episodes": [
+                [[*each, _storable(each.info)] for each in ended] for _, ended in self.steps
+            ],
         }
 
     def restore_steps(self, state: Mapping[str, Any], structure: Experience) -> None:
@@ -213,3 +218,17 @@ class _Queue:
         for t, ended in enumerate(state["episodes"]):
             step = map_nest(np.array, pack(structure, [column[t] for column in state["columns"]]))
             self.steps.append((step, [Episode(*episode) for episode in ended]))
+
+
+def _storable(info: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Return an info with a text for each value that a checkpoint cannot hold."""
+    stored: dict[str, Any] = {}
+    for key, value in info.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if isinstance(value, dict) and depth < _DEEPEST_INFO:
+            value = _storable(value, depth + 1)
+        elif not (is_numbers or isinstance(value, int | float | str | None)):
+            value = str(value)
+        stored[str(key)] = value
+    return stored

@@ -7,7 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
-from parl_algos._recipes.values import Reader, count, flag, number, optional, size, sizes, text
+from parl_algos._recipes.values import (
+    Reader,
+    count,
+    flag,
+    names,
+    number,
+    optional,
+    size,
+    sizes,
+    text,
+)
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -83,6 +93,15 @@ class Recipe:
     )
     eval_every: int = setting(25_000, "Steps between evaluations; 0 is never.", resumable=True)
     eval_episodes: int = setting(10, "Episodes in each evaluation.", size(MOST_EPISODES))
+    stop_at_return: float | None = setting(
+        None,
+        "End the run at an evaluation whose mean is this high.",
+        optional(number()),
+        resumable=True,
+    )
+    log_info: tuple[str, ...] = setting(
+        (), "Keys of each episode's last info to log, such as cost,laps.", names, resumable=True
+    )
     gamma: float = setting(0.99, "The discount.", number(0, 1))
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Hidden layers of the ready network, such as 64,64.", optional(sizes, "auto")

@@ -80,6 +80,14 @@ def sizes(name: str, value: object) -> tuple[int, ...]:
     return tuple(count()(f"each of {name}", item) for item in values)
 
 
+def names(name: str, value: object) -> tuple[str, ...]:
+    """Read names: a list, or ``a,b``."""
+    listed = value.split(",") if isinstance(value, str) else value or ()
+    if not isinstance(listed, list | tuple) or not all(isinstance(each, str) for each in listed):
+        raise InputTypeError(f"{name} must be a list of names, or a,b, got {value!r:.80}")
+    return tuple(dict.fromkeys(" ".join(each.split()) for each in listed if each.strip()))
+
+
 def optional(read: Reader, word: str = "none") -> Reader:
     """Also let None, or ``word``, through as None."""
     return lambda name, value: (

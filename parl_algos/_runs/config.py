@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,23 @@ _ABOUT = (
     "env",
     "env_kwargs",
     "env_literals",
+    "wrappers",
+    "eval_env",
     "model",
     "atari",
     "init_from",
     "versions",
 )
-_TYPES = {"run_id": str, "algo": str, "env": str, "env_kwargs": dict, "env_literals": dict}
+_TYPES = {
+    "run_id": str,
+    "algo": str,
+    "env": str,
+    "env_kwargs": dict,
+    "env_literals": dict,
+    "wrappers": list,
+    "eval_env": str,
+}
+_LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env")
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "gymnasium", "ale-py", "mujoco")
 _LARGEST_FILE = 64 * 2**20
 _WEIGHT_SHAPING = {"center_frames": False, "any_image_layout": False}
@@ -46,6 +57,8 @@ class Config:
     env: str
     env_kwargs: dict[str, Any]
     env_literals: dict[str, str]
+    wrappers: list[str]
+    eval_env: str | None
     model: str | None
     atari: bool
     init_from: str | None
@@ -54,7 +67,7 @@ class Config:
     def write(self, path: Path) -> None:
         """Write the file atomically."""
         about = {name: getattr(self, name) for name in _ABOUT[1:-1]}
-        about = {k: v for k, v in about.items() if v or k not in ("run_id", "env_literals")}
+        about = {k: v for k, v in about.items() if v or k not in _LEFT_OUT_IF_EMPTY}
         settings = dataclasses.asdict(self.recipe)
         content = {"format_version": _VERSION, **about, **settings, "versions": versions()}
         with atomic_path(path) as scratch:
@@ -75,6 +88,8 @@ class Config:
             env=about["env"],
             env_kwargs=about.get("env_kwargs") or {},
             env_literals=about.get("env_literals") or {},
+            wrappers=[str(name) for name in about.get("wrappers", ())],
+            eval_env=about.get("eval_env"),
             model=about.get("model"),
             atari=bool(about.get("atari")),
             init_from=about.get("init_from"),
@@ -172,3 +187,13 @@ def env_of(config: Config, env: str | None, given: Mapping[str, Any]) -> tuple[s
     same = env is None or env == config.env or is_code(config.env)
     stored = {key: value for key, value in config.env_kwargs.items() if same and key not in given}
     return env or config.env, {**exact_values(stored, config.env_literals), **given}
+
+
+def check_wrappers_named(recorded: Sequence[str], given: object, where: str) -> None:
+    """Refuse to go on without a run's wrappers, which no file may cause to be imported."""
+    if recorded and not given:
+        flags = " ".join(f"--wrapper {'module:name' if is_code(n) else n}" for n in recorded)
+        raise InputError(
+            f"{where} used the wrappers {', '.join(recorded)}, and nothing is imported because a "
+            f"file says so. Name them again: {flags}, or wrappers= in Python."
+        )

@@ -43,6 +43,7 @@ class RunFolder:
         self.config = self.root / "config.json"
         self.metrics = self.root / "metrics.csv"
         self.evaluations = self.root / "evaluations.csv"
+        self.logged = self.root / "logged.csv"
         self.events = self.root / "events.out.tfevents.parl-algos"
         self.checkpoints = self.root / "checkpoints"
         self.best = self.checkpoints / "best.safetensors"
@@ -68,7 +69,8 @@ class RunFolder:
         """Refuse a folder in which a new run would overwrite something."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir must be a folder, but {self.path} is a file")
-        for path in (self.config, self.metrics, self.evaluations, self.events, self.checkpoints):
+        curves = self.metrics, self.evaluations, self.logged, self.events
+        for path in (self.config, *curves, self.checkpoints):
             if path.exists():
                 raise InputError(
                     f"{self.path} already holds a run ({path.name}). Pass --resume to go on with "

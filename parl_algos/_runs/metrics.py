@@ -1,9 +1,12 @@
 """A run's curves: tables and TensorBoard scalars that a resumed run cuts back to its checkpoint."""
 
 import contextlib
+import csv
+import io
 import logging
 import math
 import os
+import re
 import struct
 import time
 import zlib
@@ -14,8 +17,11 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from parl_algos._base.atomic import atomic_path, set_aside
+from parl_algos._base.spreadsheets import as_cell
 
 _log = logging.getLogger(__name__)
+
+_EMPTY_LAST_CELLS = re.compile(rb",+(?=\n)")
 
 Marks = Mapping[str, Sequence[int]]
 """The size and the checksum that each file had at a checkpoint, by name."""
@@ -28,7 +34,7 @@ class _Log:
         self.name = path.name
         found = path.read_bytes() if path.exists() else b""
         size, checksum = marks.get(self.name, (0, 0))
-        if zlib.crc32(found[:size]) != checksum:
+        if zlib.crc32(self._essence(found, is_whole_file=True)[:size]) != checksum:
             copy = set_aside(path, f"{path.suffix[1:]}-changed", keep=True)
             _log.warning("%s was removed or changed since the checkpoint.%s", path, copy)
         self._start(path, b"".join(self._records_until(found, step)) or head)
@@ -36,7 +42,7 @@ class _Log:
     def sync(self) -> tuple[int, int]:
         """Make sure that what was written outlives a power cut; return its size and checksum."""
         os.fsync(self._file.fileno())
-        return self._size, self._checksum
+        return self._marked_size, self._checksum
 
     def repair(self, folder: Path) -> None:
         """Write the file again if it was removed, or replaced as an editor does on saving."""
@@ -49,10 +55,7 @@ class _Log:
         else:
             moved = set_aside(path, f"{path.suffix[1:]}-changed")
             _log.warning("%s was removed or replaced, and is written again.%s", path, moved)
-        self._file.seek(0)
-        content = self._file.read()  # An open file outlives its name.
-        self.close()
-        self._start(path, content)
+        self._start(path, self._read())
 
     def close(self) -> None:
         """Close the file. Every write was flushed, so any error here has been raised before."""
@@ -64,13 +67,28 @@ class _Log:
             with atomic_path(path) as scratch:
                 scratch.write_bytes(content)
         self._file = path.open("a+b")
-        self._size, self._checksum = len(content), zlib.crc32(content)
+        essence = self._essence(content, is_whole_file=True)
+        self._path, self._size = path, len(content)
+        self._marked_size, self._checksum = len(essence), zlib.crc32(essence)
 
     def _write(self, data: bytes) -> None:
         self._file.write(data)
         self._file.flush()
         self._size += len(data)
-        self._checksum = zlib.crc32(data, self._checksum)
+        essence = self._essence(data, is_whole_file=False)
+        self._marked_size += len(essence)
+        self._checksum = zlib.crc32(essence, self._checksum)
+
+    def _read(self) -> bytes:
+        """Return the whole file, and close it. An open file outlives its name."""
+        self._file.seek(0)
+        content = self._file.read()
+        self.close()
+        return content
+
+    def _essence(self, data: bytes, is_whole_file: bool) -> bytes:
+        """Return what marks measure: that of ``data`` which the run itself never changes."""
+        return data
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
         raise NotImplementedError
@@ -79,31 +97,81 @@ class _Log:
 class Table(_Log):
     """A CSV file whose first column is the step. Opening it drops the rows after ``step``.
 
+    It starts with ``columns``, and gains any others that come.
+
     Attributes:
-        last_step: The step of the last row that opening kept, or None.
+        columns: Their names now.
+        last_row: The last row that opening kept, by column; empty if there is none.
     """
 
     def __init__(self, path: Path, step: int, columns: tuple[str, ...], marks: Marks) -> None:
-        self.last_step: int | None = None
-        self._marked_size = marks[path.name][0] if path.name in marks else math.inf
-        super().__init__(path, step, ",".join(columns).encode() + b"\n", marks)
+        self.columns = list(columns)
+        self.last_row: dict[str, str] = {}
+        self._first_header = _line(columns)
+        self._size_at_checkpoint = marks[path.name][0] if path.name in marks else math.inf
+        super().__init__(path, step, self._first_header, marks)
 
-    def add(self, rows: Iterable[Iterable[object]]) -> None:
-        """Append rows of numbers."""
-        self._write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
+    @property
+    def last_step(self) -> int | None:
+        """The step of ``last_row``."""
+        return int(self.last_row["step"]) if self.last_row else None
+
+    def add(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Append rows of numbers and texts. A cell that is absent or None stays empty."""
+        self.add_columns(name for row in rows for name in row)
+        self._write(b"".join(_line([row.get(name) for name in self.columns]) for row in rows))
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        """Add those that are new, and leave them empty in the rows so far."""
+        new = [name for name in dict.fromkeys(names) if name not in self.columns]
+        if not new:
+            return
+        self.columns += new
+        self.repair(self._path.parent)
+        rows = [line for line in self._read().splitlines() if line[:1].isdigit()]
+        padding = b"," * len(new) + b"\n"
+        self._start(self._path, _line(self.columns) + b"".join(row + padding for row in rows))
+
+    def _essence(self, data: bytes, is_whole_file: bool) -> bytes:
+        if is_whole_file and data:
+            data = self._first_header + data.partition(b"\n")[2]
+        return _EMPTY_LAST_CELLS.sub(b"", data) if b",\n" in data else data
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
         # Up to the checkpoint's mark, only an editor can have dropped the last line's ending.
-        may_be_torn = len(data) > self._marked_size
+        may_be_torn = len(self._essence(data, is_whole_file=True)) > self._size_at_checkpoint
+        header, last = b"", b""
         for line in data.splitlines(keepends=True):
             first, comma, _ = line.partition(b",")
             whole = line.endswith(b"\n")
             if first.isdigit() and comma:
                 if int(first) <= step and (whole or not may_be_torn):
-                    self.last_step = int(first)
+                    last = line
                     yield line if whole else line + b"\n"
             elif whole and line.strip(b"\0\r\n"):  # The header, or something that the user added.
+                header = header or line
                 yield line
+        if _cells(header)[: len(self.columns)] == self.columns:
+            self.columns = _cells(header)
+        self.last_row = dict(zip(self.columns, _cells(last), strict=False))
+
+
+def _line(cells: Iterable[object]) -> bytes:
+    """Return one line, whatever the cells hold: a resumed run cuts the file by lines."""
+    texts = [_as_one_line(cell) if isinstance(cell, str) else cell for cell in cells]
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(texts)
+    return line.getvalue().encode(errors="backslashreplace")
+
+
+def _as_one_line(text: str) -> object:
+    return as_cell(" ".join(text.splitlines()))
+
+
+def _cells(line: bytes) -> list[str]:
+    """Undo ``_line``."""
+    cells = next(csv.reader([line.decode("utf-8-sig", errors="replace").strip()]), [])
+    return [cell[1:] if as_cell(cell[1:]) == cell else cell for cell in cells]
 
 
 class Scalars(_Log):

@@ -10,7 +10,7 @@ from parl_algos._base.atomic import set_aside
 from parl_algos._base.types import State
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.metrics import Scalars, Table
+from parl_algos._runs.metrics import Marks, Scalars, Table
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -41,12 +41,19 @@ class RunWriter(contextlib.ExitStack):
         self.episodes = Table(folder.metrics, step, _EPISODE_COLUMNS, marks)
         self.evaluations = Table(folder.evaluations, step, _EVALUATION_COLUMNS, marks)
         self.scalars = Scalars(folder.events, step, marks)
-        self._curves = self.episodes, self.evaluations, self.scalars
+        self._curves: list[Table | Scalars] = [self.episodes, self.evaluations, self.scalars]
         for curve in self._curves:
             self.callback(curve.close)
+        self._logged: Table | None = None
+        if folder.logged.exists() or folder.logged.name in marks:
+            self._open_logged(step, marks)
         self._saved_step = step if folder.has_checkpoint(step) else None
         self.best_return = self._stored_best_return()
         folder.prune()  # A kill may have come between a checkpoint and this.
+
+    def logged(self) -> Table:
+        """Return ``logged.csv``, which a run has only once something was logged."""
+        return self._logged or self._open_logged(0, {})
 
     def has_saved(self, step: int) -> bool:
         """Say whether the checkpoint of ``step`` is on disk."""
@@ -86,6 +93,12 @@ class RunWriter(contextlib.ExitStack):
         if self.best_return > -math.inf and not folder.has_best():
             _log.warning("%s is gone; the next evaluation's policy takes its place.", folder.best)
             self.best_return = -math.inf
+
+    def _open_logged(self, step: int, marks: Marks) -> Table:
+        self._logged = Table(self.folder.logged, step, ("step", "seconds"), marks)
+        self._curves.append(self._logged)
+        self.callback(self._logged.close)
+        return self._logged
 
     def _stored_best_return(self) -> float:
         if not self.folder.best.exists():

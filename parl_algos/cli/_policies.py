@@ -9,9 +9,10 @@ from typing import Any
 
 from parl_algos import run as runs
 from parl_algos._recipes.values import count
-from parl_algos._runs.config import Config, env_of
+from parl_algos._runs.config import Config, check_wrappers_named, env_of
 from parl_algos._runs.folder import RunFolder
-from parl_algos.cli._train import MODEL_HELP, Commands, add_env_kwargs
+from parl_algos._runs.scores import describe_scores
+from parl_algos.cli._train import MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 
 
 def add_commands(commands: Commands) -> None:
@@ -23,6 +24,7 @@ def add_commands(commands: Commands) -> None:
     add("--num-envs", metavar="N", default=16, help="The most copies to play side by side. [16]")
     add("--env", help="Play this environment; needed if the run's was your own code.")
     add_env_kwargs(parser)
+    add_wrappers(parser)
     switch = argparse.BooleanOptionalAction
     add("--deterministic", action=switch, help="Take the best action. [on; atari: off]")
     add("--video", metavar="FILE", help="Write the first episode as .gif or .mp4.")
@@ -72,12 +74,12 @@ def _eval(
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
         agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
         config = Config.read(RunFolder(run_dir).config, algo)
+        if env in (None, config.env):
+            check_wrappers_named(config.wrappers, options["wrappers"], f"the run in {run_dir}")
         env, options["env_kwargs"] = env_of(config, env, options["env_kwargs"] or {})
         scores = runs.evaluate(agent, env, **options)
-    mean, std, played = scores["mean_return"], scores["std_return"], len(scores["returns"])
-    print(
-        json.dumps(scores) if as_json else f"return {mean:.2f} +/- {std:.2f} over {played} episodes"
-    )
+    line = f"{describe_scores(scores)} over {len(scores['returns'])} episodes"
+    print(json.dumps(scores) if as_json else line)
 
 
 def _export(

@@ -44,11 +44,15 @@ def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> Non
     add("env", metavar="ENV", help=ENV_HELP)
     add("--run-dir", metavar="DIR", help="The run's folder; by default a fresh one in runs/.")
     add("--resume", action="store_true", help="Go on with the run in --run-dir.")
+    if_exists: dict[str, Any] = {"dest": "resume", "action": "store_const", "const": "auto"}
+    add("--resume-if-exists", **if_exists, help="Resume that run, or start it if there is none.")
     add("--config", metavar="FILE", help="Read settings from JSON. Flags override them.")
     add("--model", metavar="MODULE:NAME", help=MODEL_HELP)
     add_env_kwargs(parser)
+    add_wrappers(parser)
+    add("--eval-env", metavar="ENV", help="Evaluate on this environment instead.")
     add("--init-from", metavar="RUN", help="Start from another run's weights.")
-    add("--no-progress", dest="progress", action="store_false", help="Show no progress bar.")
+    add("--no-progress", dest="progress", action="store_false", help="Print only warnings.")
     settings = parser.add_argument_group("settings")
     for field in dataclasses.fields(recipe):
         flag = f"--{field.name.replace('_', '-')}"
@@ -66,6 +70,14 @@ def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_wrappers(parser: argparse.ArgumentParser) -> None:
+    """Add ``--wrapper``."""
+    text = "Put each copy into this wrapper. Repeat it for more, the innermost first."
+    parser.add_argument(
+        "--wrapper", dest="wrappers", action="append", metavar="MODULE:NAME", help=text
+    )
+
+
 def describe_default(recipe: type[Recipe], field: "dataclasses.Field[Any]") -> str:
     """Return a setting's default, and those of the kinds of task that have another."""
     by_kind = {kind: d[field.name] for kind, d in recipe.defaults.items() if field.name in d}
@@ -77,7 +89,7 @@ def _spell(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, tuple):
-        return ",".join(map(str, value))
+        return ",".join(map(str, value)) or "unset"
     return "unset" if value is None else str(value)
 
 

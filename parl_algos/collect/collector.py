@@ -10,8 +10,9 @@ from gymnasium.vector import VectorEnv
 from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos._base.types import Nest
 from parl_algos._envs.foreign import CheckedVectorEnv
-from parl_algos._envs.infos import has_lives
+from parl_algos._envs.infos import final_info, has_lives
 from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies, report_action_masks
+from parl_algos._envs.types import Info
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos.collect.feed import Acts, Episode
 from parl_algos.data import Experience
@@ -83,7 +84,7 @@ class Collector:
 
         over = terminated | truncated
         next_obs = _successors(self._obs, over, info)
-        episodes = self._score(reward, over)
+        episodes = self._score(reward, over, info)
         if self._mask is not None:
             extras[MASK], self._mask = self._mask, info[MASK]
             if self._needs_next_mask:
@@ -163,17 +164,20 @@ class Collector:
         _check_finite(action)
         return action, dict(getattr(self._agent, "acting_extras", dict)())
 
-    def _score(self, reward: np.ndarray, over: np.ndarray) -> list[Episode]:
+    def _score(self, reward: np.ndarray, over: np.ndarray, info: Info) -> list[Episode]:
         """Add a step's true rewards to the scores, and return the episodes that it ended."""
         self._returns += reward
         self._lengths += 1
         if not over.any():
             return []
         first_step = self.steps - len(reward) + 1
-        episodes = [
-            Episode(first_step + copy, float(self._returns[copy]), int(self._lengths[copy]), copy)
-            for copy in np.flatnonzero(over).tolist()
-        ]
+        episodes = []
+        for copy in np.flatnonzero(over).tolist():
+            score, length = float(self._returns[copy]), int(self._lengths[copy])
+            its_info = final_info(info, copy)
+            if self._mask is not None:  # The environment did not give these.
+                its_info = {k: v for k, v in its_info.items() if k not in (MASK, NEXT_MASK)}
+            episodes.append(Episode(first_step + copy, score, length, copy, its_info))
         self._returns[over], self._lengths[over] = 0, 0
         return episodes
 

@@ -1,5 +1,6 @@
 """What the training loop needs from a source of experience."""
 
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -8,17 +9,38 @@ from parl_algos.agents import ReplayAgent
 from parl_algos.errors import UserError
 
 
-class Episode(NamedTuple):
-    """A finished episode: a whole game, at its true score."""
-
+class _EpisodeFields(NamedTuple):
     step: int
-    """The step, counted over all copies, on which it ended. No two episodes share one."""
     episode_return: float
-    """The sum of the environment's own rewards."""
     episode_length: int
-    """Its number of steps."""
     copy: int
-    """The environment copy that played it."""
+
+
+class Episode(_EpisodeFields):
+    """A finished episode: a whole game, at its true score. It unpacks into its first four fields.
+
+    Attributes:
+        step: The step, counted over all copies, on which it ended. No two episodes share one.
+        episode_return: The sum of the environment's own rewards.
+        episode_length: Its number of steps.
+        copy: The environment copy that played it.
+        info: The ``info`` of its last step. That of an Atari game is empty.
+    """
+
+    info: Mapping[str, Any] = types.MappingProxyType({})
+
+    def __new__(
+        cls,
+        step: int,
+        episode_return: float,
+        episode_length: int,
+        copy: int,
+        info: Mapping[str, Any] | None = None,
+    ) -> "Episode":
+        """Keep ``info`` beside the tuple."""
+        episode = super().__new__(cls, step, episode_return, episode_length, copy)
+        episode.info = dict(info or {})
+        return episode
 
 
 class Acts(Protocol):

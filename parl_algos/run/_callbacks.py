@@ -1,14 +1,9 @@
-"""What hangs off the loop in every run: curves, evaluation, checkpoints and the progress bar."""
+"""What hangs off the loop in every run: evaluation and checkpoints."""
 
-import collections
-import contextlib
-import statistics
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from parl_algos._base.nest import named_leaves
 from parl_algos._base.state_files import State
@@ -17,68 +12,26 @@ from parl_algos._envs.spaces import space_to_json
 from parl_algos._runs.writer import RunWriter
 from parl_algos.collect import Feed
 from parl_algos.errors import NonFiniteError
+from parl_algos.run._curves import Curves
 from parl_algos.run._loop import Callback, Run
 
-_SCALARS_EVERY = 1000
+_SCORES = ("mean_return", "std_return", "success_rate")
 
 Evaluate = Callable[[Callable[[], bool]], Mapping[str, Any] | None]
-
-
-class Curves(Callback):
-    """Writes the episodes' table and the TensorBoard scalars.
-
-    ``saved`` is what :meth:`state_dict` returned at the checkpoint that the run resumes from.
-    """
-
-    def __init__(self, writer: RunWriter, saved: Mapping[str, Any]) -> None:
-        self._writer = writer
-        # What the next scalars average.
-        self._returns: list[float] = list(saved.get("returns", ()))
-        self._lengths: list[int] = list(saved.get("lengths", ()))
-
-    def state_dict(self) -> State:
-        """Return the episodes that no scalar holds yet."""
-        return {"returns": list(self._returns), "lengths": list(self._lengths)}
-
-    def on_start(self, run: Run) -> None:
-        self._since = run.step, run.seconds
-
-    def on_update(self, run: Run) -> None:
-        if run.episodes:
-            seconds = round(run.seconds, 2)
-            self._writer.episodes.add(
-                (e.step, seconds, e.episode_return, e.episode_length) for e in run.episodes
-            )
-            self._returns += [episode.episode_return for episode in run.episodes]
-            self._lengths += [episode.episode_length for episode in run.episodes]
-        if run.passed_multiple_of(_SCALARS_EVERY) or run.step >= run.settings.steps:
-            self._write_scalars(run)
-
-    def on_end(self, run: Run) -> None:
-        self._write_scalars(run)
-
-    def _write_scalars(self, run: Run) -> None:
-        step, seconds = self._since
-        if run.step == step:
-            return
-        scalars = {f"loss/{name}": value for name, value in run.losses.items()}
-        scalars["speed/steps_per_second"] = (run.step - step) / max(run.seconds - seconds, 1e-9)
-        if self._returns:
-            scalars["episode/return"] = statistics.fmean(self._returns)
-            scalars["episode/length"] = statistics.fmean(self._lengths)
-        self._writer.scalars.add(run.step, scalars)
-        self._since, self._returns, self._lengths = (run.step, run.seconds), [], []
 
 
 class Evaluation(Callback):
     """Evaluates at intervals and at the end, and keeps the best policy.
 
     ``evaluate(cancelled)`` returns the scores, or None if ``cancelled()`` became true. One that is
-    ``owed`` from before a resume comes first.
+    ``owed`` from before a resume comes first. ``listeners`` hear of each.
     """
 
-    def __init__(self, writer: RunWriter, evaluate: Evaluate, owed: bool) -> None:
+    def __init__(
+        self, writer: RunWriter, evaluate: Evaluate, owed: bool, listeners: Sequence[Callback]
+    ) -> None:
         self._writer, self._evaluate, self._owed = writer, evaluate, owed
+        self._listeners = listeners
 
     def on_start(self, run: Run) -> None:
         if self._owed and self._writer.evaluations.last_step != run.step:
@@ -93,11 +46,27 @@ class Evaluation(Callback):
         scores = self._evaluate(lambda: run._signal is not None)
         if scores is None:
             return
-        mean, std = scores["mean_return"], scores["std_return"]
-        self._writer.offer_best(state, mean)
-        self._writer.scalars.add(run.step, {"eval/mean_return": mean})
+        numbers = {name: scores[name] for name in _SCORES if name in scores}
+        self._writer.offer_best(state, scores["mean_return"])
+        scalars = {f"eval/{name}": numbers[name] for name in numbers if name != "std_return"}
+        self._writer.scalars.add(run.step, scalars)
         # The row comes last: a resumed run takes it to mean that all of this was done.
-        self._writer.evaluations.add([(run.step, round(run.seconds, 2), mean, std)])
+        row = {"step": run.step, "seconds": round(run.seconds, 2), **numbers}
+        self._writer.evaluations.add([row])
+        run.evaluation = dict(scores)
+        for listener in self._listeners:
+            listener.on_evaluation(run)
+        if run.has_reached_target():
+            run.stop()
+
+
+def stored_evaluation(writer: RunWriter) -> dict[str, Any] | None:
+    """Return the numbers of the last evaluation before a resume, if there was one."""
+    row = writer.evaluations.last_row
+    try:
+        return {name: float(row[name]) for name in _SCORES if row.get(name)} or None
+    except ValueError:  # The user has edited the table, and was told so.
+        return None
 
 
 def _is_evaluation_due(run: Run) -> bool:
@@ -147,37 +116,3 @@ def _policy_state(run: Run) -> State:
             raise NonFiniteError(f"the tensor {name} holds NaN")
     spaces = [space_to_json(space) for space in (agent.observation_space, agent.action_space)]
     return {"step": run.step, "spaces": spaces, "agent": state}
-
-
-class Progress(Callback):
-    """Shows a bar on standard error, with the mean return of the latest 100 episodes."""
-
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._stack = stack
-        self._returns: collections.deque[float] = collections.deque(maxlen=100)
-
-    def on_start(self, run: Run) -> None:
-        verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-        print(f"{verb} in {run.run_dir}", file=sys.stderr)
-        bar = tqdm(
-            total=run.settings.steps,
-            initial=run.step,
-            unit="step",
-            dynamic_ncols=True,
-            smoothing=0.05,
-            mininterval=0.5 if sys.stderr.isatty() else 10,  # A log file needs few lines.
-        )
-        self._bar = self._stack.enter_context(bar)
-
-    def on_update(self, run: Run) -> None:
-        if run.episodes:
-            self._returns.extend(episode.episode_return for episode in run.episodes)
-            self._bar.set_postfix_str(
-                f"return {statistics.fmean(self._returns):.1f}", refresh=False
-            )
-        self._bar.update(min(run.step, self._bar.total) - self._bar.n)
-
-    def on_end(self, run: Run) -> None:
-        self._bar.close()
-        rest = "" if run.step >= run.settings.steps else "; --resume goes on from there"
-        print(f"Saved step {run.step:,} in {run.run_dir}{rest}", file=sys.stderr)

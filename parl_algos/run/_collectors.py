@@ -66,7 +66,7 @@ def build_with_collectors(
     """Start the collectors, which ``stack`` ends, and return the agent and its feed."""
     source = resolve(env)
     # An id that only this process has registered would mean nothing to another.
-    env = source.factory if isinstance(source, Source) else env
+    env = source if isinstance(source, Source) else env
     if isinstance(model, str):
         import_model(model)  # A mistake shows at once, and a cluster is sent the model's package.
     copies = functools.partial(

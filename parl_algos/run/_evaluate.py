@@ -22,6 +22,7 @@ from parl_algos._envs.copies import OneCopyError
 from parl_algos._envs.masks import choice_sizes
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.vector import ResumableVectorEnv
+from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
 from parl_algos._paddle.modes import training_modes
 from parl_algos._runs.config import Config
 from parl_algos._tools.watchers import Recorder, Video
@@ -29,8 +30,10 @@ from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Collector, Episode
 from parl_algos.core import use_kernels
 from parl_algos.env import is_atari, make_env
-from parl_algos.errors import InputTypeError
+from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._build import generator
+from parl_algos.run._curves import SUCCESS, is_success
+from parl_algos.run._environments import Environment, warn_of_other_wrappers
 from parl_algos.run._match import check_spaces_match, name_env, recorded_env
 
 _log = logging.getLogger(__name__)
@@ -52,6 +55,7 @@ def evaluate(
     deterministic: bool | None = None,
     *,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     num_envs: int = _USUAL_COPIES,
     video: StrPath | None = None,
     record: StrPath | None = None,
@@ -71,13 +75,15 @@ def evaluate(
         deterministic: Whether to ``predict`` or to ``sample``. By default Atari policies sample,
             and others do not.
         env_kwargs: For the environment's constructor.
+        wrappers: As ``train`` takes them. A run's own must be given again.
         num_envs: The most copies to play side by side. An environment that cannot be made twice
             is played in one, with a warning.
         video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
         record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
 
     Returns:
-        ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``.
+        ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``. If the
+        last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
 
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
@@ -86,6 +92,9 @@ def evaluate(
     seed, num_envs = check_count("seed", seed, 0), check_count("num_envs", num_envs)
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
+    wrappers = check_wrappers(wrappers)
+    if wrappers and isinstance(env, VectorEnv):
+        raise InputError("wrappers go around each copy, so env must be an id or a factory")
     if deterministic is None:
         if isinstance(env, VectorEnv):
             deterministic = not hasattr(env.unwrapped, "ale")
@@ -101,11 +110,13 @@ def evaluate(
         watchers += [stack.enter_context(Recorder(record))] if record else []
         if not isinstance(env, VectorEnv):
             recorded = recorded_env(getattr(agent, "run_dir", None))
-            played = env if recorded is None else recorded.as_played(env)
+            played = wrap(env if recorded is None else recorded.as_played(env), wrappers)
             copies = min(episodes, num_envs)
             vector = stack.enter_context(_open(played, env_kwargs, copies, threads, bool(video)))
             if recorded is not None:
                 recorded.warn_if_other(name_env(env, getattr(vector, "envs", [None])[0]))
+                if wrappers or isinstance(env, str):  # A factory may have them inside it.
+                    warn_of_other_wrappers(recorded.wrappers, wrappers)
             env = vector
         if isinstance(agent, PolicyAgent):
             given = env.single_observation_space, env.single_action_space
@@ -116,8 +127,7 @@ def evaluate(
 
 def evaluate_in_run(
     agent: PolicyAgent,
-    env: EnvLike,
-    env_kwargs: Mapping[str, Any],
+    environment: Environment,
     config: Config,
     threads: int,
     cancelled: Callable[[], bool],
@@ -125,7 +135,7 @@ def evaluate_in_run(
     """Play a run's fixed episodes. Return None as soon as ``cancelled()`` is true."""
     episodes = config.recipe.eval_episodes
     seed = int(generator(config.recipe.seed, "evaluation").integers(2**31))
-    with _open(env, env_kwargs, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
+    with _open(*environment, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
         return _play(agent, vector, episodes, seed, not config.atari, cancelled)
 
 
@@ -175,12 +185,15 @@ def _play(
             shares[i] = 0
     played.sort(key=lambda episode: episode.copy)
     scores = [episode.episode_return for episode in played]
-    return {
+    result: dict[str, Any] = {
         "mean_return": float(np.mean(scores)),
         "std_return": float(np.std(scores)),
         "returns": scores,
         "lengths": [episode.episode_length for episode in played],
     }
+    if any(SUCCESS in episode.info for episode in played):
+        result["success_rate"] = sum(map(is_success, played)) / len(played)
+    return result
 
 
 class _Player:

@@ -6,12 +6,15 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from parl_algos._backend import paddle
 from parl_algos._recipes.base import Recipe
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Episode, Feed
-from parl_algos.errors import NonFiniteError
+from parl_algos.errors import InputError, InputTypeError, NonFiniteError
 
 
 class Run:
@@ -25,6 +28,8 @@ class Run:
         seconds: The time spent training, over all resumes.
         episodes: The :class:`~parl_algos.collect.Episode` records that ended in the latest update.
         losses: The latest value of each loss, by name.
+        evaluation: The latest evaluation's result, as ``evaluate`` returns it, or None. Until the
+            next one, a resumed run's has only the numbers that ``evaluations.csv`` holds.
         stopping: Whether the run ends after this update.
     """
 
@@ -35,12 +40,39 @@ class Run:
         self.step, self.seconds, self._previous_step = step, seconds, step
         self.episodes: list[Episode] = []
         self.losses: dict[str, float] = {}
+        self.evaluation: dict[str, Any] | None = None
         self.stopping = False
+        self._logged: dict[str, float] = {}
         self._signal: int | None = None
 
     def stop(self) -> None:
         """End the run after this update, with a checkpoint. ``train`` returns as usual."""
         self.stopping = True
+
+    def log(self, name: str, value: float) -> None:
+        """Record a number at this step: in a column of ``logged.csv``, and in TensorBoard.
+
+        Raises:
+            UserError: ``name`` is not one line of text, or is ``step`` or ``seconds``; or ``value``
+                is not one number.
+        """
+        if not (isinstance(name, str) and name.isprintable()) or name in ("", "step", "seconds"):
+            raise InputError(
+                f"name must be a line of text other than step or seconds, got {name!r}"
+            )
+        try:
+            self._logged[name] = float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise InputTypeError(
+                f"the value of {name!r} must be one number, got {value!r:.80}"
+            ) from None
+
+    def has_reached_target(self) -> bool:
+        """Say whether the latest evaluation's mean is at ``stop_at_return`` or above."""
+        target = self.settings.stop_at_return
+        if target is None or self.evaluation is None:
+            return False
+        return self.evaluation["mean_return"] >= target
 
     def passed_multiple_of(self, interval: int) -> bool:
         """Say whether the latest update took ``step`` to or past a multiple; never for 0."""
@@ -55,6 +87,9 @@ class Callback:
 
     def on_update(self, run: Run) -> None:
         """Called after each rollout and the learning that follows it."""
+
+    def on_evaluation(self, run: Run) -> None:
+        """Called after each evaluation, whose result is ``run.evaluation``."""
 
     def on_end(self, run: Run) -> None:
         """Called when the run is done, stopped or interrupted, but not after an error."""

@@ -28,6 +28,7 @@ class RecordedEnv(NamedTuple):
 
     name: str
     has_run_id: bool
+    wrappers: Sequence[str] = ()
 
     def as_played(self, env: EnvLike) -> EnvLike:
         """Return ``env`` as the run played it.
@@ -56,7 +57,7 @@ def recorded_env(run_dir: StrPath | None) -> RecordedEnv | None:
     if run_dir is None or not RunFolder(run_dir).config.is_file():
         return None
     config = read_json(RunFolder(run_dir).config)
-    return RecordedEnv(str(config.get("env")), "run_id" in config)
+    return RecordedEnv(str(config.get("env")), "run_id" in config, config.get("wrappers", ()))
 
 
 def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:
@@ -70,7 +71,7 @@ def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None
     for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
         if _layout(first) != _layout(second):
             raise InputError(
-                f"the run had other spaces: the agent was built for the {what} {first}, but this "
+                f"the run has other spaces: the agent was built for the {what} {first}, but this "
                 f"environment has {second}; use the environment that it was trained on"
             )
     warn_of_other_spaces(trained, given)

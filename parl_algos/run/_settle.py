@@ -2,20 +2,33 @@
 
 import dataclasses
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._envs.source import EnvLike, check_env_kwargs
+from parl_algos._envs.wrappers import WrapperLike, wrap
 from parl_algos._recipes.base import with_defaults
 from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
-from parl_algos._runs.code_names import is_code, name_code
-from parl_algos._runs.config import Config, read_config_file, read_json, weight_shaping_settings
+from parl_algos._runs.code_names import is_code, may_be_same, name_code
+from parl_algos._runs.config import (
+    Config,
+    check_wrappers_named,
+    read_config_file,
+    read_json,
+    weight_shaping_settings,
+)
 from parl_algos._runs.env_kwargs import as_json, exact_values, literals_of, without_numpy
 from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import InputError
 from parl_algos.run._build import ModelLike, check_model_named
 from parl_algos.run._collectors import share_out
+from parl_algos.run._environments import (
+    Environment,
+    evaluation_environment,
+    stored_eval_env,
+    warn_of_other_wrappers,
+)
 from parl_algos.run._match import RecordedEnv
 from parl_algos.run._task import describe_task
 
@@ -29,6 +42,8 @@ class Request:
     algo: str
     env: EnvLike
     env_kwargs: Mapping[str, Any] | None
+    wrappers: Sequence[WrapperLike]
+    eval_env: EnvLike | None
     model: ModelLike | None
     settings: Mapping[str, Any]
 
@@ -43,15 +58,29 @@ class Request:
         if env_kwargs is None and is_same_env and "env_kwargs" in about:
             env_kwargs = exact_values(about["env_kwargs"], about.get("env_literals", {}))
         settings = {**from_file, **self.settings}
-        return dataclasses.replace(self, env_kwargs=env_kwargs, settings=settings)
+        check_wrappers_named(about.get("wrappers", ()), self.wrappers, f"the run of {path}")
+        eval_env = self.eval_env or stored_eval_env(about.get("eval_env"), f"the run of {path}")
+        return dataclasses.replace(
+            self, env_kwargs=env_kwargs, eval_env=eval_env, settings=settings
+        )
 
 
-def new_config(request: Request, init_from: StrPath | None) -> tuple[Config, dict[str, Any]]:
-    """Return a new run's config, and the environment's keyword arguments."""
+class Plan(NamedTuple):
+    """A run's config, and the environments that it can only name."""
+
+    config: Config
+    training: Environment
+    evaluation: Environment
+
+
+def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
+    """Lay the request's settings over the defaults for its kind of task."""
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
     settings = {**_inherited_settings(request.algo, init_from), **request.settings}
-    task = describe_task(request.env, env_kwargs)
+    training = Environment(wrap(request.env, request.wrappers), env_kwargs)
+    evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
+    task = describe_task(request.env, training)
     chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
     kinds = ["any", *task.kinds, *chosen]
     recipe = share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
@@ -61,16 +90,18 @@ def new_config(request: Request, init_from: StrPath | None) -> tuple[Config, dic
         env=task.name,
         env_kwargs=stored_kwargs,
         env_literals=literals_of(env_kwargs),
+        wrappers=[name_code(wrapper) for wrapper in request.wrappers],
+        eval_env=None if request.eval_env is None else _name(request.eval_env, evaluation),
         model=None,  # Named once it is built.
         atari="atari" in task.kinds,
         init_from=None if init_from is None else str(init_from),
         recipe=recipe,
     )
-    return config, env_kwargs
+    return Plan(config, training, evaluation)
 
 
-def resumed_config(request: Request, folder: RunFolder) -> tuple[Config, dict[str, Any]]:
-    """Return the run's own config, with the settings that may change, and the same arguments."""
+def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
+    """Take the run's own config, with those of the request's settings that may change."""
     stored_algo = str(read_json(folder.config).get("algo", request.algo))
     if not same_algorithm(stored_algo, request.algo):
         raise _cannot_change(folder, "algo", stored_algo, request.algo)
@@ -87,18 +118,35 @@ def resumed_config(request: Request, folder: RunFolder) -> tuple[Config, dict[st
         fixed["env_kwargs"] = config.env_kwargs, as_json(env_kwargs)
     if config.model is None and request.model is not None:
         fixed["model"] = None, name_code(request.model)
+    if request.wrappers and len(request.wrappers) != len(config.wrappers):
+        fixed["wrappers"] = config.wrappers, [name_code(each) for each in request.wrappers]
+    if config.eval_env is None and request.eval_env is not None:
+        fixed["eval_env"] = None, name_code(request.eval_env)
     for field in dataclasses.fields(config.recipe):
         if field.name in request.settings and not field.metadata["resumable"]:
             fixed[field.name] = getattr(config.recipe, field.name), request.settings[field.name]
     for name, (stored, given) in fixed.items():
         if stored != given:
             raise _cannot_change(folder, name, stored, given)
-    check_model_named(config.model, request.model, f"the run in {folder.path}")
+    where = f"the run in {folder.path}"
+    check_model_named(config.model, request.model, where)
+    check_wrappers_named(config.wrappers, request.wrappers, where)
 
-    env = request.env
-    recorded.warn_if_other(env if isinstance(env, str) else describe_task(env, env_kwargs).name)
+    training = Environment(wrap(recorded.as_played(request.env), request.wrappers), env_kwargs)
+    eval_env = request.eval_env or stored_eval_env(config.eval_env, where)
+    evaluation = evaluation_environment(training, eval_env, request.wrappers)
+    if eval_env is not None:
+        name = _name(eval_env, evaluation)
+        if not may_be_same(str(config.eval_env), name):  # Its scores decide the best policy.
+            raise _cannot_change(folder, "eval_env", config.eval_env, name)
+    recorded.warn_if_other(_name(request.env, training))
+    warn_of_other_wrappers(config.wrappers, request.wrappers)
     recipe = dataclasses.replace(config.recipe, **request.settings)
-    return dataclasses.replace(config, recipe=recipe), env_kwargs
+    return Plan(dataclasses.replace(config, recipe=recipe), training, evaluation)
+
+
+def _name(env: EnvLike, environment: Environment) -> str:
+    return env if isinstance(env, str) else describe_task(env, environment).name
 
 
 def _inherited_settings(algo: str, init_from: StrPath | None) -> dict[str, Any]:

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -13,8 +12,11 @@ from parl_algos._base.spaces import nest_of_space
 from parl_algos._envs.copies import is_same_env
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._recipes.base import Recipe
-from parl_algos.errors import InputError
-from parl_algos.run._match import name_env
+from parl_algos.agents import PolicyAgent
+from parl_algos.env import make_env
+from parl_algos.errors import InputError, UserError
+from parl_algos.run._environments import Environment
+from parl_algos.run._match import check_spaces_match, name_env
 
 _log = logging.getLogger(__name__)
 # The kinds of task that show in the modules of an environment's classes.
@@ -29,9 +31,9 @@ class Task(NamedTuple):
     kinds: list[str]
 
 
-def describe_task(env: EnvLike, env_kwargs: Mapping[str, Any]) -> Task:
-    """Make one copy, unless ``env`` names an Atari game, and say what it is."""
-    source = resolve(env)
+def describe_task(env: EnvLike, environment: Environment) -> Task:
+    """Say what ``env`` is, from one copy of the ``environment`` that it stands for."""
+    source, env_kwargs = resolve(environment.env), environment.env_kwargs
     if not isinstance(source, Source):
         return Task(str(env), ["atari"])
     with contextlib.closing(source.build(env_kwargs)) as trial:
@@ -51,15 +53,24 @@ def describe_task(env: EnvLike, env_kwargs: Mapping[str, Any]) -> Task:
 
 
 def check_can_evaluate(
-    env: EnvLike, env_kwargs: Mapping[str, Any], training: VectorEnv | None, recipe: Recipe
+    evaluation: Environment, training: VectorEnv | None, agent: PolicyAgent, recipe: Recipe
 ) -> None:
-    """Refuse a run whose evaluations would not get a copy of their own beside ``training``."""
-    source = resolve(env)
-    if not recipe.eval_every or not isinstance(source, Source):
+    """Refuse a run whose evaluations would not get a fitting copy beside those of ``training``."""
+    if not recipe.eval_every:
+        if recipe.stop_at_return is not None:
+            raise InputError("stop_at_return goes by evaluations, so eval_every cannot be 0")
+        return
+    source, env_kwargs = resolve(evaluation.env), evaluation.env_kwargs
+    trained = agent.observation_space, agent.action_space
+    if not isinstance(source, Source):
+        with make_env(evaluation.env, env_kwargs=env_kwargs, threads=1) as game:
+            check_spaces_match(trained, (game.single_observation_space, game.single_action_space))
         return
     remedy = "Pass eval_every=0 (--eval-every 0), and evaluate after the run"
     try:
         extra = source.build(env_kwargs)
+    except UserError:
+        raise
     except Exception as error:
         raise InputError(
             f"evaluation needs a copy of {source.name} beside those that train, and making it "
@@ -67,6 +78,7 @@ def check_can_evaluate(
         ) from error
     if not any(is_same_env(extra, copy) for copy in getattr(training, "envs", ())):
         extra.close()
+        check_spaces_match(trained, (extra.observation_space, extra.action_space))
     elif recipe.eval_every < recipe.steps:  # One evaluation at the very end disturbs nothing.
         raise InputError(
             "env returned the same object twice, so evaluation would step the copy that trains. "

@@ -1,0 +1,10 @@
+"""Spell an evaluation's result for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    """Return the mean return, its deviation and any success rate of what ``evaluate`` gave."""
+    text = f"return {scores['mean_return']:.2f} +/- {scores['std_return']:.2f}"
+    return f"{text}, success {scores['success_rate']:.0%}" if "success_rate" in scores else text

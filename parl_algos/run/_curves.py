@@ -1,0 +1,137 @@
+"""The callback that writes a run's episodes, losses and logged values."""
+
+import collections
+import logging
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_algos._base.types import State
+from parl_algos._runs.writer import RunWriter
+from parl_algos.collect import Episode
+from parl_algos.run._loop import Callback, Run
+
+_log = logging.getLogger(__name__)
+SUCCESS = "is_success"
+_SCALARS_EVERY = 1000
+# A key may be missing from some episodes, so it is called unknown only after this many.
+_PATIENCE = 20
+
+
+class Curves(Callback):
+    """Writes the tables of episodes and of logged values, and the TensorBoard scalars.
+
+    ``saved`` is what :meth:`state_dict` returned at the checkpoint that the run resumes from.
+    """
+
+    def __init__(self, writer: RunWriter, saved: Mapping[str, Any]) -> None:
+        self._writer = writer
+        self._unreported = collections.defaultdict(list, saved.get("unreported", {}))
+        self._episodes_seen = 0
+        self._keys_seen: set[str] = set()
+
+    def state_dict(self) -> State:
+        """Return the episodes' numbers that no scalar holds yet, by tag."""
+        return {"unreported": {tag: list(values) for tag, values in self._unreported.items()}}
+
+    def on_start(self, run: Run) -> None:
+        self._since = run.step, run.seconds
+        self._unseen_keys = list(run.settings.log_info)
+        self._writer.episodes.add_columns(f"info/{key}" for key in run.settings.log_info)
+
+    def on_update(self, run: Run) -> None:
+        if run.episodes:
+            self._writer.episodes.add([self._row(run, episode) for episode in run.episodes])
+            if self._episodes_seen >= _PATIENCE:
+                self._warn_of_unseen_keys()
+        if run.passed_multiple_of(_SCALARS_EVERY) or run.step >= run.settings.steps:
+            self._write_scalars(run)
+
+    def on_end(self, run: Run) -> None:
+        self._write_scalars(run)
+        self._warn_of_unseen_keys()
+
+    def _row(self, run: Run, episode: Episode) -> dict[str, object]:
+        """Return an episode's row, and keep its numbers for the next scalars."""
+        row: dict[str, object] = {
+            "step": episode.step,
+            "seconds": round(run.seconds, 2),
+            "episode_return": episode.episode_return,
+            "episode_length": episode.episode_length,
+        }
+        self._unreported["episode/return"].append(episode.episode_return)
+        self._unreported["episode/length"].append(episode.episode_length)
+        if SUCCESS in episode.info or SUCCESS in self._writer.episodes.columns:
+            row[SUCCESS] = int(is_success(episode))
+            self._unreported["episode/success_rate"].append(row[SUCCESS])
+        for key in run.settings.log_info:
+            value = _info_value(episode.info, key)
+            row[f"info/{key}"] = value
+            if isinstance(value, int | float) and math.isfinite(value):
+                self._unreported[f"info/{key}"].append(value)
+            if value is not None and key in self._unseen_keys:
+                self._unseen_keys.remove(key)
+        if self._unseen_keys:
+            self._episodes_seen += 1
+            self._keys_seen.update(map(str, episode.info))
+        return row
+
+    def _warn_of_unseen_keys(self) -> None:
+        if self._unseen_keys and self._episodes_seen:
+            _log.warning(
+                "log_info: no episode's last info has had %s. The keys so far: %.300s.",
+                ", ".join(map(repr, self._unseen_keys)),
+                ", ".join(map(repr, sorted(self._keys_seen))) or "none",
+            )
+            self._unseen_keys = []
+
+    def _write_scalars(self, run: Run) -> None:
+        step, seconds = self._since
+        if run.step == step:
+            return
+        scalars = {f"loss/{name}": value for name, value in run.losses.items()}
+        scalars["speed/steps_per_second"] = (run.step - step) / max(run.seconds - seconds, 1e-9)
+        for tag, values in sorted(self._unreported.items()):
+            scalars[tag] = statistics.fmean(values)
+        self._writer.scalars.add(run.step, scalars)
+        self._since = run.step, run.seconds
+        self._unreported.clear()
+
+
+class LoggedValues(Callback):
+    """Writes what the callbacks before it gave to :meth:`Run.log`."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+
+    def on_update(self, run: Run) -> None:
+        if run._logged:
+            values, run._logged = run._logged, {}
+            self._writer.scalars.add(run.step, values)
+            row = {"step": run.step, "seconds": round(run.seconds, 2), **values}
+            self._writer.logged().add([row])
+
+    on_start = on_evaluation = on_end = on_update
+
+
+def is_success(episode: Episode) -> bool:
+    """Say whether an episode's last info calls it a success. Without the key it is none."""
+    value = _info_value(episode.info, SUCCESS)
+    return isinstance(value, int | float) and value > 0
+
+
+def _info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:
+    """Return a number or a text for a key, or for a path such as ``costs.fuel``, or else None."""
+    if key not in info:
+        outer, _, rest = key.partition(".")
+        inner = info.get(outer)
+        return _info_value(inner, rest) if isinstance(inner, Mapping) else None
+    value = info[key]
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 else value.tolist()
+    if isinstance(value, bool):
+        return int(value)
+    return value if isinstance(value, int | float | None) else str(value)

@@ -1,0 +1,62 @@
+"""Give any algorithm's optimisers the rule and the schedule that a run's settings name."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.schedules import schedule_of
+from parl_algos.core import SGD, AdamW, Optimizer, RMSProp
+from parl_algos.errors import InputError
+from parl_algos.run._loop import Callback, Run
+
+_OTHER_THAN_ADAM = {"adamw": AdamW, "rmsprop": RMSProp, "sgd": SGD}
+_DEEPEST_NESTING = 4
+
+
+def replace_optimizers(algorithm: object, recipe: Recipe) -> None:
+    """Put the recipe's kind of optimiser in the place of each of the algorithm's."""
+    if recipe.optimizer == "adam":
+        return
+    options = {"weight_decay": recipe.weight_decay} if recipe.optimizer == "adamw" else {}
+    replacements: dict[Optimizer, Optimizer] = {}
+    for holder, key in _places(algorithm, "optimizer"):
+        if isinstance(holder, tuple):
+            raise InputError("optimizer cannot replace one that lies in a tuple; use a list")
+        old = holder[key]
+        if old not in replacements:
+            replacements[old] = _OTHER_THAN_ADAM[recipe.optimizer].like(old, **options)
+        holder[key] = replacements[old]
+
+
+class RateSchedule(Callback):
+    """Sets each optimiser's ``lr_factor`` for the coming update."""
+
+    def __init__(self, algorithm: object, recipe: Recipe) -> None:
+        self._schedule = schedule_of(recipe.lr_schedule or "constant")
+        self._optimizers = [holder[key] for holder, key in _places(algorithm, "lr_schedule")]
+
+    def on_update(self, run: Run) -> None:
+        factor = self._schedule(min(run.step / run.settings.steps, 1.0))
+        for optimizer in self._optimizers:
+            optimizer.lr_factor = factor
+
+    on_start = on_update
+
+
+def _places(algorithm: object, setting: str) -> list[tuple[Any, Any]]:
+    """Return the container and the key of each optimiser."""
+    places = list(_search(vars(algorithm), 0))
+    if not places:
+        raise InputError(
+            f"{setting} needs an algorithm that keeps a parl_algos.core optimiser, such as Adam, "
+            f"in an attribute; {type(algorithm).__name__} has none"
+        )
+    return places
+
+
+def _search(holder: MutableMapping | list | tuple, depth: int) -> Iterator[tuple[Any, Any]]:
+    for key, value in holder.items() if isinstance(holder, MutableMapping) else enumerate(holder):
+        if isinstance(value, Optimizer):
+            yield holder, key
+        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST_NESTING:
+            yield from _search(value, depth + 1)

@@ -1,0 +1,111 @@
+"""What a run prints: its progress, each evaluation, and at the end a summary."""
+
+import collections
+import contextlib
+import datetime
+import math
+import shlex
+import statistics
+import sys
+import time
+
+from tqdm import tqdm
+
+from parl_algos._runs.code_names import is_code
+from parl_algos._runs.config import Config
+from parl_algos._runs.scores import describe_scores
+from parl_algos._runs.writer import RunWriter
+from parl_algos.run._loop import Callback, Run
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress(Callback):
+    """Shows a bar on a terminal, and plain lines anywhere else, on standard error."""
+
+    def __init__(self, config: Config, writer: RunWriter, stack: contextlib.ExitStack) -> None:
+        self._config, self._writer, self._stack = config, writer, stack
+        self._returns: collections.deque[float] = collections.deque(maxlen=100)
+        self._bar: tqdm | None = None
+
+    def on_start(self, run: Run) -> None:
+        verb = f"Resuming at step {run.step:,}" if run.step else "Training"
+        _say(f"{verb} in {run.run_dir}")
+        self._last_line = run.step, time.monotonic()
+        if sys.stderr.isatty():
+            options = {"dynamic_ncols": True, "smoothing": 0.05, "mininterval": 0.5}
+            bar = tqdm(total=run.settings.steps, initial=run.step, unit="step", **options)
+            self._bar = self._stack.enter_context(bar)
+
+    def on_update(self, run: Run) -> None:
+        self._returns.extend(episode.episode_return for episode in run.episodes)
+        if self._bar is not None:
+            if run.episodes:
+                self._bar.set_postfix_str(self._recent_return(), refresh=False)
+            self._bar.update(min(run.step, run.settings.steps) - self._bar.n)
+        elif time.monotonic() - self._last_line[1] >= _SECONDS_BETWEEN_LINES:
+            self._say_progress(run)
+
+    def on_evaluation(self, run: Run) -> None:
+        scores = run.evaluation or {}
+        is_best = scores["mean_return"] >= self._writer.best_return
+        best = "the best so far" if is_best else f"the best is {self._writer.best_return:.2f}"
+        _say(f"Evaluation at step {run.step:,}: {describe_scores(scores)}; {best}")
+
+    def on_end(self, run: Run) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        elif run.step > self._last_line[0]:
+            self._say_progress(run)
+        rest = "; --resume goes on from there"
+        if run.has_reached_target():
+            rest = f"; it has reached the return of {run.settings.stop_at_return:g}"
+        elif run.step >= run.settings.steps:
+            rest = ""
+        _say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        summary = f"Trained for {datetime.timedelta(seconds=round(run.seconds))}."
+        if run.evaluation is not None:
+            summary += f" Last evaluation: {describe_scores(run.evaluation)}."
+        if math.isfinite(self._writer.best_return):
+            summary += f" Best: {self._writer.best_return:.2f}."
+        _say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
+
+    def _recent_return(self) -> str:
+        return f"return {statistics.fmean(self._returns):.1f}"
+
+    def _say_progress(self, run: Run) -> None:
+        (step, then), now = self._last_line, time.monotonic()
+        parts = [
+            f"{run.step:,}/{run.settings.steps:,} steps",
+            f"{(run.step - step) / max(now - then, 1e-9):,.0f} a second",
+        ]
+        _say(", ".join([*parts, self._recent_return()] if self._returns else parts))
+        self._last_line = run.step, now
+
+    def _next_commands(self, run: Run) -> list[str]:
+        config, folder = self._config, str(run.run_dir)
+        folder = f"./{folder}" if folder.startswith("-") else folder
+        policy = ["--checkpoint", "best"] if math.isfinite(self._writer.best_return) else []
+        policy += ["--algo", config.algo] if ":" in config.algo else []
+        policy += ["--model", config.model] if config.model else []
+        env = ["--env", config.env] if config.needs_env_named else []
+        env += [word for wrapper in config.wrappers for word in ("--wrapper", wrapper)]
+        commands = [
+            ["eval", folder, *policy, *env],
+            ["plot", folder],
+            ["export", folder, "policy.safetensors", *policy],
+        ]
+        return [shlex.join(["parl-algos", *map(_as_argument, words)]) for words in commands]
+
+
+def _as_argument(word: str) -> str:
+    """Spell recorded code as a command takes it, or as a blank where no command can import it."""
+    if not is_code(word):
+        return word
+    name = word.removeprefix("<code ").removesuffix(">")
+    module, _, attribute = name.partition(":")
+    return name if attribute.isidentifier() and module != "__main__" else "MODULE:NAME"
+
+
+def _say(line: str) -> None:
+    tqdm.write(line, file=sys.stderr)
