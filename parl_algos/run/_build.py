@@ -10,6 +10,7 @@ from gymnasium import Space
 from parl_algos._backend import paddle
 from parl_algos._base.importing import import_named
 from parl_algos._envs.space_limits import check_one_hot_width
+from parl_algos._envs.spaces import space_to_json
 from parl_algos._paddle.device import place_of
 from parl_algos._recipes.base import Recipe
 from parl_algos._runs.code_names import is_code
@@ -37,10 +38,12 @@ def build_agent(
     """Build the agent on Paddle's current device, around the user's model or the ready one."""
     spaces = observation_space, action_space
     recipe.check_spaces(*spaces)
+    space_to_json(observation_space)  # Refuses the spaces that a run could not save.
+    if model is None:
+        check_one_hot_width(observation_space)
     check_network_fits(recipe, observation_space, is_ready=model is None)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     if model is None:
-        check_one_hot_width(observation_space)
         network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
     else:
         network = _call_factory(import_model(model) if isinstance(model, str) else model, spaces)
