@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.limits import MOST_EPISODES
 from parl_algos._recipes.base import agent_options, setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import StochasticRecipe
 from parl_algos._recipes.values import (
     POSITIVE,
-    count,
+    size,
 )
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class ReinforceRecipe(StochasticRecipe):
     }
 
     lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE)
-    episodes_per_update: int = setting(4, "Finished episodes in one update.", count())
+    episodes_per_update: int = setting(4, "Finished episodes in one update.", size(MOST_EPISODES))
     baseline: bool = setting(False, "Subtract a learned value from the returns.")
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 

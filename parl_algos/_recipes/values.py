@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.checks import check_count, check_number, suggestion
+from parl_algos._base.checks import check_count, check_number, check_size, suggestion
 from parl_algos.errors import InputError, InputTypeError
 
 Reader = Callable[[str, object], Any]
+_MOST_LAYERS = 1024
 
 
 def _numeric(value: object) -> object:
@@ -27,6 +28,11 @@ def _numeric(value: object) -> object:
 def count(low: int = 1, high: float = math.inf) -> Reader:
     """Read a whole number in [low, high], such as ``1e6`` or ``1_000_000``."""
     return lambda name, value: check_count(name, _numeric(value), low, high)
+
+
+def size(limit: int) -> Reader:
+    """Read a whole number from 1 up to a stated ``limit``."""
+    return lambda name, value: check_size(name, _numeric(value), limit)
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Reader:
@@ -54,6 +60,8 @@ def choice(*words: str) -> Reader:
     """Read one of some words."""
 
     def read(name: str, value: object) -> str:
+        if isinstance(value, str) and value not in words:
+            value = value.strip().lower()
         if value not in words:
             hint = suggestion(str(value), words)
             raise InputError(f"{name} must be one of {', '.join(words)}, got {value!r}.{hint}")
@@ -67,6 +75,8 @@ def sizes(name: str, value: object) -> tuple[int, ...]:
     if isinstance(value, str):
         value = re.findall(r"[^\s,()\[\]]+", value)
     values = value if isinstance(value, list | tuple) else [value]
+    if len(values) > _MOST_LAYERS:
+        raise InputError(f"{name} may list at most {_MOST_LAYERS} layers, got {len(values)}")
     return tuple(count()(f"each of {name}", item) for item in values)
 
 

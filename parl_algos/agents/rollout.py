@@ -117,7 +117,8 @@ class RolloutAgent(PolicyAgent):
             self._state = self._state.detach()
         rollout = Rollout(steps, self._gamma, self._gae_lambda)
         rollout.reward = self._scaled(rollout.reward)
-        update = self._learn_from(self._as_batch(rollout, passes, progress))
+        with self._own_actor.exclusive():
+            update = self._learn_from(self._as_batch(rollout, passes, progress))
         # Only now, so that the whole rollout was normalised alike.
         self._own_actor.measure(rollout.columns["obs"])
         return losses_of(update, self.alg)
@@ -174,10 +175,11 @@ class RolloutAgent(PolicyAgent):
     ) -> PolicyStep:
         actor = self._own_actor
         if keeps_own_passes(self.alg.model):
-            with keeping_passes(self.alg.model, is_first=not self._steps):
+            with actor.exclusive(), keeping_passes(self.alg.model, is_first=not self._steps):
                 outputs = forward(actor.network, actor.tensors(obs), state, with_value=False)
             return actor.draw(outputs, mask, self.rng)
-        outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
+        with actor.exclusive():
+            outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
         del self._passes[len(self._steps) :]  # An action that was never observed leaves no pass.
         self._passes.append(outputs)
         return actor.draw(outputs, mask, self.rng)

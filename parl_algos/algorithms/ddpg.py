@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from parl_algos.algorithms._changes import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
@@ -28,6 +29,7 @@ class DDPG(OffPolicyAlgorithm):
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the critic, then the actor under the new critic, then the targets."""
+        check_actor_critic(self)
         critic_loss, td_error = self._critic_loss(batch, weights)
         self.critic_optimizer.minimize(critic_loss)
         with self.critic_optimizer.frozen(but=self.actor_optimizer):

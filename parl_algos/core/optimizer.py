@@ -62,9 +62,12 @@ class Adam:
         """Take one step down the gradient of the scalar ``loss``.
 
         Raises:
+            InputError: Gradients are switched off.
             NonFiniteError: The loss, or a clipped gradient, is not finite. Nothing has changed.
         """
         lr = self.lr if lr is None else check_number("learning rate", lr, 0)
+        if loss.stop_gradient and not paddle.is_grad_enabled():
+            raise InputError(f"the {self._name} has no gradient; learn outside paddle.no_grad()")
         self._check_finite(self._name, loss.item())
         for parameter in self._parameters:
             if not parameter.stop_gradient:
@@ -81,6 +84,14 @@ class Adam:
             groups.setdefault(self._counts[i], []).append(i)
         for count, group in groups.items():
             self._step(group, [gradients[i] for i in group], [scales[i] for i in group], count, lr)
+
+    def get_lr(self) -> float:
+        """Return ``lr``, as Paddle's optimisers do."""
+        return self.lr
+
+    def set_lr(self, value: float) -> None:
+        """Set ``lr``, as Paddle's optimisers do."""
+        self.lr = check_number("learning rate", value, 0)
 
     @contextlib.contextmanager
     def frozen(self, *, but: "Adam | None" = None) -> Iterator[None]:

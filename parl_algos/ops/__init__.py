@@ -25,6 +25,7 @@ from parl_algos.ops.returns import (
     one_step_discounted_return,
 )
 from parl_algos.ops.scatter import scatter_rows
+from parl_algos.ops.values import best_legal, huber_loss, select_values
 
 __all__ = [
     "Categorical",
@@ -33,15 +34,18 @@ __all__ = [
     "Joint",
     "MultiCategorical",
     "Policy",
+    "best_legal",
     "clipped_surrogate_loss",
     "clipped_value_loss",
     "discounted_return",
     "gae",
     "generalized_advantage_estimation",
+    "huber_loss",
     "mean_squared_error",
     "one_step_discounted_return",
     "policy_distribution",
     "scatter_rows",
+    "select_values",
     "smoothed_action",
     "standardize",
     "td_target",
