@@ -89,7 +89,7 @@ def compilations() -> list[tuple[Path, list[str]]]:
     sources = sorted(SOURCES.glob("*.cc"), key=lambda path: path.stem not in ("module", "autograd"))
     jobs = [(source, ["-O2"]) for source in sources]
     instruction_sets = _X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
-    for flags in ([], *instruction_sets):
+    for flags in ((), *instruction_sets):
         jobs.append((SOURCES / "simd" / "routines.cc", ["-O3", *flags]))
     return jobs
 

@@ -34,6 +34,22 @@ def smoothed_action(tensors: list[Tensor], settings: Sequence[float]) -> list[Te
 
 
 @Operator
+def actor_critic_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
+    """From the columns log_prob, value, entropy, advantage and target: a scalar, and ``[3]``.
+
+    The three are the policy's loss, the value's loss and the entropy. The scalar is their sum, in
+    which the two settings weigh the last two.
+    """
+    log_prob, value, entropy, advantage, target = _flat(tensors)
+    value_weight, entropy_weight = settings
+    policy_loss = -(log_prob * advantage).sum()
+    value_loss = 0.5 * (value - target).square().sum()
+    total_entropy = entropy.sum()
+    total = policy_loss + value_weight * value_loss + entropy_weight * total_entropy
+    return [total, paddle.stack([policy_loss, value_loss, total_entropy])]
+
+
+@Operator
 def clipped_surrogate_loss(tensors: list[Tensor], settings: Sequence[float]) -> list[Tensor]:
     """From the columns log-ratio and advantage, and the setting clip: a scalar."""
     log_ratio, advantage = _flat(tensors)

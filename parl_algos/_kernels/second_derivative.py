@@ -78,7 +78,7 @@ def _gradients(
         if output is not None and seed is not None and not output.stop_gradient
     ]
     if terms:
-        backward_with_graph(*map(list, zip(*terms, strict=True)), keeps_graph)
+        backward_with_graph([term[0] for term in terms], [term[1] for term in terms], keeps_graph)
     for hook in hooks:
         hook.remove()
     return [found.get(index) for index in range(len(leaves))]

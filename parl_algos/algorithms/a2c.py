@@ -10,7 +10,7 @@ from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
 from parl_algos.algorithms._base import RolloutAlgorithm, Update
 from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
-from parl_algos.ops import Categorical, Distribution, Policy, policy_distribution
+from parl_algos.ops import Categorical, Distribution, Policy, actor_critic_loss, policy_distribution
 
 
 class A2C(RolloutAlgorithm):
@@ -103,17 +103,20 @@ class A2C(RolloutAlgorithm):
         ``policy`` may also be a :class:`~parl_algos.ops.Distribution`, as it is under masks and
         for actions that are neither ``Discrete`` nor a ``Box``.
         """
-        rows, place = len(values), values.place
+        rows, place = values.shape[0], values.place
         advantages = as_rows("advantages", advantages, rows, place=place).detach()
         target_values = as_rows("target_values", target_values, rows, place=place).detach()
         distribution = policy_distribution(policy)
 
-        pi_loss = -(distribution.log_prob(actions) * advantages).sum()
-        value_error = as_rows("the model's value", values, rows) - target_values
-        vf_loss = 0.5 * value_error.square().sum()
-        entropy = distribution.entropy().sum()
-        total_loss = pi_loss + self.vf_loss_coeff * vf_loss + float(entropy_coeff) * entropy
-
+        total_loss, pi_loss, vf_loss, entropy = actor_critic_loss(
+            log_prob=distribution.log_prob(actions),
+            advantage=advantages,
+            value=as_rows("the model's value", values, rows),
+            target=target_values,
+            entropy=distribution.entropy(),
+            value_weight=self.vf_loss_coeff,
+            entropy_weight=float(entropy_coeff),
+        )
         check_optimizers(self, "optimizer")
         self.optimizer.minimize(total_loss, float(learning_rate))
         return total_loss, pi_loss, vf_loss, entropy

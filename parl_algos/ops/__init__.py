@@ -11,6 +11,7 @@ from parl_algos.ops.distributions import (
     policy_distribution,
 )
 from parl_algos.ops.losses import (
+    actor_critic_loss,
     clipped_surrogate_loss,
     clipped_value_loss,
     mean_squared_error,
@@ -34,6 +35,7 @@ __all__ = [
     "Joint",
     "MultiCategorical",
     "Policy",
+    "actor_critic_loss",
     "best_legal",
     "clipped_surrogate_loss",
     "clipped_value_loss",

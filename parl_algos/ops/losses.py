@@ -25,6 +25,32 @@ def mean_squared_error(
     return losses.mean_squared_error(columns)[0]
 
 
+def actor_critic_loss(
+    log_prob: TensorLike,
+    advantage: TensorLike,
+    value: TensorLike,
+    target: TensorLike,
+    entropy: TensorLike,
+    value_weight: float,
+    entropy_weight: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return A2C's scalars ``(total, policy_loss, value_loss, entropy)``, as sums over the rows.
+
+    The policy's loss is ``-log_prob * advantage``, and the value's ``(value - target) ** 2 / 2``.
+    The total is ``policy_loss + value_weight * value_loss + entropy_weight * entropy``. Each of the
+    first five arguments is ``[B]`` or ``[B, 1]``, and is read as float32.
+
+    Raises:
+        InputError: An argument has another shape.
+    """
+    columns = _columns(
+        log_prob=log_prob, value=value, entropy=entropy, advantage=advantage, target=target
+    )
+    total, terms = losses.actor_critic_loss(columns, [value_weight, entropy_weight])
+    policy_loss, value_loss, total_entropy = terms.unbind()
+    return total, policy_loss, value_loss, total_entropy
+
+
 def clipped_surrogate_loss(log_ratio: TensorLike, advantage: TensorLike, clip: float) -> Tensor:
     """Return the scalar ``-mean(min(r * advantage, clip(r, 1 - clip, 1 + clip) * advantage))``.
 

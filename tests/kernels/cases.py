@@ -112,6 +112,10 @@ CASES = {
     ),
     "td_target": (losses.td_target, lambda rng: Case(columns(rng, 3), [0.9], [])),
     "smoothed_action": (losses.smoothed_action, smoothed_action),
+    "actor_critic_loss": (
+        losses.actor_critic_loss,
+        lambda rng: Case(columns(rng, 5), [0.5, -0.1], [0, 1, 2]),
+    ),
     "clipped_surrogate_loss": (
         losses.clipped_surrogate_loss,
         lambda rng: Case(columns(rng, 2, scale=0.3), [0.2], [0]),

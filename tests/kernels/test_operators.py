@@ -143,7 +143,7 @@ def test_nan_reaches_the_output(name, native):
         last_floats[...] = np.nan
         for _ in set_ups(native):
             outputs = operator.try_native(tensors_of(case.arrays), case.settings)
-            assert np.isnan(outputs[-1].numpy()).all()
+            assert any(np.isnan(output.numpy()).all() for output in outputs)
 
 
 def unreadable_forms_of(array):

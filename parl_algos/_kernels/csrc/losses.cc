@@ -104,6 +104,71 @@ class SmoothedAction final : public Operator {
   float limit_;
 };
 
+// Its outputs are the total, and then the three terms of that.
+class ActorCriticLoss final : public Operator {
+ public:
+  explicit ActorCriticLoss(Arguments& arguments)
+      : term_weights_{1, arguments.number(), arguments.number()} {
+    const Input& log_prob = arguments.tensor();
+    rows_ = log_prob.rows();
+    log_prob_ = log_prob.column(rows_);
+    value_ = arguments.tensor().column(rows_);
+    entropy_ = arguments.tensor().column(rows_);
+    advantage_ = arguments.constant().column(rows_);
+    target_ = arguments.constant().column(rows_);
+  }
+
+  [[nodiscard]] std::vector<Shape> output_shapes() const override { return {Shape{}, {kTerms}}; }
+
+  void forward(const Outputs& outputs, float* /*kept*/) const override {
+    std::array<double, kTerms> terms{};
+    for (Size row = 0; row < rows_; ++row) {
+      terms[kPolicy] -= log_prob_[row] * advantage_[row];
+      terms[kValue] += 0.5 * error(row) * error(row);
+      terms[kEntropy] += entropy_[row];
+    }
+    double total = 0;
+    for (Size term = 0; term < kTerms; ++term) {
+      total += term_weights_[term] * terms[term];
+      outputs[1][term] = static_cast<float>(terms[term]);
+    }
+    *outputs[0] = static_cast<float>(total);
+  }
+
+  void backward(const float* /*kept*/, const Gradients& gradients) const override {
+    const auto [of_total, of_terms] = gradients.of_outputs;
+    for (Size term = 0; term < kTerms; ++term) {
+      float* of_input = gradients.of_inputs[term];
+      if (of_input == nullptr) continue;
+      float of_term = of_terms != nullptr ? of_terms[term] : 0;
+      if (of_total != nullptr) of_term += *of_total * term_weights_[term];
+      for (Size row = 0; row < rows_; ++row) of_input[row] = of_term * slope(term, row);
+    }
+  }
+
+ private:
+  // Each term has the input of the same number.
+  static constexpr Size kPolicy = 0;
+  static constexpr Size kValue = 1;
+  static constexpr Size kEntropy = 2;
+  static constexpr Size kTerms = 3;
+
+  [[nodiscard]] float error(Size row) const { return value_[row] - target_[row]; }
+
+  [[nodiscard]] float slope(Size term, Size row) const {
+    if (term == kPolicy) return -advantage_[row];
+    return term == kValue ? error(row) : 1;
+  }
+
+  std::array<float, kTerms> term_weights_;
+  Size rows_;
+  const float* log_prob_;
+  const float* value_;
+  const float* entropy_;
+  const float* advantage_;
+  const float* target_;
+};
+
 class ClippedSurrogateLoss final : public Operator {
  public:
   explicit ClippedSurrogateLoss(Arguments& arguments) : clip_(arguments.number()) {
@@ -214,6 +279,7 @@ class Standardize final : public Operator {
 const bool registered = register_operator<MeanSquaredError>("mean_squared_error") &&
                         register_operator<TdTarget>("td_target") &&
                         register_operator<SmoothedAction>("smoothed_action") &&
+                        register_operator<ActorCriticLoss>("actor_critic_loss") &&
                         register_operator<ClippedSurrogateLoss>("clipped_surrogate_loss") &&
                         register_operator<ClippedValueLoss>("clipped_value_loss") &&
                         register_operator<Standardize>("standardize");
