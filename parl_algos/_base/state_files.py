@@ -16,7 +16,7 @@ from parl_algos._base.types import State
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
 _ARRAY = "__array__"
-CHECKPOINT_KIND, CHECKPOINT_VERSION = "checkpoint", 1
+CHECKPOINT_KIND, CHECKPOINT_VERSION = "checkpoint", 2
 
 
 def save_state(
@@ -26,21 +26,25 @@ def save_state(
     kind: str,
     version: int,
     notes: Mapping[str, object] | None = None,
-) -> None:
+) -> int:
     """Write a tree of dicts, lists, arrays and JSON values atomically. Tuples become lists.
 
     ``notes`` are JSON values about the file, which ``read_header`` gives without reading the rest.
+
+    Returns:
+        The tree's checksum, which covers those of the arrays.
 
     Raises:
         OSError: The file could not be written; whatever was at ``path`` is still there.
     """
     arrays: dict[str, np.ndarray] = {}
     tree = json.dumps(_encode(state, "", arrays))
+    checksum = zlib.crc32(tree.encode())
     header = {
         "format": f"parl-algos/{kind}",
         "version": str(version),
         "tree": tree,
-        "crc32": str(zlib.crc32(tree.encode())),
+        "crc32": str(checksum),
     }
     if notes:
         header["notes"] = json.dumps(notes)
@@ -49,6 +53,7 @@ def save_state(
             save_file(arrays, str(scratch), header)
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from error
+    return checksum
 
 
 def load_state(
@@ -94,15 +99,16 @@ class Header(NamedTuple):
 
     kind: str
     notes: dict[str, Any]
+    crc32: str | None
 
 
 def read_header(path: StrPath) -> Header | None:
-    """Return a state file's kind and notes, or None for any other file. No array is verified."""
+    """Return a state file's header, or None for any other file. Nothing is verified."""
     try:
         with safe_open(str(path), framework="np") as file:
             header = file.metadata() or {}
         notes = dict(json.loads(header.get("notes", "{}")))
-        return Header(header["format"].removeprefix("parl-algos/"), notes)
+        return Header(header["format"].removeprefix("parl-algos/"), notes, header.get("crc32"))
     except (SafetensorError, OSError, KeyError, TypeError, ValueError):
         return None
 

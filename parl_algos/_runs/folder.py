@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from parl_algos._base.state_files import (
     save_state,
 )
 from parl_algos._runs.config import read_json
+from parl_algos._runs.part_files import PartFiles
 from parl_algos.errors import DamagedFileError, InputError
 
 _log = logging.getLogger(__name__)
@@ -46,7 +47,13 @@ class RunFolder:
         self.events = self.root / "events.out.tfevents.parl-algos"
         self.checkpoints = self.root / "checkpoints"
         self.best = self.checkpoints / "best.safetensors"
+        self.memory = self.checkpoints / "memory"
         self._lock_file = self.root / ".lock"
+
+    @property
+    def parts(self) -> PartFiles:
+        """The files that hold the rows of the replay memory."""
+        return PartFiles(self.memory, self.run_id, self._name_stranger)
 
     @classmethod
     def fresh(cls, name: str) -> "RunFolder":
@@ -86,6 +93,7 @@ class RunFolder:
                 )
             remove_partial_files(self.root)
             remove_partial_files(self.checkpoints)
+            remove_partial_files(self.memory)
             yield
 
     def keep_or_move(self) -> None:
@@ -134,10 +142,18 @@ class RunFolder:
         self._write(self.best, state, {})
 
     def prune(self) -> None:
-        """Remove all but the two newest of this run's own checkpoints, and no other file."""
+        """Remove this run's own checkpoints but the two newest, and the parts that neither needs.
+
+        No other file is removed.
+        """
         paths = [path for path in self.numbered().values() if not self._is_stranger(path)]
-        for old in [path for path in paths if self._is_own(path)][_KEEP:]:
+        own = [path for path in paths if self._is_own(path)]
+        for old in own[_KEEP:]:
             old.unlink()
+        # While a kept checkpoint cannot say which parts it needs, all of them stay.
+        with contextlib.suppress(InputError):
+            lists = [load_checkpoint(path, ["parts"]).get("parts", ()) for path in own[:_KEEP]]
+            self.parts.remove_all_but({part["name"] for parts in lists for part in parts})
 
     def load_best(self, only: Collection[str] | None = None) -> State:
         """Read the best policy."""
@@ -150,21 +166,33 @@ class RunFolder:
             raise InputError(f"{self.best} is from another run, or was renamed")
         return load_checkpoint(self.best, only)
 
-    def load_latest(self, only: Collection[str] | None = None) -> State:
-        """Read this run's newest checkpoint that is whole, and say which were not."""
-        found, damaged = self.numbered().values(), []
+    def load_latest(
+        self, only: Collection[str] | None = None, use: Callable[[State], None] | None = None
+    ) -> State:
+        """Read this run's newest checkpoint that is whole, and say which were not.
+
+        ``use`` gets the state first, and raises ``DamagedFileError`` if a part of it is unusable.
+        """
+        found = self.numbered().values()
+        damaged: list[str] = []
         for path in [path for path in found if not self._is_stranger(path)]:
             try:
                 state = load_checkpoint(path, only)
             except DamagedFileError:
                 damaged.append(path.name)
                 continue
+            try:
+                if use is not None:
+                    use(state)
+            except DamagedFileError as error:
+                damaged.append(f"{path.name} ({error})")
+                continue
             if damaged:
                 _log.warning("Checkpoint %s is damaged; falling back to %s.", damaged[0], path)
             return state
         if damaged:
             raise DamagedFileError(
-                f"every checkpoint in {self.checkpoints} is damaged ({', '.join(damaged)}). "
+                f"every checkpoint in {self.checkpoints} is damaged: {', '.join(damaged)}. "
                 "Restore a copy, or start a new run."
             )
         if found:
@@ -175,10 +203,16 @@ class RunFolder:
         raise InputError(f"{self.path} has no checkpoint yet; train it first")
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the damaged checkpoints after ``step``, so that they do not count as kept."""
-        for later, path in self.numbered().items():
-            if later > step and not self._is_stranger(path):
-                set_aside(path, "damaged")
+        """Rename the damaged checkpoints after ``step``, so that they do not count as kept.
+
+        The parts that they wrote are renamed too, or they would be removed as unneeded.
+        """
+        later = [path for number, path in self.numbered().items() if number > step]
+        damaged = [path for path in later if not self._is_stranger(path)]
+        if damaged:
+            self.parts.set_aside_after(step)
+        for path in damaged:
+            set_aside(path, "damaged")
 
     def _lock(self) -> bool:
         _create(self.root, exist_ok=True)
@@ -211,10 +245,13 @@ class RunFolder:
         """Say whether someone else put a sound file there, and name it the first time."""
         if read_header(path) is None or self._is_own(path):
             return False
+        self._name_stranger(path)
+        return True
+
+    def _name_stranger(self, path: Path) -> None:
         if path not in self._named_strangers:
             self._named_strangers.add(path)
             _log.warning("%s is from another run, or was renamed; it is not used.", path)
-        return True
 
 
 def _create_unique(wanted: Path) -> Path:

@@ -11,7 +11,9 @@ from parl_algos._base.types import State
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.metrics import Scalars, Table
+from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.errors import InputError
+from parl_algos.memory import ReplayMemory
 
 _log = logging.getLogger(__name__)
 _EPISODE_COLUMNS = ("step", "seconds", "episode_return", "episode_length")
@@ -21,7 +23,8 @@ _EVALUATION_COLUMNS = ("step", "seconds", "mean_return", "std_return")
 class RunWriter(contextlib.ExitStack):
     """Writes to a locked ``folder`` that has its config, and cuts the curves back to ``step``.
 
-    ``notes`` are those of the checkpoint that the run resumes from.
+    ``notes`` are those of the checkpoint that the run resumes from, and ``stored_memory`` has
+    loaded its replay memory.
 
     Attributes:
         episodes: ``metrics.csv``.
@@ -31,11 +34,17 @@ class RunWriter(contextlib.ExitStack):
     """
 
     def __init__(
-        self, folder: RunFolder, config: Config, step: int, notes: Mapping[str, Any]
+        self,
+        folder: RunFolder,
+        config: Config,
+        step: int,
+        notes: Mapping[str, Any],
+        stored_memory: StoredMemory | None = None,
     ) -> None:
         super().__init__()
         self.folder, self._config = folder, config
         folder.run_id = config.run_id
+        self._stored_memory = stored_memory or StoredMemory(folder)
         self._config_bytes = folder.config.read_bytes()
         marks = notes.get("curves", {})
         self.episodes = Table(folder.metrics, step, _EPISODE_COLUMNS, marks)
@@ -52,9 +61,11 @@ class RunWriter(contextlib.ExitStack):
         """Say whether the checkpoint of ``step`` is on disk."""
         return step == self._saved_step and self.folder.has_checkpoint(step)
 
-    def save_checkpoint(self, state: State) -> None:
-        """Put the curves on disk, so that no checkpoint is ahead of them, and then ``state``."""
+    def save_checkpoint(self, state: State, memory: ReplayMemory | None) -> None:
+        """Put the curves and the memory's new rows on disk, and only then ``state``."""
         marks = {curve.name: curve.sync() for curve in self._curves}
+        if memory is not None:
+            state = {**state, **self._stored_memory.save(memory, state["step"])}
         self.folder.save(state, {"curves": marks, "settings": self._config.fixed_settings()})
         self._saved_step = state["step"]
 
@@ -82,6 +93,8 @@ class RunWriter(contextlib.ExitStack):
         if self._saved_step is not None and not folder.has_checkpoint(self._saved_step):
             path = folder.checkpoint_path(self._saved_step)
             _log.warning("%s was removed or replaced during the run.", path)
+            self._saved_step = None
+        if self._stored_memory.forget_lost_parts():
             self._saved_step = None
         if self.best_return > -math.inf and not folder.has_best():
             _log.warning("%s is gone; the next evaluation's policy takes its place.", folder.best)

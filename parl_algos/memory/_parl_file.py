@@ -8,7 +8,7 @@ from parl_algos._base.fit import FLAG, SCALAR, Spec, count_rows, fit_array
 from parl_algos.data import ArraySpec, Experience
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory._frames import same_bits
-from parl_algos.memory._saved import SavedLane
+from parl_algos.memory._saved import SavedLane, SavedRows
 from parl_algos.memory._storage import Storage
 
 COLUMNS = ("obs", "action", "reward", "terminal", "next_obs", "other")
@@ -54,4 +54,4 @@ def check_parl_lane(arrays: dict[str, Any], storage: Storage) -> SavedLane:
     first = np.full(size, size < capacity)  # A full ring may have lost its first episode's start.
     differs = ~same_bits(pool[order[1:]], pool[order[:-1] + size])
     first[1:] = terminal[:-1] | differs
-    return SavedLane(capacity, size + position, [pool], rows, first)
+    return SavedLane(capacity, size + position, SavedRows([pool], rows, first))

@@ -30,16 +30,27 @@ def restore(
     source: str = "the memory's state",
 ) -> np.random.Generator:
     """Check all of ``state``, then load it. Return the generator to go on with."""
-    with naming(source), _as_damage():
+    with naming(source), as_damage():
         check_version("it", state["version"], VERSION)
         lanes, scale = _saved.check_lanes(state, storage), _saved.check_scale(state)
-        name = state["generator"]["bit_generator"]
-        if name not in _BIT_GENERATORS:
-            raise InputError(f"its generator must be one of {_BIT_GENERATORS}, got {name!r}")
-        bits = getattr(np.random, name)()
-        bits.state = copy.deepcopy(state["generator"])
+        bits = check_generator(state["generator"])
     with storage.arena.lock:
         _saved.refill(storage, priorities, lanes, scale)
+    return adopt_generator(rng, bits)
+
+
+def check_generator(state: Mapping[str, Any]) -> np.random.BitGenerator:
+    """Return a bit generator that is in the saved ``state``."""
+    name = state["bit_generator"]
+    if name not in _BIT_GENERATORS:
+        raise InputError(f"its generator must be one of {_BIT_GENERATORS}, got {name!r}")
+    bits = getattr(np.random, name)()
+    bits.state = copy.deepcopy(state)
+    return bits
+
+
+def adopt_generator(rng: np.random.Generator, bits: np.random.BitGenerator) -> np.random.Generator:
+    """Return a generator that goes on as ``bits`` would: ``rng`` itself, if it is of that kind."""
     if type(rng.bit_generator) is not type(bits):
         return np.random.Generator(bits)
     rng.bit_generator.state = bits.state  # In place: the caller may have passed it in as `seed`.
@@ -65,7 +76,8 @@ def restore_file(
 
 
 @contextlib.contextmanager
-def _as_damage() -> Iterator[None]:
+def as_damage() -> Iterator[None]:
+    """Report a state that lacks a key, or has a value of the wrong kind, as damaged."""
     try:
         yield
     except UserError:

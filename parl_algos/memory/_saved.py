@@ -12,7 +12,7 @@
     None, or the ``exponent`` that the priorities have been raised to, and the ``highest``.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,15 +29,38 @@ State = dict[str, Any]
 DOUBLE = ArraySpec((), np.float64)
 
 
+class SavedRows(NamedTuple):
+    """Rows that have been checked. Their observations point into ``pools``."""
+
+    pools: list[np.ndarray]
+    columns: Experience
+    first: np.ndarray
+
+
 class SavedLane(NamedTuple):
-    """One writer's rows, checked and oldest first. Their observations point into ``pools``."""
+    """One writer's rows, oldest first."""
 
     capacity: int
     appended: int
-    pools: list[np.ndarray]
-    rows: Experience
-    first: np.ndarray
+    rows: SavedRows
     priority: np.ndarray | None = None
+
+
+class Extent(NamedTuple):
+    """Which rows a saved lane holds: the newest ``size`` of the ``appended``."""
+
+    capacity: int
+    appended: int
+    size: int
+
+
+class Share(NamedTuple):
+    """The rows ``start:stop`` of those that the saved lane ``source`` holds go to ``target``."""
+
+    target: int
+    source: int
+    start: int
+    stop: int
 
 
 def describe(storage: Storage, priorities: Priorities | None, *, copy: bool) -> State:
@@ -68,22 +91,41 @@ def describe(storage: Storage, priorities: Priorities | None, *, copy: bool) -> 
             "parts": [part(span) for span in storage.ring.spans(index)],
         }
 
-    scale = None
-    if priorities is not None:
-        priorities.catch_up()
-        scale = {"exponent": priorities.exponent, "highest": priorities.highest}
+    scale = describe_scale(priorities)
     lanes = [lane(index) for index in range(storage.ring.lanes)]
-    return {**_layout(storage), "lanes": lanes, "priorities": scale}
+    return {**describe_layout(storage), "lanes": lanes, "priorities": scale}
 
 
-def check_lanes(state: Mapping[str, Any], storage: Storage) -> list[SavedLane]:
-    """Return the rows of a state, having made sure that ``storage`` can take all of them."""
-    for key, layout in _layout(storage).items():
+def describe_layout(storage: Storage) -> State:
+    """Return the name and shape of each leaf of the observation and the action."""
+    nests = {"observation": storage.obs_spec, "action": storage.action_spec}
+    return {
+        key: [{"name": name, "shape": list(spec.shape)} for name, spec in named_leaves(nest, key)]
+        for key, nest in nests.items()
+    }
+
+
+def describe_scale(priorities: Priorities | None) -> State | None:
+    """Give the newest rows their priorities, and return the exponent and the highest."""
+    if priorities is None:
+        return None
+    priorities.catch_up()
+    return {"exponent": priorities.exponent, "highest": priorities.highest}
+
+
+def check_layout(state: Mapping[str, Any], storage: Storage) -> None:
+    """Refuse a state whose observations or actions are not those of ``storage``."""
+    for key, layout in describe_layout(storage).items():
         if state[key] != layout:
             raise InputError(
                 f"the saved memory holds {_spell(state[key])}, but this one holds "
                 f"{_spell(layout)}; make it with the same obs_dim and act_dim"
             )
+
+
+def check_lanes(state: Mapping[str, Any], storage: Storage) -> list[SavedLane]:
+    """Return the rows of a state, having made sure that ``storage`` can take all of them."""
+    check_layout(state, storage)
     return [_check_lane(lane, storage, state["priorities"] is not None) for lane in state["lanes"]]
 
 
@@ -105,41 +147,71 @@ def refill(
     scale: tuple[float, float] | None = None,
 ) -> None:
     """Replace the storage's rows with the newest saved ones that fit in it."""
-    ring, specs = storage.ring, [frames.spec for frames in storage.frames]
-    same_ring = [lane.capacity for lane in saved] == ring.capacities.tolist()
-    storage.clear([s.appended - len(s.first) for s in saved] if same_ring else [0] * ring.lanes)
+    extents = [Extent(lane.capacity, lane.appended, len(lane.rows.first)) for lane in saved]
+    shares = make_room(storage, extents)
+    for share in shares:
+        append_rows(storage, share.target, saved[share.source].rows, share.start, share.stop)
+    if priorities is not None:
+        restore_priorities(storage, priorities, shares, [lane.priority for lane in saved], scale)
+
+
+def is_same_ring(storage: Storage, saved: Sequence[Extent]) -> bool:
+    """Say whether saved rows keep their lanes and numbers in ``storage``."""
+    return [lane.capacity for lane in saved] == storage.ring.capacities.tolist()
+
+
+def make_room(storage: Storage, saved: Sequence[Extent]) -> list[Share]:
+    """Empty the storage, and return which saved rows go where, in the order to append them."""
+    if is_same_ring(storage, saved):
+        storage.clear([lane.appended - lane.size for lane in saved])
+    else:
+        storage.clear([0] * storage.ring.lanes)
+    sizes = np.array([lane.size for lane in saved], np.int64)
+    return list(_shares(sizes, storage.ring.capacities))
+
+
+def append_rows(storage: Storage, target: int, saved: SavedRows, start: int, stop: int) -> None:
+    """Add the saved rows ``start:stop`` to a lane, with only a block's observations at a time."""
+    specs = [frames.spec for frames in storage.frames]
+    for begin in range(start, stop, storage.block_rows):
+        block = slice(begin, min(begin + storage.block_rows, stop))
+        rows = cut_rows(saved.columns, block)
+        obs, next_obs = (
+            [
+                pool.take(pointers, axis=0).reshape(len(pointers), *spec.shape)
+                for pool, pointers, spec in zip(saved.pools, side, specs, strict=True)
+            ]
+            for side in (rows.obs, rows.next_obs)
+        )
+        storage.write_rows(target, rows._replace(obs=obs, next_obs=next_obs), saved.first[block])
+
+
+def restore_priorities(
+    storage: Storage,
+    priorities: Priorities,
+    shares: Sequence[Share],
+    saved: Sequence[np.ndarray | None],
+    scale: tuple[float, float] | None,
+) -> None:
+    """Give the rows of ``shares``, once they are appended, the priorities of their saved lanes."""
+    ring = storage.ring
+    numbers = ring.tails()
     slots: list[np.ndarray] = [np.zeros(0, np.int64)]
     values: list[np.ndarray] = [np.zeros(0)]
-    for target, lane, start, stop in _shares(saved, ring.capacities):
-        if priorities is not None:
-            slots.append(ring.slots(target, ring.heads[target] + np.arange(stop - start)))
-            kept = lane.priority
-            values.append(np.ones(stop - start) if kept is None else kept[start:stop])
-        for begin in range(start, stop, storage.block_rows):
-            block = slice(begin, min(begin + storage.block_rows, stop))
-            rows = cut_rows(lane.rows, block)
-            obs, next_obs = (
-                [
-                    pool.take(pointers, axis=0).reshape(len(pointers), *spec.shape)
-                    for pool, pointers, spec in zip(lane.pools, side, specs, strict=True)
-                ]
-                for side in (rows.obs, rows.next_obs)
-            )
-            storage.write_rows(target, rows._replace(obs=obs, next_obs=next_obs), lane.first[block])
-    if priorities is not None:
-        exponent, highest = scale or (priorities.exponent, 1.0)
-        powers = bounded_power(np.concatenate([*values, [highest]]), priorities.exponent / exponent)
-        priorities.restore(np.concatenate(slots), powers[:-1], powers[-1])
+    for target, source, start, stop in shares:
+        slots.append(ring.slots(target, numbers[target] + np.arange(stop - start)))
+        numbers[target] += stop - start
+        kept = saved[source]
+        values.append(np.ones(stop - start) if kept is None else kept[start:stop])
+    exponent, highest = scale or (priorities.exponent, 1.0)
+    powers = bounded_power(np.concatenate([*values, [highest]]), priorities.exponent / exponent)
+    priorities.restore(np.concatenate(slots), powers[:-1], powers[-1])
 
 
-def _shares(
-    saved: list[SavedLane], capacities: np.ndarray
-) -> Iterator[tuple[int, SavedLane, int, int]]:
-    """Yield a lane to fill, a saved lane, and the range of its rows that go there."""
-    sizes = np.array([len(lane.first) for lane in saved], np.int64)
-    if len(saved) == len(capacities):
-        for target, lane in enumerate(saved):
-            yield target, lane, max(sizes[target] - capacities[target], 0), sizes[target]
+def _shares(sizes: np.ndarray, capacities: np.ndarray) -> Iterator[Share]:
+    if len(sizes) == len(capacities):
+        for lane, size in enumerate(sizes):
+            yield Share(lane, lane, max(size - capacities[lane], 0), size)
         return
     # Another number of writers: each keeps its share of the rows, and they are laid end to end.
     total = min(sizes.sum(), capacities.sum())
@@ -148,23 +220,42 @@ def _shares(
         for part in (sizes, capacities)
     )
     target = 0
-    for lane, start, stop in zip(saved, sizes - kept, sizes, strict=True):
+    for source, (start, stop) in enumerate(zip(sizes - kept, sizes, strict=True)):
         while start < stop:
             count = min(free[target], stop - start)
-            yield target, lane, start, start + count
+            yield Share(target, source, start, start + count)
             start, free[target] = start + count, free[target] - count
             target += int(free[target] == 0)
 
 
 def _check_lane(lane: Mapping[str, Any], storage: Storage, prioritised: bool) -> SavedLane:
+    rows = check_saved_rows(lane["pools"], lane["parts"], storage)
+    size, priority = len(rows.first), None
+    if prioritised:
+        priority = check_priority(np.concatenate([p["priority"] for p in lane["parts"]]), size)
+    capacity = check_count("capacity", lane["capacity"], max(size, 1))
+    appended = check_count("appended", lane["appended"], size, 2**53)
+    return SavedLane(capacity, appended, rows, priority)
+
+
+def check_priority(values: object, size: int) -> np.ndarray:
+    """Return the saved priorities of ``size`` rows."""
+    return abs(fit_array("priority", values, DOUBLE, (size,)))
+
+
+def check_saved_rows(
+    saved_pools: Sequence[Mapping[str, Any]], parts: Sequence[Mapping[str, Any]], storage: Storage
+) -> SavedRows:
+    """Return the rows of ``parts``, end to end, having made sure that they fit ``storage``."""
+
     def column(key: str, leaf: int | None = None) -> np.ndarray:
-        return np.concatenate([p[key] if leaf is None else p[key][leaf] for p in lane["parts"]])
+        return np.concatenate([p[key] if leaf is None else p[key][leaf] for p in parts])
 
     outer = (len(column("reward")),)
     pools: list[np.ndarray] = []
     pointers: dict[str, list[np.ndarray]] = {"obs": [], "next_obs": []}
     for leaf, (name, spec) in enumerate(named_leaves(storage.obs_spec, "obs")):
-        pool, offset = lane["pools"][leaf]["frames"], lane["pools"][leaf]["offset"]
+        pool, offset = saved_pools[leaf]["frames"], saved_pools[leaf]["offset"]
         pool = fit_array(name, pool, ArraySpec(pool.shape[1:], spec.dtype), pool.shape[:1])
         pools.append(pool.copy() if storage.arena.owns(pool) else pool)
         for side, found in pointers.items():
@@ -187,22 +278,7 @@ def _check_lane(lane: Mapping[str, Any], storage: Storage, prioritised: bool) ->
         next_obs=pointers["next_obs"],
         last=fit_array("last", column("last"), FLAG, outer),
     )
-    return SavedLane(
-        check_count("capacity", lane["capacity"], max(outer[0], 1)),
-        check_count("appended", lane["appended"], outer[0], 2**53),
-        pools,
-        rows,
-        fit_array("first", column("first"), FLAG, outer),
-        abs(fit_array("priority", column("priority"), DOUBLE, outer)) if prioritised else None,
-    )
-
-
-def _layout(storage: Storage) -> State:
-    nests = {"observation": storage.obs_spec, "action": storage.action_spec}
-    return {
-        key: [{"name": name, "shape": list(spec.shape)} for name, spec in named_leaves(nest, key)]
-        for key, nest in nests.items()
-    }
+    return SavedRows(pools, rows, fit_array("first", column("first"), FLAG, outer))
 
 
 def _spell(layout: list[State]) -> str:

@@ -53,6 +53,8 @@ class Storage:
         self.reward, self.discount = column(SCALAR), column(SCALAR)
         # `first` says that a row begins an episode, also once the row before it is gone.
         self.first, self.last = column(FLAG), column(FLAG)
+        # How often all rows were replaced: only in between does a number keep naming one row.
+        self.clearings = arena.zeros(1, (), np.int64)
         self.block_rows = max(_BLOCK_BYTES // (sum(map(_bytes, leaves(obs_spec))) + 32), 1)
 
     def write_row(self, lane: int, row: Experience) -> None:
@@ -112,6 +114,7 @@ class Storage:
 
     def clear(self, numbers: Sequence[int]) -> None:
         """Drop every row, and give each lane's next row the number in ``numbers``."""
+        self.clearings[0] += 1
         self.ring.heads[:] = self.ring.floors[:] = numbers
         for frames in self.frames:
             frames.forget_free_frames()

@@ -134,9 +134,7 @@ class Checkpoints(Callback):
             "losses": dict(run.losses),
             "evaluation_due": _is_evaluation_due(run),
         }
-        if run.agent.memory is not None:
-            state["memory"] = run.agent.memory.state_dict()
-        self._writer.save_checkpoint(state)
+        self._writer.save_checkpoint(state, run.agent.memory)
 
 
 def _policy_state(run: Run) -> State:

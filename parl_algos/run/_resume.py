@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.restore import load_all_or_nothing
+from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
 from parl_algos.run._load import read_policy
@@ -25,6 +27,7 @@ class Start(NamedTuple):
     curves: Mapping[str, Any] = {}
     evaluation_due: bool = False
     notes: Mapping[str, Any] = {}
+    stored_memory: StoredMemory | None = None
 
 
 def has_started(folder: RunFolder) -> bool:
@@ -35,14 +38,19 @@ def has_started(folder: RunFolder) -> bool:
 
 def restore(folder: RunFolder, config: Config, agent: PolicyAgent, feed: Feed) -> Start:
     """Load the latest whole checkpoint into ``agent`` and ``feed``."""
-    state = folder.load_latest()
+    stored_memory = StoredMemory(folder)
+
+    def load_memory(state: State) -> None:
+        trained = [space_from_json(space) for space in state["spaces"]]
+        check_spaces_match(trained, (agent.observation_space, agent.action_space))
+        if agent.memory is not None:
+            stored_memory.load(agent.memory, state)
+
+    # Only reading its parts tells whether a checkpoint is whole.
+    state = folder.load_latest(use=load_memory)
     step, notes = state["step"], folder.notes_of(state["step"])
-    trained = [space_from_json(space) for space in state["spaces"]]
-    check_spaces_match(trained, (agent.observation_space, agent.action_space))
     _warn_of_edits(folder, notes.get("settings", {}), config.fixed_settings())
     load_all_or_nothing(agent, state["agent"], folder.path)
-    if agent.memory is not None:
-        agent.memory.load_state_dict(state["memory"])
     feed.load_state_dict(state["feed"])
     folder.set_aside_after(step)
     is_due = state.get("evaluation_due", step >= config.recipe.steps)
@@ -52,6 +60,7 @@ def restore(folder: RunFolder, config: Config, agent: PolicyAgent, feed: Feed) -
         curves=state.get("curves", {}),
         evaluation_due=is_due and config.recipe.eval_every > 0,
         notes=notes,
+        stored_memory=stored_memory,
     )
 
 

@@ -130,7 +130,8 @@ def train(
         is_finished = feed.steps >= recipe.steps
         if not is_finished:
             run_config.write(folder.config)
-        writer = stack.enter_context(RunWriter(folder, run_config, feed.steps, start.notes))
+        writer = RunWriter(folder, run_config, feed.steps, start.notes, start.stored_memory)
+        stack.enter_context(writer)
         curves = Curves(writer, start.curves)
         evaluate = functools.partial(
             evaluate_in_run, agent, played, env_kwargs, run_config, threads
