@@ -53,8 +53,7 @@ class Storage:
         self.reward, self.discount = column(SCALAR), column(SCALAR)
         # `first` says that a row begins an episode, also once the row before it is gone.
         self.first, self.last = column(FLAG), column(FLAG)
-        # How often all rows were replaced: only in between does a number keep naming one row.
-        self.clearings = arena.zeros(1, (), np.int64)
+        self.clearings = arena.zeros(1, (), np.int64)  # Tells an index that it is out of date.
         self.block_rows = max(_BLOCK_BYTES // (sum(map(_bytes, leaves(obs_spec))) + 32), 1)
 
     def write_row(self, lane: int, row: Experience) -> None:
