@@ -39,6 +39,29 @@ def test_a_run_of_version_1_opens_and_goes_on_as_it_did_then(tmp_path, algo, env
     assert (run_dir / "metrics.csv").read_text().startswith(curve)
 
 
+def test_a_run_of_version_1_goes_on_in_version_2(tmp_path):
+    for name, totals in [("once", [128]), ("twice", [70, 128])]:
+        run_dir = shutil.copytree(FIXTURES / "runs-v1" / "td3", tmp_path / name)
+        for steps in totals:
+            options = {"resume": True, "steps": steps, "eval_every": 0, "progress": False}
+            parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **options)
+    assert_same_state(*(parl_algos.load(run).state_dict() for run in tmp_path.iterdir()))
+
+
+@pytest.mark.parametrize("newest_is_lost", [False, True])
+def test_a_run_of_version_2_opens_and_goes_on_as_it_did_then(tmp_path, newest_is_lost):
+    run_dir = shutil.copytree(FIXTURES / "runs-v2" / "td3", tmp_path / "run")
+    assert size(parl_algos.load(run_dir)) == pytest.approx(19.2664, abs=1e-4)
+    if newest_is_lost:
+        (run_dir / "checkpoints" / "memory" / "rows-000000000064-0000.safetensors").unlink()
+    options = {"resume": True, "steps": 64, "progress": False}
+    agent = parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **options)
+    rewards = agent.memory.sample_batch_by_index(np.arange(40))[2]
+    assert rewards @ np.arange(40) == pytest.approx(-5490.209, abs=1e-2)
+    agent = parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **{**options, "steps": 128})
+    assert size(agent) == pytest.approx(19.7002, abs=3e-4)
+
+
 def test_an_agent_file_and_a_best_checkpoint_of_version_1_open():
     best = parl_algos.load(FIXTURES / "runs-v1" / "td3", checkpoint="best")
     expected = best.state_dict()
