@@ -8,7 +8,7 @@ import pytest
 
 import parl_algos
 from parl_algos._runs.folder import RunFolder
-from tests.tasks import assert_same_state
+from tests.tasks import Crash, assert_same_state, crash_at, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -40,12 +40,14 @@ def test_a_run_of_version_1_opens_and_goes_on_as_it_did_then(tmp_path, algo, env
 
 
 def test_a_run_of_version_1_goes_on_in_version_2(tmp_path):
-    for name, totals in [("once", [128]), ("twice", [70, 128])]:
-        run_dir = shutil.copytree(FIXTURES / "runs-v1" / "td3", tmp_path / name)
-        for steps in totals:
-            options = {"resume": True, "steps": steps, "eval_every": 0, "progress": False}
-            parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **options)
-    assert_same_state(*(parl_algos.load(run).state_dict() for run in tmp_path.iterdir()))
+    def resume(run_dir, **options):
+        return train("td3", "Pendulum-v1", run_dir, resume=True, steps=128, **options)
+
+    once, twice = (shutil.copytree(FIXTURES / "runs-v1" / "td3", tmp_path / n) for n in "12")
+    with pytest.raises(Crash):
+        resume(twice, checkpoint_every=10, callbacks=[crash_at(75)])
+    assert "parts" in RunFolder(twice).load_latest()
+    assert_same_state(resume(twice).state_dict(), resume(once).state_dict())
 
 
 @pytest.mark.parametrize("newest_is_lost", [False, True])
