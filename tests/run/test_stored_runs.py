@@ -8,7 +8,7 @@ import pytest
 
 import parl_algos
 from parl_algos._runs.folder import RunFolder
-from tests.tasks import assert_same_state
+from tests.tasks import Crash, assert_same_state, crash_at, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -37,6 +37,31 @@ def test_a_run_of_version_1_opens_and_goes_on_as_it_did_then(tmp_path, algo, env
     agent = parl_algos.train(algo, env, run_dir=run_dir, resume=True, steps=128, progress=False)
     assert size(agent) == pytest.approx(resumed, abs=3e-4)
     assert (run_dir / "metrics.csv").read_text().startswith(curve)
+
+
+def test_a_run_of_version_1_goes_on_in_version_2(tmp_path):
+    def resume(run_dir, **options):
+        return train("td3", "Pendulum-v1", run_dir, resume=True, steps=128, **options)
+
+    once, twice = (shutil.copytree(FIXTURES / "runs-v1" / "td3", tmp_path / n) for n in "12")
+    with pytest.raises(Crash):
+        resume(twice, checkpoint_every=10, callbacks=[crash_at(75)])
+    assert "parts" in RunFolder(twice).load_latest()
+    assert_same_state(resume(twice).state_dict(), resume(once).state_dict())
+
+
+@pytest.mark.parametrize("newest_is_lost", [False, True])
+def test_a_run_of_version_2_opens_and_goes_on_as_it_did_then(tmp_path, newest_is_lost):
+    run_dir = shutil.copytree(FIXTURES / "runs-v2" / "td3", tmp_path / "run")
+    assert size(parl_algos.load(run_dir)) == pytest.approx(19.2664, abs=1e-4)
+    if newest_is_lost:
+        (run_dir / "checkpoints" / "memory" / "rows-000000000064-0000.safetensors").unlink()
+    options = {"resume": True, "steps": 64, "progress": False}
+    agent = parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **options)
+    rewards = agent.memory.sample_batch_by_index(np.arange(40))[2]
+    assert rewards @ np.arange(40) == pytest.approx(-5490.209, abs=1e-2)
+    agent = parl_algos.train("td3", "Pendulum-v1", run_dir=run_dir, **{**options, "steps": 128})
+    assert size(agent) == pytest.approx(19.7002, abs=3e-4)
 
 
 def test_an_agent_file_and_a_best_checkpoint_of_version_1_open():
