@@ -5,11 +5,12 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import cluster, replay, scaling, sharing, speed
+from benchmarks import checks, cluster, replay, scaling, sharing, speed
 
 PARTS = {
     "speed": speed,
     "sharing": sharing,
+    "checks": checks,
     "scaling": scaling,
     "replay": replay,
     "cluster": cluster,
@@ -28,6 +29,7 @@ def main() -> None:
     arguments = {
         "speed": (flags.peer_python, flags.work, flags.runs),
         "sharing": (flags.runs,),
+        "checks": (flags.runs,),
         "replay": (flags.peer_python,),
     }
 

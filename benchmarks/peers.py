@@ -73,7 +73,17 @@ def build(job: dict[str, Any]) -> Any:
             env = AleStepper(copies)
         else:
             env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", copies, vec_env_cls=vector), 4)
-        return stable_baselines3.A2C("CnnPolicy", env, device="cpu")
+        if job["algo"] == "a2c":
+            return stable_baselines3.A2C("CnnPolicy", env, device="cpu")
+        # It counts steps of all copies at once, so this is an update every 4 steps.
+        return stable_baselines3.DQN(
+            "CnnPolicy",
+            env,
+            buffer_size=10_000,
+            learning_starts=job["random_steps"],
+            train_freq=4 // copies,
+            device="cpu",
+        )
     env = make_vec_env(job["env"], copies, vec_env_cls=vector)
     if job["algo"] == "a2c":
         return stable_baselines3.A2C("MlpPolicy", env, device="cpu")

@@ -60,7 +60,7 @@ def full_memory(rows: str) -> dict[str, float]:
     settings = {"steps": 801, "warmup_steps": 1, "checkpoint_every": 800, "memory_size": rows}
     with tempfile.TemporaryDirectory() as folder:
         _train("td3", "HalfCheetah-v5", folder, callbacks=[watch], **settings)
-        size = RunFolder(folder).numbered()[800].stat().st_size
+        size = sum(path.stat().st_size for path in RunFolder(folder).memory.iterdir())
     rate = 700 / (times[800] - times[100])
     return {
         "rate": rate,

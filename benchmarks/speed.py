@@ -36,6 +36,7 @@ class Work(NamedTuple):
 CHEETAH = "HalfCheetah-v5"
 WORK = {
     "a2c-pong": Work("a2c", "pong", 16, (1000, 8000), (320, 2720), 53, "AtariNetwork"),
+    "dqn-pong": Work("dqn", "pong", 4, (2000, 6000), (1200, 2400)),
     "td3": Work("td3", CHEETAH, 1, (1000, 2000), (1000, 1600), 422, "TD3Network", True, True),
     "ddpg": Work("ddpg", CHEETAH, 1, (1000, 2000), (1000, 1600), 356, sbx=True),
     "sac": Work("sac", CHEETAH, 1, (1000, 2000), (1000, 1400), sbx=True),
@@ -50,6 +51,8 @@ FLAGS = {
     "a2c": "",
     "ppo": "--rollout-steps 2048 --batch-size 64 --epochs 10 --normalize-advantages "
     "--no-recompute-advantages --no-normalize-obs --no-normalize-reward",
+    "dqn": f"--warmup-steps {RANDOM_STEPS} --batch-size 32 --updates-per-step 0.25 --n-step 1 "
+    "--no-double-q --no-dueling --no-center-frames --memory-size 10000 --epsilon-steps 200",
     "td3": f"--warmup-steps {RANDOM_STEPS}",
     "ddpg": f"--warmup-steps {RANDOM_STEPS}",
     "sac": f"--warmup-steps {RANDOM_STEPS} --alpha auto",

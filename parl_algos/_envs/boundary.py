@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from parl_algos._base.notices import warn
+from parl_algos._base.spaces import map_space
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.legacy_gym import all_layers, takes_options
 from parl_algos._envs.old_results import as_five_values, as_pair
@@ -113,6 +114,9 @@ class Boundary(gymnasium.Wrapper):
         return self._inspector.begin_episode(*as_pair(result, self.env.observation_space))
 
     def step(self, action: NestLike) -> tuple[Nest, float, bool, bool, Info]:
+        if isinstance(action, dict | tuple):
+            # Gymnasium's batches sort a dict's keys, and an environment may count on its own order.
+            action = map_space(lambda _, leaf: leaf, self.action_space, action)
         return self._inspector.take_step(self.env.step(action))
 
     def number_copies_from(self, first_copy: int) -> None:

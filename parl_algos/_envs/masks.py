@@ -1,5 +1,6 @@
 """Action masks: how a space lays them out, and how an environment's are found and checked."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.notices import warn
 from parl_algos._base.spaces import map_space, parts_of
 from parl_algos._base.types import Nest
 from parl_algos._envs.boundary import Boundary
@@ -18,6 +20,8 @@ MASK = "action_mask"
 """The key of the legal actions, in an observation, an info or a step's extras."""
 NEXT_MASK = "next_action_mask"
 """The key of those in a step's true successor: after a time limit, the episode's final state."""
+_SEQUENCES = (spaces.Tuple, spaces.MultiDiscrete)
+_MISSPELLINGS = ("action_masks", "actions_mask", "legal_actions", "valid_actions")
 
 
 def choice_sizes(space: spaces.Space) -> list[int]:
@@ -30,6 +34,16 @@ def choice_sizes(space: spaces.Space) -> list[int]:
         return [2] * spaces.flatdim(space)
     parts = parts_of(space) or {}
     return [size for part in parts.values() for size in choice_sizes(part)]
+
+
+def _choice_names(name: str, space: spaces.Space) -> list[str]:
+    """Return how Python would index each of those choices."""
+    parts = parts_of(space)
+    if parts is not None:
+        names = [_choice_names(f"{name}[{key!r}]", part) for key, part in parts.items()]
+        return list(itertools.chain(*names))
+    indices = np.ndindex(space.shape or ()) if choice_sizes(space) else ()
+    return [f"{name}{list(index) or ''}" for index in indices]
 
 
 class MaskLayout:
@@ -47,7 +61,8 @@ class MaskLayout:
         if not has_option.all():
             *row, choice = np.argwhere(~has_option)[0].tolist()
             in_row = f" in row {row[0]}" if row else ""
-            of_choice = f" for part {choice} of the action" if len(self._sizes) > 1 else ""
+            names = _choice_names("action", self._space)
+            of_choice = f" for {names[choice]}" if len(names) > 1 else ""
             raise InputError(
                 f"{name} has no legal action{of_choice}{in_row}; leave one legal, or end the "
                 "episode there"
@@ -63,38 +78,54 @@ class MaskLayout:
     def _as_flags(self, name: str, mask: object, outer: tuple[int, ...]) -> np.ndarray:
         if not self.size:
             raise InputError(f"{name} needs discrete actions, but the space is {self._space}")
-        try:
-            array = _joined(mask, self._space)
-        except (LookupError, ValueError):
-            array = np.asarray(None)
-        is_numeric = array.dtype.kind in "biuf"
-        if not (array.dtype == bool or (is_numeric and ((array == 0) | (array == 1)).all())):
-            raise InputError(
-                f"{name} must hold true or 1 for each legal action, and false or 0 for each "
-                f"other, got {mask!r:.120}"
-            )
-        shape = (*outer, self.size)
-        row_for_each_choice = (*outer, len(self._sizes), self.size / len(self._sizes))
-        if array.shape not in (shape, row_for_each_choice):
-            raise InputError(
-                f"{name} must have shape {shape}, one flag for each option of {self._space}, "
-                f"got {array.shape}"
-            )
-        return array.astype(bool).reshape(shape)
+        return _flags(name, mask, self._space, outer)
 
 
-def _joined(mask: object, space: spaces.Space) -> np.ndarray:
-    """Join a mask that comes in parts, as Gymnasium's ``space.sample(mask=...)`` takes it."""
+def _flags(name: str, mask: object, space: spaces.Space, outer: tuple[int, ...]) -> np.ndarray:
+    """Return the flags for ``space``. Each part of a mask is held to its own part of the space."""
+    parts = _split(name, mask, space)
+    if parts is not None:
+        flags = [_flags(f"part {key!r} of {name}", *part, outer) for key, part in parts.items()]
+        return np.concatenate(flags, axis=-1)
+    try:
+        array = np.asarray(mask)
+    except ValueError:
+        array = np.asarray(None)
+    is_numeric = array.dtype.kind in "biuf"
+    if not (array.dtype == bool or (is_numeric and ((array == 0) | (array == 1)).all())):
+        raise InputError(
+            f"{name} must hold true or 1 for each legal action, and false or 0 for each "
+            f"other, got {mask!r:.120}"
+        )
+    sizes = choice_sizes(space)
+    shape = (*outer, sum(sizes))
+    is_row_for_each_choice = {array.shape} == {(*outer, len(sizes), size) for size in sizes}
+    if array.shape != shape and not is_row_for_each_choice:
+        each = "one flag for each option"
+        if isinstance(space, spaces.MultiBinary):
+            each = "a flag for 0 and a flag for 1 in each bit"
+        raise InputError(f"{name} must have shape {shape}, {each} of {space}, got {array.shape}")
+    return array.astype(bool).reshape(shape)
+
+
+def _split(
+    name: str, mask: object, space: spaces.Space
+) -> dict[object, tuple[object, spaces.Space]] | None:
+    """Pair the parts of a mask with those of ``space``, or return None if it comes whole."""
+    parts = parts_of(space)
     if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
-        parts = [_joined(mask[key], part) for key, part in space.items() if choice_sizes(part)]
-    elif isinstance(mask, tuple) and isinstance(space, spaces.Tuple) and _is_in_parts(mask):
-        pairs = zip(mask, space, strict=True)
-        parts = [_joined(each, part) for each, part in pairs if choice_sizes(part)]
-    elif isinstance(mask, tuple) and isinstance(space, spaces.MultiDiscrete) and _is_in_parts(mask):
-        parts = [np.asarray(each) for each in mask]
+        given = dict(mask)
+    elif isinstance(mask, tuple) and _is_in_parts(mask) and isinstance(space, _SEQUENCES):
+        given = dict(enumerate(mask))
+        parts = parts or dict(enumerate(map(spaces.Discrete, choice_sizes(space))))
     else:
-        return np.asarray(mask)
-    return np.concatenate(parts, axis=-1)
+        return None
+    maskable = {key: part for key, part in (parts or {}).items() if choice_sizes(part)}
+    if not maskable.keys() <= given.keys() <= (parts or {}).keys():
+        raise InputError(
+            f"{name} must have the parts {list(maskable)} of {space}, got {list(given)}"
+        )
+    return {key: (given[key], part) for key, part in maskable.items()}
 
 
 def _is_in_parts(mask: tuple[object, ...]) -> bool:
@@ -181,7 +212,28 @@ class ActionMasks(gymnasium.Wrapper):
             return "info"
         if isinstance(obs, Mapping) and MASK in obs:
             return "obs"
-        return "method" if self._method() else None
+        if self._method():
+            return "method"
+        self._warn_of_near_misses()
+        return None
+
+    def _warn_of_near_misses(self) -> None:
+        obs, info = self._latest
+        holders = {"info": info, "obs": obs if isinstance(obs, Mapping) else {}}
+        found = [
+            f"{name}[{key!r}]"
+            for name, holder in holders.items()
+            for key in _MISSPELLINGS
+            if key in holder
+        ]
+        for layer in layers(self.env):
+            found += [f"env.{key}" for key in (MASK, "action_masks") if hasattr(layer, key)]
+        if found and self._reports:
+            warn(
+                "mask's name",
+                f"{found[0]} is not used as a mask. For that, give flags in info[{MASK!r}], or "
+                "from a method action_masks().",
+            )
 
     def _method(self) -> Callable[[], object] | None:
         found = (getattr(layer, "action_masks", None) for layer in layers(self.env))

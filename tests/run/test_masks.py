@@ -86,8 +86,35 @@ def test_a_mask_may_come_in_parts_as_gymnasium_takes_it(tmp_path):
     for mask in (parts, [0, 0, 1, 1, 0, 0, 1, 1, 0]):
         action = agent.sample([1], action_mask=mask)
         assert (action["move"].tolist(), action["aim"][0].tolist()) == ([2, 0], [1, 0])
-    with pytest.raises(InputError, match="no legal action for part 1"):
+    with pytest.raises(InputError, match=r"no legal action for action\['move'\]\[1\]"):
         agent.predict([1], action_mask=[0, 0, 1, 0, 0, 0, 1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        # The lengths add up to the right total.
+        ({"move": ([1, 1], [1, 1, 1])}, r"part 0 of part 'move' of action_mask .*\(3,\).*\(2,\)"),
+        ({"move": [1] * 7, "aim": ([1, 1], None)}, r"part 'move' .*\(5,\).*\(7,\)"),
+        ({"move": ([1] * 5,)}, r"must have the parts \[0, 1\] .* got \[0\]"),
+        ({"aim": ([1, 1], None)}, "a flag for 0 and a flag for 1 in each bit"),
+        ({"mvoe": [1] * 5}, r"the parts \['move', 'aim'\] .* got \['move', 'aim', 'mvoe'\]"),
+    ],
+)
+def test_each_part_of_a_mask_is_held_to_its_own_size(tmp_path, mask, message):
+    agent = train("ppo", functools.partial(Match, ACTION_SPACES["dict"]), tmp_path, **PPO)
+    sound = {"move": [1] * 5, "aim": ([1] * 4, None)}
+    with pytest.raises(InputError, match=message):
+        agent.predict([1], action_mask={**sound, **mask})
+
+
+def test_a_mask_under_another_name_is_pointed_out(tmp_path, caplog):
+    class Misnamed(gymnasium.Wrapper):
+        def reset(self, **options):
+            return self.env.reset(**options)[0], {"action_masks": [1, 0]}
+
+    train("ppo", lambda: Misnamed(gymnasium.make("CartPole-v1")), tmp_path, **PPO)
+    assert caplog.text.count("info['action_masks'] is not used as a mask") == 1
 
 
 class Spoiled(gymnasium.Wrapper):
@@ -190,3 +217,15 @@ def test_evaluation_warns_of_missing_masks_and_records_those_it_has(tmp_path, ca
     assert masks.sum(1).tolist() == [5, 4, 3, 2, 1] and not caplog.records
     parl_algos.evaluate(agent, functools.partial(Jobs, "nowhere", limit=1), 1)
     assert "trained with action masks, but this environment has none" in caplog.text
+
+
+def test_a_dict_action_comes_in_the_order_of_its_space(tmp_path):
+    orders = set()
+
+    class Watched(gymnasium.Wrapper):
+        def step(self, action):
+            orders.add(tuple(action))
+            return self.env.step(action)
+
+    agent = train("ppo", lambda: Watched(Match(ACTION_SPACES["dict"])), tmp_path, **PPO)
+    assert orders == {("move", "aim")} == {tuple(agent.predict([1]))}
