@@ -7,18 +7,20 @@ if TYPE_CHECKING:
     from parl_algos._base.tuning import tune_process
     from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
-    from parl_algos.run import evaluate, load, train
+    from parl_algos.run import compare, evaluate, load, train, tune
 
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Algorithm",
     "Model",
+    "compare",
     "connect",
     "evaluate",
     "load",
     "remote_class",
     "train",
+    "tune",
     "tune_process",
 ]
 
@@ -27,11 +29,13 @@ _HOMES = {
     "Agent": "core",
     "Algorithm": "core",
     "Model": "core",
+    "compare": "run",
     "connect": "cluster",
     "evaluate": "run",
     "load": "run",
     "remote_class": "cluster",
     "train": "run",
+    "tune": "run",
     "tune_process": "_base.tuning",
 }
 _PACKAGES = (

@@ -11,3 +11,8 @@ def as_cell(value: object) -> object:
     text = str(value)
     is_formula = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
     return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else value
+
+
+def from_cell(cell: str) -> str:
+    """Undo :func:`as_cell`."""
+    return cell[1:] if as_cell(cell[1:]) == cell and cell else cell

@@ -70,7 +70,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         with clear_mpi_env_vars():  # Or MPI would take each worker for one of its own processes.
             for _ in messages:
                 worker = ProcessWorker(
-                    one_thread=False, share_stdout=True, share_files=files, read_ahead=False
+                    threads=None, share_stdout=True, share_files=files, read_ahead=False
                 )
                 self.processes.append(worker)
         self._send("create", messages)

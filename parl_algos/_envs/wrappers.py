@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import gymnasium
 
@@ -27,7 +28,7 @@ def check_wrappers(wrappers: object) -> list[WrapperLike]:
                 "each of wrappers must be a class or function that takes an environment, or its "
                 f"'module:name', got {wrapper!r:.80}"
             )
-    return listed
+    return cast(list[WrapperLike], listed)
 
 
 def wrap(env: EnvLike, wrappers: Sequence[WrapperLike]) -> EnvLike:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
+from parl_algos._recipes.schedules import Schedule, read_schedule
 from parl_algos._recipes.values import (
     Reader,
+    choice,
     count,
     flag,
     names,
@@ -28,9 +30,16 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.collect import Feed
 
+_ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
+
 
 def setting(
-    default: object, help: str, read: Reader | None = None, *, resumable: bool = False
+    default: object,
+    help: str,
+    read: Reader | None = None,
+    *,
+    resumable: bool = False,
+    search: Mapping[str, float] | Sequence[object] | None = None,
 ) -> Any:
     """Declare a field of a :class:`Recipe`. Its flag and its row in the docs derive from this.
 
@@ -40,10 +49,12 @@ def setting(
         read: ``read(name, value)`` checks and converts a value, which may be a flag's text. By
             default the type of ``default`` decides: a bool, a whole number, a number or a string.
         resumable: Whether a resumed run may change it.
+        search: What ``tune`` tries unless it is given a space: a list of values, or a range such as
+            ``{"low": 1e-5, "high": 1e-2, "log": True}``.
     """
     by_type = {bool: flag, int: count(0), float: number(), str: text}
     metadata = {"help": help, "read": read or by_type[type(default)], "resumable": resumable}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata={**metadata, "search": search})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,15 +113,35 @@ class Recipe:
     log_info: tuple[str, ...] = setting(
         (), "Keys of each episode's last info to log, such as cost,laps.", names, resumable=True
     )
-    gamma: float = setting(0.99, "The discount.", number(0, 1))
+    gamma: float = setting(
+        0.99, "The discount.", number(0, 1), search=(0.95, 0.98, 0.99, 0.995, 0.999)
+    )
+    optimizer: str = setting(
+        "adam", "adam, adamw, rmsprop or sgd.", choice("adam", "adamw", "rmsprop", "sgd")
+    )
+    weight_decay: float = setting(0.01, "With adamw: how fast matrices shrink.", number(0))
+    lr_schedule: str | Schedule | None = setting(
+        None,
+        "constant, linear or cosine: scales every learning rate, in the place of lr_decay.",
+        optional(read_schedule, "auto"),
+    )
+    activation: str | None = setting(
+        None,
+        f"Of the ready network's hidden layers: {', '.join(_ACTIVATIONS)}.",
+        optional(choice(*_ACTIVATIONS), "auto"),
+    )
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Hidden layers of the ready network, such as 64,64.", optional(sizes, "auto")
     )
     any_image_layout: bool = setting(
         True, "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes."
     )
-    normalize_obs: bool = setting(False, "Standardise observations by running statistics.")
-    normalize_reward: bool = setting(False, "Divide rewards by the deviation of the return.")
+    normalize_obs: bool = setting(
+        False, "Standardise observations by running statistics.", search=(False, True)
+    )
+    normalize_reward: bool = setting(
+        False, "Divide rewards by the deviation of the return.", search=(False, True)
+    )
     clip_rewards: bool = setting(False, "Learn from the sign of each reward.")
     life_ends_return: bool = setting(False, "Treat a lost life as terminal while learning.")
 
@@ -168,6 +199,19 @@ def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
     }
 
 
+def common_setting(recipe: Recipe, name: str) -> Any:
+    """Return a setting that a run applies to any algorithm.
+
+    A recipe that declares that name itself gives it a meaning of its own. The run then goes by the
+    default, which changes nothing.
+    """
+    return getattr(recipe if _is_common(type(recipe), name) else Recipe, name)
+
+
+def _is_common(kind: type[Recipe], name: str) -> bool:
+    return next(each for each in kind.__mro__ if name in vars(each)) is Recipe
+
+
 def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
     """Lay the ``given`` settings over a recipe's defaults for these kinds of task."""
     settings = {field.name: field.default for field in dataclasses.fields(kind)}
@@ -175,4 +219,6 @@ def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, 
         settings.update(kind.defaults.get(task, {}))
     settings.update(given)
     kind._settle(settings, given)
+    if settings["lr_schedule"] and "lr_decay" in settings and _is_common(kind, "lr_schedule"):
+        settings["lr_decay"] = False
     return kind(**{k: v for k, v in settings.items() if v is not dataclasses.MISSING})

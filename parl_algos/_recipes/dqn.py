@@ -10,7 +10,7 @@ from parl_algos._recipes.base import setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import ReplayRecipe
 from parl_algos._recipes.rollout import CENTER_HELP
-from parl_algos._recipes.values import POSITIVE, SHARE, count, optional
+from parl_algos._recipes.values import LEARNING_RATES, POSITIVE, SHARE, count, optional
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -68,15 +68,19 @@ class DQNRecipe(ReplayRecipe):
     dueling: bool = setting(True, "Give the ready network a dueling head.")
     center_frames: bool = setting(False, CENTER_HELP)
     huber: bool = setting(True, "Use Huber's loss in the place of the squared error.")
-    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE)
+    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
     adam_epsilon: float = setting(1e-8, "Adam's epsilon.", POSITIVE)
     max_grad_norm: float | None = setting(
         10.0, "Clip gradients to this global norm.", optional(POSITIVE)
     )
-    target_every: int = setting(100, "Updates between moves of the target.", count())
+    target_every: int = setting(
+        100, "Updates between moves of the target.", count(), search=(30, 100, 300, 1000)
+    )
     epsilon_start: float = setting(1.0, "The first chance of a uniformly drawn action.", SHARE)
-    epsilon_end: float = setting(0.05, "The last one.", SHARE)
+    epsilon_end: float = setting(
+        0.05, "The last one.", SHARE, search={"low": 0.005, "high": 0.2, "log": True}
+    )
     epsilon_steps: int | None = setting(
         None, "The steps over which it falls; by default a fifth of all.", optional(count(), "auto")
     )

@@ -11,6 +11,8 @@ from parl_algos._recipes.base import setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import RolloutRecipe, warn_if_entropy_is_punished
 from parl_algos._recipes.values import (
+    ENTROPY_WEIGHTS,
+    LEARNING_RATES,
     NOT_NEGATIVE,
     POSITIVE,
     count,
@@ -73,21 +75,27 @@ class PPORecipe(RolloutRecipe):
         },
     }
 
-    batch_size: int = setting(256, "Rows in one minibatch; at most the rollout's.", count())
-    epochs: int = setting(10, "Passes over each rollout.", size(MOST_REPEATS))
+    batch_size: int = setting(
+        256, "Rows in one minibatch; at most the rollout's.", count(), search=(64, 128, 256)
+    )
+    epochs: int = setting(10, "Passes over each rollout.", size(MOST_REPEATS), search=(4, 10, 20))
     sequence_length: int = setting(16, "With an LSTM: steps that gradients flow back.", count())
-    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE)
+    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
     adam_epsilon: float = setting(1e-5, "Adam's epsilon.", POSITIVE)
     max_grad_norm: float = setting(0.5, "Clip gradients to this global norm.", POSITIVE)
-    clip_param: float = setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+    clip_param: float = setting(
+        0.2, "How far the probability ratio may leave 1.", POSITIVE, search=(0.1, 0.2, 0.3)
+    )
     clip_decay: bool = setting(False, "Let that range fall linearly to 0.")
     clip_value_loss: bool = setting(False, "Clip the value's change to that range too.")
     target_kl: float | None = setting(
         None, "End an update once the approximate KL exceeds 1.5 times this.", optional(POSITIVE)
     )
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
-    entropy_coeff: float = setting(0.0, "The entropy's weight in the loss: negative rewards it.")
+    entropy_coeff: float = setting(
+        0.0, "The entropy's weight in the loss: negative rewards it.", search=ENTROPY_WEIGHTS
+    )
     normalize_advantages: bool = setting(True, "Standardise each minibatch's advantages.")
     recompute_advantages: bool = setting(False, "Estimate the advantages anew in each epoch.")
 

@@ -50,6 +50,11 @@ def name_algorithm(algo: str | type[Recipe]) -> str:
     return name
 
 
+def adopt_recipe(name: str, recipe: type[Recipe]) -> None:
+    """Know a recipe by the name that it has in the process that sent it."""
+    (_NAMED_BY_MODULE if ":" in name else _REGISTERED)[name] = recipe
+
+
 def find_recipe(algo: str) -> type[Recipe]:
     """Return the recipe of a name, which may come from a file: no user's code is imported."""
     found = known_recipe(str(algo))

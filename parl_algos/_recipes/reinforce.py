@@ -11,6 +11,7 @@ from parl_algos._recipes.base import agent_options, setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import StochasticRecipe
 from parl_algos._recipes.values import (
+    LEARNING_RATES,
     POSITIVE,
     size,
 )
@@ -33,9 +34,13 @@ class ReinforceRecipe(StochasticRecipe):
         "continuous": {"normalize_obs": True},
     }
 
-    lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE)
-    episodes_per_update: int = setting(4, "Finished episodes in one update.", size(MOST_EPISODES))
-    baseline: bool = setting(False, "Subtract a learned value from the returns.")
+    lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
+    episodes_per_update: int = setting(
+        4, "Finished episodes in one update.", size(MOST_EPISODES), search=(2, 4, 8, 16)
+    )
+    baseline: bool = setting(
+        False, "Subtract a learned value from the returns.", search=(False, True)
+    )
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 
     def build_agent(

@@ -10,6 +10,7 @@ from parl_algos._base.limits import LONGEST_EPISODE, MOST_REPEATS
 from parl_algos._recipes.base import Recipe, agent_options, setting
 from parl_algos._recipes.rollout import MASKS_HELP
 from parl_algos._recipes.values import (
+    LEARNING_RATES,
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
@@ -56,7 +57,7 @@ class MemoryRecipe(Recipe):
         "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
     }
 
-    batch_size: int = setting(256, "Rows in one update.", count())
+    batch_size: int = setting(256, "Rows in one update.", count(), search=(64, 128, 256))
     warmup_steps: int = setting(1000, "Steps with uniform actions before learning starts.")
     updates_per_step: float = setting(
         1.0, "Updates for each step after the warm-up.", number(0, MOST_REPEATS, above=True)
@@ -69,7 +70,10 @@ class MemoryRecipe(Recipe):
     memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
     tau: float = setting(0.005, "How far each target update moves.", number(0, 1, above=True))
     n_step: int = setting(
-        1, "Rewards that a target sums before it bootstraps.", size(LONGEST_EPISODE)
+        1,
+        "Rewards that a target sums before it bootstraps.",
+        size(LONGEST_EPISODE),
+        search=(1, 3, 5),
     )
     priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
     importance_exponent: float = setting(0.4, "The priorities' correction; it rises to 1.", SHARE)
@@ -182,8 +186,8 @@ class OffPolicyRecipe(MemoryRecipe):
     model_options: ClassVar[Mapping[str, Any]] = {}
     """Keyword arguments of the ready :class:`~parl_algos.models.ActorQCritic`."""
 
-    actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE)
-    critic_lr: float = setting(1e-3, "The critic's learning rate.", POSITIVE)
+    actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE, search=LEARNING_RATES)
+    critic_lr: float = setting(1e-3, "The critic's learning rate.", POSITIVE, search=LEARNING_RATES)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         """Return the :class:`~parl_algos.algorithms.OffPolicyAlgorithm` on ``model``."""
@@ -228,8 +232,18 @@ class OffPolicyRecipe(MemoryRecipe):
 class DeterministicRecipe(OffPolicyRecipe):
     """The exploration noise of a deterministic actor."""
 
-    noise: str = setting("gaussian", "Exploration noise: gaussian or ou.", choice("gaussian", "ou"))
-    noise_sigma: float = setting(0.1, "Its scale, where actions span [-1, 1].", NOT_NEGATIVE)
+    noise: str = setting(
+        "gaussian",
+        "Exploration noise: gaussian or ou.",
+        choice("gaussian", "ou"),
+        search=("gaussian", "ou"),
+    )
+    noise_sigma: float = setting(
+        0.1,
+        "Its scale, where actions span [-1, 1].",
+        NOT_NEGATIVE,
+        search={"low": 0.05, "high": 1.0, "log": True},
+    )
     noise_theta: float = setting(0.15, "How quickly ou noise returns to zero.", SHARE)
     noise_epsilon: float = setting(1.0, "The chance that an action gets its noise.", NOT_NEGATIVE)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES
 from parl_algos._recipes.base import Recipe, agent_options, setting
-from parl_algos._recipes.values import SHARE, count, optional_flag, size
+from parl_algos._recipes.values import SHARE, TRACE_DECAYS, count, optional_flag, size
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -74,8 +74,12 @@ class RolloutRecipe(StochasticRecipe):
 
     num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))
     action_masks: bool = setting(True, MASKS_HELP)
-    rollout_steps: int = setting(128, "Steps of each copy in one update.", count())
-    gae_lambda: float = setting(0.95, "The decay of the advantage's trace.", SHARE)
+    rollout_steps: int = setting(
+        128, "Steps of each copy in one update.", count(), search=(32, 128, 256, 512)
+    )
+    gae_lambda: float = setting(
+        0.95, "The decay of the advantage's trace.", SHARE, search=TRACE_DECAYS
+    )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
         """Return the :class:`~parl_algos.algorithms.RolloutAlgorithm` on ``model``."""

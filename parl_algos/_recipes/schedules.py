@@ -15,7 +15,7 @@ _READY: dict[str, Schedule] = {
 }
 
 
-def read_schedule(name: str, value: object) -> "str | Schedule":
+def read_schedule(name: str, value: object) -> str | Schedule:
     """Read a schedule's name, a function, or what a config file recorded in a function's place."""
     if callable(value):
         return value
@@ -24,7 +24,7 @@ def read_schedule(name: str, value: object) -> "str | Schedule":
     return choice(*_READY)(name, value)
 
 
-def schedule_of(setting: "str | Schedule") -> Schedule:
+def schedule_of(setting: str | Schedule) -> Schedule:
     """Return the function of a setting. A user's own has each of its results checked."""
     if isinstance(setting, str):
         if setting not in _READY:

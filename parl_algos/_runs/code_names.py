@@ -31,6 +31,15 @@ def may_be_same(first: str, second: str) -> bool:
     return first_name == second_name and (len(modules) == 1 or bool(modules & {"", "__main__"}))
 
 
+def as_argument(word: str) -> str:
+    """Spell recorded code as a command takes it, or as a blank where no command can import it."""
+    if not is_code(word):
+        return word
+    module, attribute = _split(word)
+    is_importable = attribute.isidentifier() and module not in ("", "__main__")
+    return f"{module}:{attribute}" if is_importable else "MODULE:NAME"
+
+
 def _split(name: str) -> tuple[str, str]:
     bare = name.removeprefix(f"{_PREFIX} ").removesuffix(">") if is_code(name) else name
     module, colon, rest = bare.partition(":")

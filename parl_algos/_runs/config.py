@@ -13,7 +13,7 @@ from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.checks import check_count, check_version
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
-from parl_algos._runs.code_names import is_code
+from parl_algos._runs.code_names import is_code, name_code
 from parl_algos._runs.env_kwargs import as_json, exact_values
 from parl_algos.errors import InputError, InputTypeError, UserError
 
@@ -44,8 +44,12 @@ _TYPES = {
 _LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env")
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "gymnasium", "ale-py", "mujoco")
 _LARGEST_FILE = 64 * 2**20
-_WEIGHT_SHAPING = {"center_frames": False, "any_image_layout": False}
-"""The settings that shape the ready network, each as it was for runs that are older than it."""
+_OLDER_DEFAULTS = {"center_frames": False, "any_image_layout": False}
+"""Settings that shape the ready network, each as it was for runs that are older than it."""
+_NETWORK_SETTINGS = (
+    *_OLDER_DEFAULTS,
+    *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,14 +68,16 @@ class Config:
     init_from: str | None
     recipe: Recipe
 
-    def write(self, path: Path) -> None:
-        """Write the file atomically."""
+    def content(self) -> dict[str, Any]:
+        """Return the file's content, in JSON values."""
         about = {name: getattr(self, name) for name in _ABOUT[1:-1]}
         about = {k: v for k, v in about.items() if v or k not in _LEFT_OUT_IF_EMPTY}
-        settings = dataclasses.asdict(self.recipe)
-        content = {"format_version": _VERSION, **about, **settings, "versions": versions()}
-        with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        content = {"format_version": _VERSION, **about, **self._settings(), "versions": versions()}
+        return as_json(content)
+
+    def write(self, path: Path) -> None:
+        """Write the file atomically."""
+        write_json(path, self.content())
 
     @classmethod
     def read(cls, path: Path, algo: str | None = None) -> "Config":
@@ -79,7 +85,12 @@ class Config:
 
         ``algo`` is the user's name for the run's algorithm, where it is one of their own.
         """
-        about, settings = read_config_file(path, algo)
+        return cls.parse(read_json(path), path, algo)
+
+    @classmethod
+    def parse(cls, content: Mapping[str, Any], path: Path, algo: str | None = None) -> "Config":
+        """As :meth:`read`, for what the file at ``path`` holds."""
+        about, settings = parse_config(content, path, algo)
         for name in {"algo", "env"} - about.keys():
             raise InputError(f"{path} lacks {name!r}, so it is not a run's config.json")
         return cls(
@@ -103,18 +114,20 @@ class Config:
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return all that a resumed run cannot change, as JSON values."""
-        fields = dataclasses.fields(self.recipe)
-        fixed = {
-            f.name: getattr(self.recipe, f.name) for f in fields if not f.metadata["resumable"]
-        }
+        resumable = {f.name for f in dataclasses.fields(self.recipe) if f.metadata["resumable"]}
+        fixed = {name: value for name, value in self._settings().items() if name not in resumable}
         return as_json({"env": self.env, "env_kwargs": self.env_kwargs, **fixed})
 
+    def _settings(self) -> dict[str, Any]:
+        values = {f.name: getattr(self.recipe, f.name) for f in dataclasses.fields(self.recipe)}
+        return {name: name_code(v) if callable(v) else v for name, v in values.items()}
 
-def read_config_file(
-    path: StrPath, algo: str | None = None
+
+def parse_config(
+    content: Mapping[str, Any], path: StrPath, algo: str | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return what a config file says about its run, and its checked settings."""
-    content = read_json(Path(path))
+    """Return what the config at ``path`` says about its run, and its checked settings."""
+    content = dict(content)
     try:
         about = {name: content.pop(name) for name in _ABOUT if name in content}
         version = check_count("format_version", about.get("format_version", 1))
@@ -127,34 +140,51 @@ def read_config_file(
             raise InputError(f"it is for {stored}, not {algo}; train {stored}, or use another file")
         found = algo or stored
         if "versions" in about:  # A run's own file.
-            content = {**weight_shaping_settings(found, content), **content}
+            content = {**_older_defaults(found), **content}
         return about, read_settings(found, content)
     except UserError as error:
         raise InputError(f"{path}: {error}") from error
 
 
-def weight_shaping_settings(algo: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of ``_WEIGHT_SHAPING`` that ``algo`` has, as in a run with this config."""
+def _older_defaults(algo: str) -> dict[str, Any]:
     recipe = find_recipe(algo)
-    return {k: content.get(k, old) for k, old in _WEIGHT_SHAPING.items() if hasattr(recipe, k)}
+    return {name: old for name, old in _OLDER_DEFAULTS.items() if hasattr(recipe, name)}
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Return a config file's object, with flags' spellings turned into settings' names."""
+def network_settings(algo: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with which ``algo`` can use the weights of a run with this config."""
+    recipe, content = find_recipe(algo), {**_older_defaults(algo), **content}
+    shared = [name for name in _NETWORK_SETTINGS if name in content and hasattr(recipe, name)]
+    return read_settings(algo, {name: content[name] for name in shared})
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    """Write a JSON file atomically."""
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, kind: str = "config") -> dict[str, Any]:
+    """Return the object in a file of some ``kind``, with flags' spellings as settings' names."""
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
-        raise InputError(f"{path} is too large for a config file, which has at most 64 MiB")
+        raise InputError(f"{path} is too large for a {kind} file, which has at most 64 MiB")
     try:
         # Given bytes, json finds out UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise InputError(
-            f"cannot read the config file {path} ({error.strerror}); check the path"
+            f"cannot read the {kind} file {path} ({error.strerror}); check the path"
         ) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); mend it there") from error
     if not isinstance(content, dict):
-        raise InputError(f'{path} must hold one JSON object, such as {{"steps": 1e6}}')
-    return {key.strip().lstrip("-").replace("-", "_"): value for key, value in content.items()}
+        example = '{"gamma": [0.9, 0.99]}' if kind == "space" else '{"steps": 1e6}'
+        raise InputError(f"{path} must hold one JSON object, such as {example}")
+    named = [(key.strip().lstrip("-").replace("-", "_"), value) for key, value in content.items()]
+    try:
+        return _without_repeats(named)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}, in two spellings; keep one") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

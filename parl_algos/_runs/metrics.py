@@ -17,7 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from parl_algos._base.atomic import atomic_path, set_aside
-from parl_algos._base.spreadsheets import as_cell
+from parl_algos._base.spreadsheets import as_cell, from_cell
 
 _log = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ def _as_one_line(text: str) -> object:
 def _cells(line: bytes) -> list[str]:
     """Undo ``_line``."""
     cells = next(csv.reader([line.decode("utf-8-sig", errors="replace").strip()]), [])
-    return [cell[1:] if as_cell(cell[1:]) == cell else cell for cell in cells]
+    return [from_cell(cell) for cell in cells]
 
 
 class Scalars(_Log):

@@ -3,19 +3,25 @@
 import codecs
 import csv
 import math
+import os
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from parl_algos._base.spreadsheets import from_cell
 from parl_algos.errors import InputError
 
 _DELIMITERS = ",;\t"
-_TITLE_LINES = 50
+_TITLE_LINES, _HEAD_BYTES = 50, 1 << 20
+_NO_VALUE = ("", "nan", "inf", "-inf")
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be a thousand and more, or one and a bit.
+
+_Columns = tuple[Sequence[float], Sequence[float]]
 
 
 class _Header(NamedTuple):
@@ -30,15 +36,65 @@ class _Row(NamedTuple):
     value: str
 
 
-def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the steps and the values of ``column``, in order of step; none if there is no file."""
+def column_names(path: Path) -> list[str]:
+    """Return the names in a table's header; none if there is no file."""
+    lines = _read_lines(path, _HEAD_BYTES) if path.exists() else []
+    return _find_header(path, lines, "step").names if any(map(str.strip, lines)) else []
+
+
+def has_column(path: Path, column: str) -> bool:
+    """Say whether :func:`read_curve` would find ``column``."""
+    return bool(_positions(column_names(path), column))
+
+
+def read_curve(path: Path, column: str, *, may_lack: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steps and the values of ``column``, in order of step; none if there is no file.
+
+    If the column ``may_lack`` values, rows in which it is empty or not finite are left out.
+    """
+    steps, values = _read_plain(path, column, may_lack) or _read_edited(path, column, may_lack)
+    order = np.argsort(steps, kind="stable")
+    return np.asarray(steps, np.float64)[order], np.asarray(values, np.float64)[order]
+
+
+def _read_plain(path: Path, column: str, may_lack: bool) -> _Columns | None:
+    """Read a table as a run writes it, without holding its text. Return None for any other."""
+    steps, values = array("d"), array("d")
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            rows = csv.reader(file, strict=True)
+            names = next(rows)
+            [step_index], [value_index] = _positions(names, "step"), _positions(names, column)
+            for row in rows:
+                if len(row) != len(names):
+                    if len(row) > len(names) or file.read(1) or _ends_with_newline(path):
+                        return None
+                    break  # The run is writing this line.
+                text = row[value_index]
+                if may_lack and text in _NO_VALUE:
+                    continue
+                steps.append(int(row[step_index]))
+                values.append(float(text))
+    except (OSError, ValueError, OverflowError, StopIteration, csv.Error):
+        return None
+    return (steps, values) if np.isfinite(values).all() and min(steps, default=0) >= 0 else None
+
+
+def _ends_with_newline(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() in b"\r\n"
+
+
+def _read_edited(path: Path, column: str, may_lack: bool) -> _Columns:
     lines = _read_lines(path) if path.exists() else []
     if not any(line.strip() for line in lines):
-        return np.empty(0), np.empty(0)
+        return [], []
     header = _find_header(path, lines, column)
     rows = list(_read_rows(path, lines, header, column))
+    rows = [row for row in rows if not (may_lack and row.value.lower() in _NO_VALUE)]
     mark = _decimal_mark([row.value for row in rows])
-    points = []
+    steps, values = [], []
     for row in rows:
         step = _number(row.step, mark, may_group=True)
         if not (step >= 0 and step.is_integer()):
@@ -49,14 +105,15 @@ def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
         if not math.isfinite(value):
             expected = f"{column} must be a plain number, such as -1234.5"
             raise _line_error(path, row.line, f"{expected}, got {row.value!r}")
-        points.append((step, value))
-    table = np.array(sorted(points), np.float64).reshape(-1, 2)
-    return table[:, 0], table[:, 1]
+        steps.append(step)
+        values.append(value)
+    return steps, values
 
 
-def _read_lines(path: Path) -> list[str]:
+def _read_lines(path: Path, most_bytes: int = -1) -> list[str]:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(most_bytes)
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from error
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -71,8 +128,8 @@ def _find_header(path: Path, lines: list[str], column: str) -> _Header:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
                 continue
-            names = [cell.strip().lower().replace(" ", "_") for cell in cells]
-            if names.count("step") == names.count(column) == 1:
+            names = [from_cell(cell.strip()) for cell in cells]
+            if len(_positions(names, "step")) == len(_positions(names, column)) == 1:
                 return _Header(number, delimiter, names)
     raise InputError(
         f"{path} needs a header that names the columns step and {column}, once each, but begins "
@@ -80,8 +137,15 @@ def _find_header(path: Path, lines: list[str], column: str) -> _Header:
     )
 
 
+def _positions(names: Sequence[str], column: str) -> list[int]:
+    """Return where ``column`` is, as it is spelled or else as a person may have retyped it."""
+    exact = [i for i, name in enumerate(names) if name == column]
+    wanted = column.lower().replace(" ", "_")
+    return exact or [i for i, name in enumerate(names) if name.lower().replace(" ", "_") == wanted]
+
+
 def _read_rows(path: Path, lines: list[str], header: _Header, column: str) -> Iterator[_Row]:
-    step_index, value_index = header.names.index("step"), header.names.index(column)
+    [step_index], [value_index] = _positions(header.names, "step"), _positions(header.names, column)
     # A spreadsheet may add empty columns on the right.
     width = max(i for i, name in enumerate(header.names) if name) + 1
     reader = csv.reader(

@@ -6,16 +6,21 @@ from parl_algos._acting.graph import PredictGraph
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.outputs import check_output
 from parl_algos._paddle.tracing import save_onnx_model, save_paddle_model
+from parl_algos._runs.policies import write_policy_file
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
 
+_FORMATS = ("paddle", "onnx", "safetensors")
 _WRITERS = {"paddle": save_paddle_model, "onnx": save_onnx_model}
 
 
 def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[Path]:
     """Write an agent's ``predict``, with its normalisation and action scaling, for deployment.
 
-    The inputs are batches ``[B, ...]`` of any size, named after the observation's leaves
+    A policy file, ``.safetensors``, is for those who have parl-algos: ``load``, ``init_from`` and
+    the commands take it in the place of a run. The other formats are graphs.
+
+    A graph's inputs are batches ``[B, ...]`` of any size, named after the observation's leaves
     (``obs``, or ``obs.goal``, ``obs.0`` and so on): uint8 for images, int64 for discrete parts and
     float32 for the rest. The output ``action`` is in the environment's units: int64 for whole
     numbers, and otherwise float32. A recurrent agent also takes ``state`` and gives
@@ -25,11 +30,12 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
 
     Args:
         agent: From ``train`` or ``load``. It is left as it was.
-        out: The prefix of Paddle's files, or the ONNX file, which gets ``.onnx`` if it lacks it.
-        format: ``"paddle"`` or ``"onnx"``; by default ``"onnx"`` if ``out`` ends in ``.onnx``.
+        out: The prefix of Paddle's files; or the one file, which gets its suffix if it lacks it.
+        format: ``"paddle"``, ``"onnx"`` or ``"safetensors"``. By default the suffix of ``out``
+            decides, and any other is Paddle's.
 
     Returns:
-        The files written: Paddle's graph and then its weights, or the ONNX file.
+        The files written: Paddle's graph and then its weights, or the one file.
 
     Raises:
         InputError: The path or format cannot be used, or the network cannot become a graph.
@@ -43,14 +49,18 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
             "your own, use its save_inference_model"
         )
     path = check_output("out", out)
-    named_onnx = path.suffix.lower() == ".onnx"
+    suffix = path.suffix.lower().removeprefix(".")
     if format is None:
-        format = "onnx" if named_onnx else "paddle"
-    if format not in list(_WRITERS):
-        raise InputError(f"format must be 'paddle' or 'onnx', got {format!r}")
-    if format == "paddle" and named_onnx:
-        raise InputError(f"out ends in .onnx, but the format is paddle; use {path.with_suffix('')}")
-    if format == "onnx" and not named_onnx:
-        path = Path(f"{path}.onnx")
+        format = suffix if suffix in _FORMATS else "paddle"
+    if format not in _FORMATS:
+        raise InputError(f"format must be 'paddle', 'onnx' or 'safetensors', got {format!r}")
+    if format != "onnx" and suffix == "onnx":
+        stem = path.with_suffix("")
+        raise InputError(f"out ends in .onnx, but the format is {format}; use {stem}")
+    if format not in ("paddle", suffix):
+        path = Path(f"{path}.{format}")
+    if format == "safetensors":
+        write_policy_file(agent, path)
+        return [path]
     graph = PredictGraph(agent.as_actor(), masked=agent.trained_with_masks)
     return _WRITERS[format](agent.alg.model, graph.compute, graph.inputs, path, graph.outputs)

@@ -32,7 +32,7 @@ class ProcessWorker:
     """A :class:`Worker` that ends when its input does, so also when its parent is killed.
 
     Args:
-        one_thread: Limit the maths libraries to one thread, whatever the user has set.
+        threads: How many the maths libraries may use, whatever the user has set; or None.
         share_stdout: Let it print to this process's standard output. Otherwise, and always on
             Windows, its prints go to standard error.
         share_files: Descriptors that it inherits under the same numbers. Not on Windows.
@@ -43,7 +43,7 @@ class ProcessWorker:
     def __init__(
         self,
         *,
-        one_thread: bool = True,
+        threads: int | None = 1,
         share_stdout: bool = False,
         share_files: Sequence[int] = (),
         read_ahead: bool = True,
@@ -61,7 +61,7 @@ class ProcessWorker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=share_files if stdout is None else (*share_files, stdout),
-                env={**os.environ, **ONE_THREAD} if one_thread else None,
+                env={**os.environ, **dict.fromkeys(ONE_THREAD, str(threads))} if threads else None,
                 start_new_session=True,  # Ctrl-C must not end it: the last checkpoint needs it.
             )
         # Neither is None, since both were asked for as pipes.

@@ -44,7 +44,8 @@ class PolicyAgent(Agent):
 
     Attributes:
         rng: The generator of all exploration.
-        run_dir: The run's folder, if ``train`` or ``load`` made this agent.
+        run_dir: The run's folder, if ``train`` or ``load`` made this agent from one.
+        run_config: The content of that run's ``config.json``, or None.
         trained_with_masks: Whether it has observed a masked step. Its export then takes a mask.
 
     Raises:
@@ -85,6 +86,7 @@ class PolicyAgent(Agent):
         self.action_masks, self.trained_with_masks = action_masks, False
         self.rng = np.random.default_rng(seed)
         self.run_dir: Path | None = None
+        self.run_config: dict[str, Any] | None = None
         self._own_actor = self._build_actor(observations, head)
         self._mask_layout = MaskLayout(action_space)
         self._rewards = RewardScaler(gamma) if normalize_reward else None

@@ -12,7 +12,7 @@ import parl_algos
 from parl_algos._base.checks import suggestion
 from parl_algos._base.streams import forgiving_streams
 from parl_algos._recipes.other_names import our_name_for
-from parl_algos.cli import _policies, _tools, _train
+from parl_algos.cli import _policies, _results, _tools, _train
 from parl_algos.errors import InputError, NonFiniteError, UserError
 
 
@@ -43,9 +43,10 @@ def build_parser(argv: Sequence[str] = ()) -> Parser:
     parser = Parser(prog="parl-algos", description="Reinforcement learning for PaddlePaddle.")
     parser.add_argument("--version", action="version", version=parl_algos.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    names_own_algo = len(argv) > 1 and argv[0] == "train" and ":" in argv[1]
+    names_own_algo = len(argv) > 1 and argv[0] in ("train", "tune") and ":" in argv[1]
     _train.add_commands(commands, argv[1] if names_own_algo else None)
     _policies.add_commands(commands)
+    _results.add_commands(commands)
     _tools.add_commands(commands)
     return parser
 
@@ -83,7 +84,7 @@ def exit_on_error() -> Iterator[None]:
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except (UserError, NonFiniteError, OSError) as error:
-        if isinstance(error, OSError) and not _is_about_files(error):
+        if isinstance(error, OSError) and not _is_expected(error):
             raise
         hint = " Checkpoints are whole; make room, then --resume." if _is_full(error) else ""
         with forgiving_streams():
@@ -95,5 +96,6 @@ def _is_full(error: Exception) -> bool:
     return any(text in str(error) for text in ("No space left", "File too large", "quota exceeded"))
 
 
-def _is_about_files(error: OSError) -> bool:
-    return _is_full(error) or error.filename is not None
+def _is_expected(error: OSError) -> bool:
+    """Say whether it is about a file, or the death of a seed's process."""
+    return _is_full(error) or error.filename is not None or isinstance(error, ChildProcessError)

@@ -1,22 +1,22 @@
-"""``eval``, ``export`` and ``plot``: what can be done with a run."""
+"""``eval`` and ``export``: what can be done with a policy."""
 
 import argparse
 import contextlib
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from parl_algos import run as runs
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import Config, check_wrappers_named, env_of
-from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.scores import describe_scores
 from parl_algos.cli._train import MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 
 
 def add_commands(commands: Commands) -> None:
-    """Add the three commands."""
+    """Add the two commands."""
     parser = _with_policy(commands, "eval", "Score a run's policy, and film or record it.", _eval)
     add = parser.add_argument
     add("--episodes", metavar="N", default=10, help="Episodes to play. [10]")
@@ -35,14 +35,9 @@ def add_commands(commands: Commands) -> None:
     add = _with_policy(
         commands, "export", "Write a run's policy for deployment.", _export
     ).add_argument
-    add("out", metavar="OUT", help="The prefix of Paddle's files, or the .onnx file.")
-    add("--format", choices=("paddle", "onnx"), help="By default onnx if OUT ends in .onnx.")
+    add("out", metavar="OUT", help="A .safetensors or .onnx file, or the prefix of Paddle's.")
+    add("--format", choices=("paddle", "onnx", "safetensors"), help="By default, as OUT ends.")
     add("--env", help=argparse.SUPPRESS)  # Taken as by eval, but the checkpoint holds the spaces.
-
-    parser = commands.add_parser("plot", help="Draw learning curves, with a band across seeds.")
-    parser.set_defaults(command=_plot)
-    parser.add_argument("run_dirs", metavar="RUN", nargs="+", help="The runs' folders.")
-    parser.add_argument("--out", metavar="FILE", default="curves.png", help="[curves.png]")
 
 
 def _with_policy(
@@ -50,7 +45,7 @@ def _with_policy(
 ) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(command=command)
-    parser.add_argument("run_dir", metavar="RUN", help="The run's folder.")
+    parser.add_argument("run_dir", metavar="RUN", help="The run's folder, or a policy file.")
     parser.add_argument(
         "--checkpoint", choices=("latest", "best"), default="latest", help="[latest]"
     )
@@ -73,7 +68,7 @@ def _eval(
         options[name] = count(low)(name, options[name])
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
         agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
-        config = Config.read(RunFolder(run_dir).config, algo)
+        config = Config.parse(agent.run_config or {}, Path(run_dir), algo)
         if env in (None, config.env):
             check_wrappers_named(config.wrappers, options["wrappers"], f"the run in {run_dir}")
         env, options["env_kwargs"] = env_of(config, env, options["env_kwargs"] or {})
@@ -94,7 +89,3 @@ def _export(
     agent = runs.load(run_dir, model, checkpoint, device="cpu", algo=algo)
     for path in runs.export(agent, out, format):
         print(path)
-
-
-def _plot(run_dirs: list[str], out: str) -> None:
-    print(runs.plot(run_dirs, out))

@@ -9,7 +9,7 @@ from typing import Any
 from parl_algos._base.tuning import cpu_name, default_threads, tune_process
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import versions
-from parl_algos.cli._train import ENV_HELP, add_env_kwargs
+from parl_algos.cli._train import ENV_HELP, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
 
 
@@ -27,6 +27,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--episodes", metavar="N", default=5, help="Random episodes to play. [5]")
     parser.add_argument("--seed", metavar="S", default=0, help="Seeds them. [0]")
     add_env_kwargs(parser)
+    add_wrappers(parser)
 
     commands.add_parser("info", help="Show versions, device, threads and kernels.").set_defaults(
         command=_info
@@ -41,10 +42,18 @@ def _run(script: str, args: list[str], legacy_gym: bool) -> Callable[[], Any]:
     return functools.partial(run_script, script, args, legacy_gym=legacy_gym)
 
 
-def _check(env: str, episodes: Any, seed: Any, env_kwargs: Any) -> None:
+def _check(
+    env: str,
+    episodes: str,
+    seed: str,
+    env_kwargs: dict[str, Any] | None,
+    wrappers: list[str] | None,
+) -> None:
+    from parl_algos._envs.wrappers import wrap
     from parl_algos.env import check_env
 
-    steps = check_env(env, count()("episodes", episodes), count(0)("seed", seed), env_kwargs)
+    wrapped = wrap(env, wrappers) if wrappers else env
+    steps = check_env(wrapped, count()("episodes", episodes), count(0)("seed", seed), env_kwargs)
     print(f"{env} kept to its spaces for {steps} random steps")
 
 

@@ -1,14 +1,15 @@
-"""``train``: a flag for each setting of each recipe."""
+"""``train`` and ``tune``: a flag for each setting of each recipe."""
 
 import argparse
 import dataclasses
 import json
+from argparse import ArgumentParser
 from typing import Any, TypeAlias
 
 import parl_algos
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import find_recipe, name_algorithm, recipes
-from parl_algos._recipes.values import optional_flag
+from parl_algos._recipes.values import count, optional_flag
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -17,20 +18,24 @@ MODEL_HELP = "Your own network: a class or function of (observation_space, actio
 
 
 def add_commands(commands: Commands, own_algo: str | None = None) -> None:
-    """Add ``train``, with a subcommand for each algorithm, and for the user's ``module:Recipe``."""
-    parser = commands.add_parser(
-        "train",
-        help="Train an agent, or resume a run.",
-        epilog="ALGO may also be module:Recipe, for an algorithm of your own.",
-    )
-    algorithms = parser.add_subparsers(required=True, dest="algo", metavar="ALGO")
-    for name, recipe in recipes().items():
-        _add_algorithm(algorithms, name, recipe)
+    """Add both, with a subcommand for each algorithm, and for the user's ``module:Recipe``."""
+    known = recipes()
     if own_algo is not None:
-        _add_algorithm(algorithms, own_algo, find_recipe(name_algorithm(own_algo)))
+        known[own_algo] = find_recipe(name_algorithm(own_algo))
+    epilog = "ALGO may also be module:Recipe, for an algorithm of your own."
+    for command, summary, add_own_flags in (
+        ("train", "Train an agent, or resume a run.", _add_train_flags),
+        ("tune", "Search for good settings.", _add_tune_flags),
+    ):
+        parser = commands.add_parser(command, help=summary, epilog=epilog)
+        algorithms = parser.add_subparsers(required=True, dest="algo", metavar="ALGO")
+        for name, recipe in known.items():
+            its_parser = _add_algorithm(algorithms, name, recipe)
+            add_own_flags(its_parser)
+            _add_shared_flags(its_parser, recipe)
 
 
-def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> None:
+def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> ArgumentParser:
     summary = (recipe.__doc__ or "").partition("\n")[0]
     parser = algorithms.add_parser(
         name,
@@ -39,19 +44,38 @@ def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> Non
         argument_default=argparse.SUPPRESS,
         usage="%(prog)s ENV [flags]",
     )
+    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    return parser
+
+
+def _add_train_flags(parser: ArgumentParser) -> None:
     parser.set_defaults(command=_train)
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
     add("--run-dir", metavar="DIR", help="The run's folder; by default a fresh one in runs/.")
-    add("--resume", action="store_true", help="Go on with the run in --run-dir.")
+    add("--seeds", metavar="0,1,2", help="Train each of these, into DIR/seed-N.")
+
+
+def _add_tune_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(command=_tune)
+    add = parser.add_argument
+    add("--trials", metavar="N", required=True, help="How many the study is to have in all.")
+    add("--study-dir", metavar="DIR", required=True, help="For the trials, and best.json.")
+    add("--space", metavar="FILE", help="JSON with the values to try; by default the recipe's.")
+    add("--fresh-seeds", metavar="N", help="Score the winner and the defaults on so many. [3]")
+
+
+def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe]) -> None:
+    add = parser.add_argument
+    add("--resume", action="store_true", help="Go on with the work in DIR.")
     if_exists: dict[str, Any] = {"dest": "resume", "action": "store_const", "const": "auto"}
-    add("--resume-if-exists", **if_exists, help="Resume that run, or start it if there is none.")
+    add("--resume-if-exists", **if_exists, help="Resume it, or start it if there is none.")
+    add("--jobs", metavar="N", help="Seeds or trials side by side. [one for each core]")
     add("--config", metavar="FILE", help="Read settings from JSON. Flags override them.")
     add("--model", metavar="MODULE:NAME", help=MODEL_HELP)
     add_env_kwargs(parser)
     add_wrappers(parser)
     add("--eval-env", metavar="ENV", help="Evaluate on this environment instead.")
-    add("--init-from", metavar="RUN", help="Start from another run's weights.")
+    add("--init-from", metavar="RUN", help="Start from a run, a checkpoint or a policy file.")
     add("--no-progress", dest="progress", action="store_false", help="Print only warnings.")
     settings = parser.add_argument_group("settings")
     for field in dataclasses.fields(recipe):
@@ -63,14 +87,14 @@ def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> Non
             settings.add_argument(flag, metavar="X", help=text)
 
 
-def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
+def add_env_kwargs(parser: ArgumentParser) -> None:
     """Add ``--env-kwargs``."""
     parser.add_argument(
         "--env-kwargs", metavar="JSON", type=_json_object, help="For the environment's constructor."
     )
 
 
-def add_wrappers(parser: argparse.ArgumentParser) -> None:
+def add_wrappers(parser: ArgumentParser) -> None:
     """Add ``--wrapper``."""
     text = "Put each copy into this wrapper. Repeat it for more, the innermost first."
     parser.add_argument(
@@ -106,4 +130,13 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _train(**options: Any) -> None:
-    parl_algos.train(**options)
+    parl_algos.train(**_with_counts(options))
+
+
+def _tune(**options: Any) -> None:
+    print(parl_algos.tune(**_with_counts(options))["config"])
+
+
+def _with_counts(options: dict[str, Any]) -> dict[str, Any]:
+    counts = options.keys() & {"jobs", "trials", "fresh_seeds"}
+    return {**options, **{name: count(0)(name, options[name]) for name in counts}}

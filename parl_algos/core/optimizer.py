@@ -1,8 +1,9 @@
-"""Adam, with state that does not depend on Paddle's generated parameter names."""
+"""What all optimisers share, and Adam. No state depends on Paddle's generated parameter names."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -19,8 +20,16 @@ _BETAS = (0.9, 0.999)
 _NEGLIGIBLE, _FLUSH_EVERY = 1e-30, 128
 
 
-class Adam:
-    """Adam (Kingma and Ba, 2015), with betas 0.9 and 0.999.
+class Gradients(NamedTuple):
+    """Of the parameters at ``indices``. Each is yet to be multiplied by its clipping scale."""
+
+    indices: list[int]
+    tensors: list[Tensor]
+    scales: list[float]
+
+
+class Optimizer:
+    """The base of :class:`Adam`, :class:`AdamW`, :class:`RMSProp` and :class:`SGD`.
 
     Args:
         parameters: The tensors to train. Those with ``stop_gradient`` set are left alone.
@@ -31,9 +40,14 @@ class Adam:
             ``paddle.nn.ClipGradByNorm`` does.
         name: What errors call the loss.
 
+    Attributes:
+        lr_factor: Multiplies the rate of every step. A run's ``lr_schedule`` sets it.
+
     Raises:
         InputError: There are no parameters, or a number is out of range.
     """
+
+    _moment_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -54,9 +68,24 @@ class Adam:
             max_grad_norm = check_number("max_grad_norm", max_grad_norm, 0, above=True)
         self._max_grad_norm, self._name = max_grad_norm, name
         self._clip_each = clip_each
-        self._means = [paddle.zeros_like(p) for p in self._parameters]
-        self._squares = [paddle.zeros_like(p) for p in self._parameters]
+        self.lr_factor = 1.0
+        self._moments = {
+            kind: [paddle.zeros_like(p) for p in self._parameters] for kind in self._moment_names
+        }
         self._counts = [0] * len(self._parameters)
+
+    @classmethod
+    def like(cls, other: "Optimizer", **options: float) -> "Optimizer":
+        """Return a fresh optimiser of this class, with the parameters and arguments of another."""
+        return cls(
+            other._parameters,
+            other.lr,
+            epsilon=other._epsilon,
+            max_grad_norm=other._max_grad_norm,
+            clip_each=other._clip_each,
+            name=other._name,
+            **options,
+        )
 
     def minimize(self, loss: Tensor, lr: float | None = None) -> None:
         """Take one step down the gradient of the scalar ``loss``.
@@ -83,7 +112,8 @@ class Adam:
             self._counts[i] += 1
             groups.setdefault(self._counts[i], []).append(i)
         for count, group in groups.items():
-            self._step(group, [gradients[i] for i in group], [scales[i] for i in group], count, lr)
+            of_group = Gradients(group, [gradients[i] for i in group], [scales[i] for i in group])
+            self._step(of_group, count, lr * self.lr_factor)
 
     def get_lr(self) -> float:
         """Return ``lr``, as Paddle's optimisers do."""
@@ -94,7 +124,7 @@ class Adam:
         self.lr = check_number("learning rate", value, 0)
 
     @contextlib.contextmanager
-    def frozen(self, *, but: "Adam | None" = None) -> Iterator[None]:
+    def frozen(self, *, but: "Optimizer | None" = None) -> Iterator[None]:
         """Compute no gradients for these parameters in the block, ``but`` for another's too."""
         kept = {id(p) for p in but._parameters} if but else ()
         parameters = [p for p in self._parameters if not p.stop_gradient and id(p) not in kept]
@@ -108,7 +138,7 @@ class Adam:
 
     def state_dict(self) -> State:
         """Return the moments and step counts, keyed by each parameter's position."""
-        moments = {name: tensor.numpy() for name, tensor in self._moments().items()}
+        moments = {name: tensor.numpy() for name, tensor in self._named_moments().items()}
         return {"moments": moments, "counts": list(self._counts)}
 
     def load_state_dict(self, state: State) -> None:
@@ -117,12 +147,15 @@ class Adam:
         Raises:
             InputError: The moments are of other parameters. Nothing has changed.
         """
-        assign(self._moments(), state["moments"])
+        assign(self._named_moments(), state["moments"])
         self._counts = list(state["counts"])
 
-    def _moments(self) -> dict[str, Tensor]:
-        kinds = {"mean": self._means, "square": self._squares}
-        return {f"{kind}.{i}": t for kind, tensors in kinds.items() for i, t in enumerate(tensors)}
+    def _named_moments(self) -> dict[str, Tensor]:
+        return {
+            f"{kind}.{index}": tensor
+            for kind, tensors in self._moments.items()
+            for index, tensor in enumerate(tensors)
+        }
 
     def _check_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
@@ -140,15 +173,28 @@ class Adam:
             return [limit / max(math.sqrt(square), limit) for square in squares]
         return [limit / max(global_norm, limit)] * len(gradients)
 
-    def _step(
-        self, group: list[int], gradients: list[Tensor], scales: list[float], count: int, lr: float
-    ) -> None:
-        parameters = [self._parameters[i] for i in group]
-        means, squares = [self._means[i] for i in group], [self._squares[i] for i in group]
+    def _step(self, gradients: Gradients, count: int, lr: float) -> None:
+        """Move some parameters, for which this is step number ``count``."""
+        raise NotImplementedError("use Adam, AdamW, RMSProp or SGD")
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), with betas 0.9 and 0.999.
+
+    Arguments and errors are those of :class:`Optimizer`.
+    """
+
+    _moment_names = ("mean", "square")
+
+    def _step(self, gradients: Gradients, count: int, lr: float) -> None:
+        indices, tensors, scales = gradients
+        parameters = [self._parameters[i] for i in indices]
+        means = [self._moments["mean"][i] for i in indices]
+        squares = [self._moments["square"][i] for i in indices]
         # Both bias corrections, folded into the step's size and epsilon.
         root = math.sqrt(1 - _BETAS[1] ** count)
         step_size, epsilon = lr * root / (1 - _BETAS[0] ** count), self._epsilon * root
-        adam_step(parameters, gradients, means, squares, scales, step_size, _BETAS, epsilon)
+        adam_step(parameters, tensors, means, squares, scales, step_size, _BETAS, epsilon)
         if count % _FLUSH_EVERY == 0:
             for moment in means + squares:
                 moment.multiply_((moment.abs() > _NEGLIGIBLE).astype(moment.dtype))

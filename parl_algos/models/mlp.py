@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.nn import functional
 
 from parl_algos._base.checks import check_count
 from parl_algos._base.types import Seed
@@ -15,7 +16,15 @@ from parl_algos._paddle.private_api import is_unmodified, plain_linear_parameter
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear
 
-_ACTIVATIONS = {"relu": Activation.RELU, "tanh": Activation.TANH}
+_ACTIVATIONS = {
+    "relu": functional.relu,
+    "tanh": paddle.tanh,
+    "elu": functional.elu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "leaky_relu": functional.leaky_relu,
+}
+_FUSED = {"relu": Activation.RELU, "tanh": Activation.TANH}
 
 
 class MLP(paddle.nn.Layer):
@@ -26,7 +35,8 @@ class MLP(paddle.nn.Layer):
 
     Args:
         sizes: The width of the input, of each hidden layer and of the output.
-        activation: ``"relu"`` or ``"tanh"``.
+        activation: ``"relu"`` or ``"tanh"``, which are the fastest, or ``"elu"``, ``"gelu"``,
+            ``"silu"`` or ``"leaky_relu"``.
         output_gain: If given, weights start orthogonal, with gain √2 and this gain for the last
             layer, and biases at zero. Otherwise both start uniform in ±1/√inputs.
         seed: Anything that ``numpy.random.default_rng`` takes.
@@ -46,15 +56,25 @@ class MLP(paddle.nn.Layer):
         super().__init__()
         if len(sizes) < 2:
             raise InputError(f"sizes must hold an input and an output width, got {list(sizes)}")
-        if activation not in _ACTIVATIONS:
-            raise InputError(f"activation must be 'relu' or 'tanh', got {activation!r}")
-        rng, self._activation = np.random.default_rng(seed), _ACTIVATIONS[activation]
+        self.set_activation(activation)
+        rng = np.random.default_rng(seed)
         shapes = list(pairwise(check_count("each size", size) for size in sizes))
         gains = [None if output_gain is None else math.sqrt(2)] * (len(shapes) - 1) + [output_gain]
         self.layers = paddle.nn.LayerList(
             [linear(rng, *shape, gain) for shape, gain in zip(shapes, gains, strict=True)]
         )
         self._width = shapes[0][0]
+
+    def set_activation(self, activation: str) -> None:
+        """Use another activation from now on.
+
+        Raises:
+            InputError: It is unknown.
+        """
+        if activation not in _ACTIVATIONS:
+            known = ", ".join(map(repr, _ACTIVATIONS))
+            raise InputError(f"activation must be one of {known}, got {activation!r}")
+        self._activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
         """Map float32 ``[..., sizes[0]]`` to ``[..., sizes[-1]]``.
@@ -68,16 +88,16 @@ class MLP(paddle.nn.Layer):
         if stack is not None:
             return dense_stacks([x], [stack])[0]
         for index, layer in enumerate(self.layers):
-            x = layer(activate(x, self._activation) if index else x)
+            x = layer(_ACTIVATIONS[self._activation](x) if index else x)
         return x
 
     def _stack(self, last_activation: Activation) -> Stack | None:
-        """Return the layers as one operator's, or None if one has a hook or has been replaced."""
+        """Return the layers as one operator's, or None if none computes just what they do."""
         parameters = plain_linear_parameters(self.layers)
-        if parameters is None:
+        if parameters is None or self._activation not in _FUSED:
             return None
         hidden_layers = len(parameters) // 2 - 1
-        return Stack(parameters, [self._activation] * hidden_layers + [last_activation])
+        return Stack(parameters, [_FUSED[self._activation]] * hidden_layers + [last_activation])
 
 
 def run_together(

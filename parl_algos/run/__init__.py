@@ -8,20 +8,25 @@ if TYPE_CHECKING:
     from parl_algos._recipes.registry import register_recipe
     from parl_algos._recipes.replay import OffPolicyRecipe, ReplayRecipe
     from parl_algos._recipes.rollout import RolloutRecipe
+    from parl_algos._tools.compare import Group, compare
     from parl_algos._tools.export import export
     from parl_algos._tools.plot import plot
     from parl_algos.run._evaluate import evaluate
     from parl_algos.run._load import load
     from parl_algos.run._loop import Callback, Run
     from parl_algos.run._train import train
+    from parl_algos.run._tune import Tuned, tune
 
 __all__ = [
     "Callback",
+    "Group",
     "OffPolicyRecipe",
     "Recipe",
     "ReplayRecipe",
     "RolloutRecipe",
     "Run",
+    "Tuned",
+    "compare",
     "evaluate",
     "export",
     "load",
@@ -29,16 +34,20 @@ __all__ = [
     "register_recipe",
     "setting",
     "train",
+    "tune",
 ]
 
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
     "Callback": "run._loop",
+    "Group": "_tools.compare",
     "OffPolicyRecipe": "_recipes.replay",
     "Recipe": "_recipes.base",
     "ReplayRecipe": "_recipes.replay",
     "RolloutRecipe": "_recipes.rollout",
     "Run": "run._loop",
+    "Tuned": "run._tune",
+    "compare": "_tools.compare",
     "evaluate": "run._evaluate",
     "export": "_tools.export",
     "load": "run._load",
@@ -46,6 +55,7 @@ _HOMES = {
     "register_recipe": "_recipes.registry",
     "setting": "_recipes.base",
     "train": "run._train",
+    "tune": "run._tune",
 }
 
 

@@ -10,12 +10,15 @@ from gymnasium import Space
 from parl_algos._backend import paddle
 from parl_algos._base.importing import import_named
 from parl_algos._envs.space_limits import check_one_hot_width
+from parl_algos._envs.spaces import space_to_json
 from parl_algos._paddle.device import place_of
-from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.base import Recipe, common_setting
 from parl_algos._runs.code_names import is_code
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.models import MLP
 from parl_algos.run._limits import check_network_fits
+from parl_algos.run._optimizers import replace_optimizers
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -37,10 +40,12 @@ def build_agent(
     """Build the agent on Paddle's current device, around the user's model or the ready one."""
     spaces = observation_space, action_space
     recipe.check_spaces(*spaces)
+    space_to_json(observation_space)  # Refuses the spaces that a run could not save.
+    if model is None:
+        check_one_hot_width(observation_space)
     check_network_fits(recipe, observation_space, is_ready=model is None)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     if model is None:
-        check_one_hot_width(observation_space)
         network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
     else:
         network = _call_factory(import_model(model) if isinstance(model, str) else model, spaces)
@@ -50,7 +55,23 @@ def build_agent(
         network.to(device=paddle.get_device())
     if not network.training:
         _set_training(network)
-    return recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
+    if activation := common_setting(recipe, "activation"):
+        _set_activation(network, activation)
+    agent = recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
+    replace_optimizers(agent.alg, recipe)
+    return agent
+
+
+def _set_activation(network: "Layer", activation: str) -> None:
+    layers = network.sublayers(include_self=True)
+    stacks = [layer for layer in layers if isinstance(layer, MLP) and len(layer.layers) > 1]
+    if not stacks:
+        raise InputError(
+            f"activation={activation!r} is for the hidden layers of a parl_algos.models.MLP, and "
+            "this network has none; leave it out, or give a ready network some hidden_sizes"
+        )
+    for stack in stacks:
+        stack.set_activation(activation)
 
 
 def _set_training(layer: "Layer") -> None:

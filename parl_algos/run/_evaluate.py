@@ -34,7 +34,7 @@ from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._build import generator
 from parl_algos.run._curves import SUCCESS, is_success
 from parl_algos.run._environments import Environment, warn_of_other_wrappers
-from parl_algos.run._match import check_spaces_match, name_env, recorded_env
+from parl_algos.run._match import RecordedEnv, check_spaces_match, name_env
 
 _log = logging.getLogger(__name__)
 _USUAL_COPIES = 16
@@ -109,7 +109,8 @@ def evaluate(
         watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
         if not isinstance(env, VectorEnv):
-            recorded = recorded_env(getattr(agent, "run_dir", None))
+            config = agent.run_config if isinstance(agent, PolicyAgent) else None
+            recorded = None if config is None else RecordedEnv.of(config)
             played = wrap(env if recorded is None else recorded.as_played(env), wrappers)
             copies = min(episodes, num_envs)
             vector = stack.enter_context(_open(played, env_kwargs, copies, threads, bool(video)))

@@ -1,16 +1,15 @@
 """The one training loop."""
 
-import contextlib
-import signal
-import threading
+import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from parl_algos._backend import paddle
+from parl_algos._base.signals import deferred_signals, exit_for
 from parl_algos._recipes.base import Recipe
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Episode, Feed
@@ -95,10 +94,37 @@ class Callback:
         """Called when the run is done, stopped or interrupted, but not after an error."""
 
 
+CallbackLike = Callback | Callable[[Run], object]
+
+
+@dataclasses.dataclass
+class _Function(Callback):
+    function: Callable[[Run], object]
+
+    def on_update(self, run: Run) -> None:
+        self.function(run)
+
+
+def as_callbacks(callbacks: Iterable[CallbackLike]) -> list[Callback]:
+    """Return each as a :class:`Callback`; a function is called after each update."""
+    listed = list(callbacks)
+    for each in listed:
+        if not isinstance(each, Callback) and (not callable(each) or isinstance(each, type)):
+            raise InputTypeError(
+                f"each of callbacks must be a Callback or a function, got {each!r}"
+            )
+    return [each if isinstance(each, Callback) else _Function(each) for each in listed]
+
+
 def run_loop(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
     """Advance ``feed`` until the total of steps. After a signal, end in good order and raise."""
     total, started = run.settings.steps, time.monotonic() - run.seconds
-    with _deferred_signals(run):
+
+    def stop_for(signal: int) -> None:
+        run._signal = signal
+        run.stop()
+
+    with deferred_signals(stop_for):
         for callback in callbacks:
             callback.on_start(run)
         try:
@@ -119,34 +145,4 @@ def run_loop(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
                 f"still in {run.run_dir}."
             ) from error
     if run._signal is not None:
-        raise _exit_for(run._signal)
-
-
-def _exit_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-
-
-@contextlib.contextmanager
-def _deferred_signals(run: Run) -> Iterator[None]:
-    """Turn a signal to end into a stop between updates. A later one does not wait."""
-    first = 0.0
-
-    def handle(number: int, _: object) -> None:
-        nonlocal first
-        if run._signal is None:
-            run._signal, first = number, time.monotonic()
-            run.stop()
-        # Wrappers such as `timeout` deliver one signal twice in quick succession.
-        elif time.monotonic() - first > 1:
-            raise _exit_for(number)
-
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
-        numbers.append(signal.SIGHUP)  # A terminal that closes, unless under nohup.
-    before = {number: signal.signal(number, handle) for number in numbers if in_main}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        raise exit_for(run._signal)

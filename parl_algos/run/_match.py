@@ -2,13 +2,12 @@
 
 import functools
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium import Space, spaces
 
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.nest import named_leaves
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._envs.atari_ids import find_game, lacks_version
@@ -16,8 +15,6 @@ from parl_algos._envs.copies import innermost
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._envs.spaces import space_to_json
 from parl_algos._runs.code_names import is_code, may_be_same, name_code
-from parl_algos._runs.config import read_json
-from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -29,6 +26,11 @@ class RecordedEnv(NamedTuple):
     name: str
     has_run_id: bool
     wrappers: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "RecordedEnv":
+        """Read it from the content of a run's config."""
+        return cls(str(config.get("env")), "run_id" in config, config.get("wrappers", ()))
 
     def as_played(self, env: EnvLike) -> EnvLike:
         """Return ``env`` as the run played it.
@@ -50,14 +52,6 @@ class RecordedEnv(NamedTuple):
         are_ids = not (_is_users_own(name) or _is_users_own(self.name))
         if self.is_other_id(name) if are_ids else not may_be_same(self.name, name):
             _log.warning("The run was trained on %s, and this is %s.", self.name, name)
-
-
-def recorded_env(run_dir: StrPath | None) -> RecordedEnv | None:
-    """Return what a folder's config says of its environment, if the folder still has one."""
-    if run_dir is None or not RunFolder(run_dir).config.is_file():
-        return None
-    config = read_json(RunFolder(run_dir).config)
-    return RecordedEnv(str(config.get("env")), "run_id" in config, config.get("wrappers", ()))
 
 
 def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:

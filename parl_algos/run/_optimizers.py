@@ -3,36 +3,37 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from parl_algos._recipes.base import Recipe
-from parl_algos._recipes.schedules import schedule_of
+from parl_algos._recipes.base import Recipe, common_setting
+from parl_algos._recipes.schedules import Schedule, schedule_of
 from parl_algos.core import SGD, AdamW, Optimizer, RMSProp
 from parl_algos.errors import InputError
 from parl_algos.run._loop import Callback, Run
 
-_OTHER_THAN_ADAM = {"adamw": AdamW, "rmsprop": RMSProp, "sgd": SGD}
+_OTHER_THAN_ADAM: dict[str, type[Optimizer]] = {"adamw": AdamW, "rmsprop": RMSProp, "sgd": SGD}
 _DEEPEST_NESTING = 4
 
 
 def replace_optimizers(algorithm: object, recipe: Recipe) -> None:
     """Put the recipe's kind of optimiser in the place of each of the algorithm's."""
-    if recipe.optimizer == "adam":
+    name = common_setting(recipe, "optimizer")
+    if name == "adam":
         return
-    options = {"weight_decay": recipe.weight_decay} if recipe.optimizer == "adamw" else {}
+    options = {"weight_decay": recipe.weight_decay} if name == "adamw" else {}
     replacements: dict[Optimizer, Optimizer] = {}
     for holder, key in _places(algorithm, "optimizer"):
         if isinstance(holder, tuple):
             raise InputError("optimizer cannot replace one that lies in a tuple; use a list")
         old = holder[key]
         if old not in replacements:
-            replacements[old] = _OTHER_THAN_ADAM[recipe.optimizer].like(old, **options)
+            replacements[old] = _OTHER_THAN_ADAM[name].like(old, **options)
         holder[key] = replacements[old]
 
 
 class RateSchedule(Callback):
     """Sets each optimiser's ``lr_factor`` for the coming update."""
 
-    def __init__(self, algorithm: object, recipe: Recipe) -> None:
-        self._schedule = schedule_of(recipe.lr_schedule or "constant")
+    def __init__(self, algorithm: object, schedule: str | Schedule) -> None:
+        self._schedule = schedule_of(schedule)
         self._optimizers = [holder[key] for holder, key in _places(algorithm, "lr_schedule")]
 
     def on_update(self, run: Run) -> None:

@@ -11,7 +11,7 @@ import time
 
 from tqdm import tqdm
 
-from parl_algos._runs.code_names import is_code
+from parl_algos._runs.code_names import as_argument
 from parl_algos._runs.config import Config
 from parl_algos._runs.scores import describe_scores
 from parl_algos._runs.writer import RunWriter
@@ -21,18 +21,23 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress(Callback):
-    """Shows a bar on a terminal, and plain lines anywhere else, on standard error."""
+    """Shows a bar on a terminal, and plain lines anywhere else, on standard error.
 
-    def __init__(self, config: Config, writer: RunWriter, stack: contextlib.ExitStack) -> None:
-        self._config, self._writer, self._stack = config, writer, stack
+    A run with a ``name`` shares that stream with others: it has no bar, and signs its lines.
+    """
+
+    def __init__(
+        self, config: Config, writer: RunWriter, stack: contextlib.ExitStack, name: str
+    ) -> None:
+        self._config, self._writer, self._stack, self._name = config, writer, stack, name
         self._returns: collections.deque[float] = collections.deque(maxlen=100)
         self._bar: tqdm | None = None
 
     def on_start(self, run: Run) -> None:
         verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-        _say(f"{verb} in {run.run_dir}")
+        self._say(f"{verb} in {run.run_dir}")
         self._last_line = run.step, time.monotonic()
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self._name:
             options = {"dynamic_ncols": True, "smoothing": 0.05, "mininterval": 0.5}
             bar = tqdm(total=run.settings.steps, initial=run.step, unit="step", **options)
             self._bar = self._stack.enter_context(bar)
@@ -50,7 +55,7 @@ class Progress(Callback):
         scores = run.evaluation or {}
         is_best = scores["mean_return"] >= self._writer.best_return
         best = "the best so far" if is_best else f"the best is {self._writer.best_return:.2f}"
-        _say(f"Evaluation at step {run.step:,}: {describe_scores(scores)}; {best}")
+        self._say(f"Evaluation at step {run.step:,}: {describe_scores(scores)}; {best}")
 
     def on_end(self, run: Run) -> None:
         if self._bar is not None:
@@ -62,13 +67,21 @@ class Progress(Callback):
             rest = f"; it has reached the return of {run.settings.stop_at_return:g}"
         elif run.step >= run.settings.steps:
             rest = ""
-        _say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        self._say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        if self._name:
+            return
         summary = f"Trained for {datetime.timedelta(seconds=round(run.seconds))}."
         if run.evaluation is not None:
             summary += f" Last evaluation: {describe_scores(run.evaluation)}."
         if math.isfinite(self._writer.best_return):
             summary += f" Best: {self._writer.best_return:.2f}."
-        _say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
+        self._say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
+
+    def _say(self, line: str) -> None:
+        signed = f"{self._name}: {line}" if self._name else line
+        tqdm.write(
+            f"{signed}\n", file=sys.stderr, end=""
+        )  # In one write, which others cannot split.
 
     def _recent_return(self) -> str:
         return f"return {statistics.fmean(self._returns):.1f}"
@@ -79,7 +92,7 @@ class Progress(Callback):
             f"{run.step:,}/{run.settings.steps:,} steps",
             f"{(run.step - step) / max(now - then, 1e-9):,.0f} a second",
         ]
-        _say(", ".join([*parts, self._recent_return()] if self._returns else parts))
+        self._say(", ".join([*parts, self._recent_return()] if self._returns else parts))
         self._last_line = run.step, now
 
     def _next_commands(self, run: Run) -> list[str]:
@@ -95,17 +108,4 @@ class Progress(Callback):
             ["plot", folder],
             ["export", folder, "policy.safetensors", *policy],
         ]
-        return [shlex.join(["parl-algos", *map(_as_argument, words)]) for words in commands]
-
-
-def _as_argument(word: str) -> str:
-    """Spell recorded code as a command takes it, or as a blank where no command can import it."""
-    if not is_code(word):
-        return word
-    name = word.removeprefix("<code ").removesuffix(">")
-    module, _, attribute = name.partition(":")
-    return name if attribute.isidentifier() and module != "__main__" else "MODULE:NAME"
-
-
-def _say(line: str) -> None:
-    tqdm.write(line, file=sys.stderr)
+        return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]

@@ -1,25 +1,28 @@
 """Settle the settings: a new run's from its task's defaults, a resumed run's from its file."""
 
 import dataclasses
+import logging
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._envs.source import EnvLike, check_env_kwargs
-from parl_algos._envs.wrappers import WrapperLike, wrap
-from parl_algos._recipes.base import with_defaults
-from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
+from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
+from parl_algos._recipes.base import Recipe, common_setting, with_defaults
+from parl_algos._recipes.registry import find_recipe, name_algorithm, read_settings, same_algorithm
 from parl_algos._runs.code_names import is_code, may_be_same, name_code
 from parl_algos._runs.config import (
     Config,
     check_wrappers_named,
-    read_config_file,
+    network_settings,
+    parse_config,
     read_json,
-    weight_shaping_settings,
 )
 from parl_algos._runs.env_kwargs import as_json, exact_values, literals_of, without_numpy
 from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.policies import read_policy
 from parl_algos.errors import InputError
 from parl_algos.run._build import ModelLike, check_model_named
 from parl_algos.run._collectors import share_out
@@ -32,6 +35,7 @@ from parl_algos.run._environments import (
 from parl_algos.run._match import RecordedEnv
 from parl_algos.run._task import describe_task
 
+_log = logging.getLogger(__name__)
 _KINDS_BY_SETTING = {"recurrent": "recurrent", "hindsight": "her_goals", "dataset": "dataset"}
 
 
@@ -46,10 +50,37 @@ class Request:
     eval_env: EnvLike | None
     model: ModelLike | None
     settings: Mapping[str, Any]
+    names_cluster: bool
+    """Whether ``cluster`` came from the user, and not from a file."""
+
+    @classmethod
+    def of(
+        cls,
+        algo: str | type[Recipe],
+        env: EnvLike,
+        env_kwargs: Mapping[str, Any] | None,
+        wrappers: Sequence[WrapperLike] | None,
+        eval_env: EnvLike | None,
+        model: ModelLike | None,
+        settings: Mapping[str, object],
+    ) -> "Request":
+        """Check the user's arguments."""
+        name, listed = name_algorithm(algo), check_wrappers(wrappers)
+        checked = read_settings(name, settings)
+        return cls(name, env, env_kwargs, listed, eval_env, model, checked, "cluster" in settings)
+
+    def with_settings(self, **settings: object) -> "Request":
+        """Return the request with these settings over its own."""
+        merged = {**self.settings, **read_settings(self.algo, settings)}
+        return dataclasses.replace(self, settings=merged)
 
     def over_config_file(self, path: StrPath) -> "Request":
         """Return the request with a file's values wherever it has none of its own."""
-        about, from_file = read_config_file(path, self.algo)
+        return self.over_config(read_json(Path(path)), path)
+
+    def over_config(self, content: Mapping[str, Any], path: StrPath) -> "Request":
+        """As :meth:`over_config_file`, for what the file at ``path`` holds."""
+        about, from_file = parse_config(content, path, self.algo)
         check_model_named(about.get("model"), self.model, f"the run of {path}")
         name = name_code(self.env)
         stored = about.get("env", name)
@@ -77,7 +108,9 @@ def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
     """Lay the request's settings over the defaults for its kind of task."""
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
-    settings = {**_inherited_settings(request.algo, init_from), **request.settings}
+    settings = dict(request.settings)
+    if init_from is not None:
+        settings = {**network_settings(request.algo, read_policy(init_from).config), **settings}
     training = Environment(wrap(request.env, request.wrappers), env_kwargs)
     evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
     task = describe_task(request.env, training)
@@ -122,11 +155,17 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
         fixed["wrappers"] = config.wrappers, [name_code(each) for each in request.wrappers]
     if config.eval_env is None and request.eval_env is not None:
         fixed["eval_env"] = None, name_code(request.eval_env)
+    if request.settings.get("lr_schedule") and common_setting(config.recipe, "lr_schedule"):
+        kept = {k: v for k, v in request.settings.items() if k != "lr_decay"}  # As at the start.
+        request = dataclasses.replace(request, settings=kept)
     for field in dataclasses.fields(config.recipe):
         if field.name in request.settings and not field.metadata["resumable"]:
             fixed[field.name] = getattr(config.recipe, field.name), request.settings[field.name]
     for name, (stored, given) in fixed.items():
-        if stored != given:
+        if callable(given) and isinstance(stored, str) and is_code(stored):
+            if not may_be_same(stored, name_code(given)):
+                _log.warning("The run's %s was %s, and this is %s.", name, stored, name_code(given))
+        elif stored != given:
             raise _cannot_change(folder, name, stored, given)
     where = f"the run in {folder.path}"
     check_model_named(config.model, request.model, where)
@@ -147,16 +186,6 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
 
 def _name(env: EnvLike, environment: Environment) -> str:
     return env if isinstance(env, str) else describe_task(env, environment).name
-
-
-def _inherited_settings(algo: str, init_from: StrPath | None) -> dict[str, Any]:
-    """Return the settings that a run takes from the run whose weights it starts with."""
-    if init_from is None:
-        return {}
-    folder = RunFolder(init_from)
-    folder.check_holds_run()
-    # Not as a Config: that run's algorithm need not be known here.
-    return read_settings(algo, weight_shaping_settings(algo, read_json(folder.config)))
 
 
 def _cannot_change(folder: RunFolder, name: str, stored: object, given: object) -> InputError:

@@ -1,48 +1,37 @@
-"""``train``: settle the settings, build the pieces, and hand them to the loop."""
+"""The one door to training."""
 
-import contextlib
-import dataclasses
-import functools
-import logging
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
 
 from parl_algos._base.atomic import StrPath
-from parl_algos._base.notices import once_each
 from parl_algos._base.streams import forgiving_streams
-from parl_algos._base.tuning import default_threads
 from parl_algos._envs.source import EnvLike
-from parl_algos._envs.wrappers import WrapperLike, check_wrappers
-from parl_algos._paddle.device import resolve_device, use_device
-from parl_algos._paddle.modes import training_modes
+from parl_algos._envs.wrappers import WrapperLike
 from parl_algos._recipes.base import Recipe
-from parl_algos._recipes.registry import name_algorithm, read_settings
-from parl_algos._runs.code_names import may_be_same, name_code
-from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.writer import RunWriter
 from parl_algos.agents import PolicyAgent
-from parl_algos.collect import Feed
-from parl_algos.core import use_kernels
-from parl_algos.env import make_env
-from parl_algos.errors import InputError, InputTypeError
-from parl_algos.models.encoder import warn_of_large_flat_inputs
-from parl_algos.run._build import ModelLike, build_agent, generator
-from parl_algos.run._callbacks import Checkpoints, Evaluation, stored_evaluation
-from parl_algos.run._collectors import build_with_collectors, check_cluster
-from parl_algos.run._curves import Curves, LoggedValues
-from parl_algos.run._evaluate import evaluate_in_run
-from parl_algos.run._loop import Callback, Run, run_loop
-from parl_algos.run._progress import Progress
-from parl_algos.run._resume import Start, has_started, restore, take_policy
-from parl_algos.run._settle import Plan, Request, plan_new_run, plan_resumed_run
-from parl_algos.run._task import check_can_evaluate
-
-_log = logging.getLogger(__name__)
+from parl_algos.errors import InputError
+from parl_algos.run._build import ModelLike
+from parl_algos.run._load import load
+from parl_algos.run._loop import CallbackLike, as_callbacks
+from parl_algos.run._one_run import Resume, check_resume, train_one
+from parl_algos.run._seeds import Seeds, read_seeds, train_seeds
+from parl_algos.run._settle import Request
 
 
+@overload
 def train(
+    algo: str | type[Recipe], env: EnvLike, *, seeds: Seeds, **arguments: object
+) -> list[PolicyAgent]: ...
+
+
+@overload
+def train(
+    algo: str | type[Recipe], env: EnvLike, *, seeds: None = None, **arguments: object
+) -> PolicyAgent: ...
+
+
+def train(  # type: ignore[misc]  # The overloads leave the checks of the arguments to this.
     algo: str | type[Recipe],
     env: EnvLike,
     *,
@@ -50,14 +39,16 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
     eval_env: EnvLike | None = None,
-    callbacks: Iterable[Callback | Callable[[Run], object]] = (),
+    callbacks: Iterable[CallbackLike] = (),
     init_from: StrPath | None = None,
     run_dir: StrPath | None = None,
-    resume: bool | Literal["auto"] = False,
+    resume: Resume = False,
+    seeds: Seeds | None = None,
+    jobs: int | None = None,
     config: StrPath | None = None,
     progress: bool = True,
     **settings: object,
-) -> PolicyAgent:
+) -> PolicyAgent | list[PolicyAgent]:
     """Train an agent, keep the run in a folder, and return the agent.
 
     Ctrl-C and SIGTERM save a checkpoint, and then raise ``KeyboardInterrupt`` or ``SystemExit``.
@@ -77,171 +68,46 @@ def train(
         eval_env: Evaluate on this instead. It gets those of ``env_kwargs`` that it takes.
         callbacks: :class:`~parl_algos.run.Callback` objects, or functions that get the
             :class:`~parl_algos.run.Run` after each update.
-        init_from: A run whose latest weights and observation statistics this one starts from.
+        init_from: Start from these weights and observation statistics, in a network of their
+            shape: a run's latest, its ``checkpoints/best.safetensors``, or a policy file's.
         run_dir: The run's folder; by default a fresh one under ``runs/``.
         resume: Go on with the run in ``run_dir``. Only ``steps``, ``device``, ``threads``,
             ``cluster``, the two intervals, ``stop_at_return`` and ``log_info`` may change.
             ``"auto"`` starts a run if the folder holds none.
+        seeds: Train each of these in a process of its own, into ``run_dir/seed-N``. Each process
+            gets a copy of the callbacks. One that fails does not stop the others; its error is
+            raised at the end. ``resume`` finishes them all.
+        jobs: How many of the seeds train side by side; by default one for each core.
         config: A JSON file of settings, such as a run's ``config.json``. ``settings`` override it.
         progress: Whether to report progress, evaluations and a summary on standard error.
         **settings: The command line's flags, such as ``steps``, ``seed`` and ``num_envs``.
 
     Returns:
-        A :class:`~parl_algos.agents.PolicyAgent`; its ``run_dir`` is the folder.
+        A :class:`~parl_algos.agents.PolicyAgent`; its ``run_dir`` is the folder. With
+        ``seeds``, a list of them.
 
     Raises:
         UserError: An argument, a setting or the folder cannot be used. Nothing has been written.
         NonFiniteError: Something became NaN. The last good checkpoint stays.
         OSError: The disk is full. The last whole checkpoint stays.
     """
-    algo = name_algorithm(algo)
-    wrappers = check_wrappers(wrappers)
-    request = Request(
-        algo, env, env_kwargs, wrappers, eval_env, model, read_settings(algo, settings)
-    )
-    hooks = [_as_callback(callback) for callback in callbacks]
+    request = Request.of(algo, env, env_kwargs, wrappers, eval_env, model, settings)
+    hooks = as_callbacks(callbacks)
     if config is not None:
         request = request.over_config_file(config)
+    check_resume(resume, run_dir)
     folder = None if run_dir is None else RunFolder(run_dir)
-    resumed = _folder_to_resume(resume, folder)
+    if seeds is None and resume and folder is not None and not folder.config.is_file():
+        seeds = folder.seeds() or None
+    if seeds is None:
+        if jobs is not None:
+            raise InputError("jobs is how many seeds train side by side; add --seeds, as in 0,1,2")
+        return train_one(request, folder, resume, init_from, hooks, progress)
 
-    with forgiving_streams(), training_modes(), once_each(), contextlib.ExitStack() as stack:
-        if resumed is not None:
-            stack.enter_context(resumed.locked())
-            plan = plan_resumed_run(request, resumed)
-        else:
-            plan = plan_new_run(request, init_from)
-
-        recipe = plan.config.recipe
-        check_cluster(recipe, "cluster" in settings)
-        stack.enter_context(use_device(resolve_device(recipe.device)))
-        agent, feed = _build(plan, model, stack)
-        plan = plan._replace(config=_with_model_name(plan.config, model, agent, bool(resumed)))
-
-        start = Start()
-        if resumed is not None and has_started(resumed):
-            start = restore(resumed, plan.config, agent, feed)
-        elif source := init_from or plan.config.init_from:
-            take_policy(agent, source, plan.config.env)
-        if folder is None:
-            folder = RunFolder.fresh(f"{algo}-{env if isinstance(env, str) else 'env'}")
-        if resumed is None:
-            stack.enter_context(folder.locked())
-            folder.check_is_free()  # Another process may have been quicker.
-        agent.run_dir = folder.path
-        _run(plan, folder, agent, feed, start, hooks, progress, stack)
-    return agent
-
-
-def _folder_to_resume(resume: object, folder: RunFolder | None) -> RunFolder | None:
-    """Return ``folder`` if its run is to go on, and None if a new one may start there."""
-    if isinstance(resume, str) and resume != "auto":
-        raise InputError(f"resume must be True, False or 'auto', got {resume!r}")
-    if folder is None:
-        if resume:
-            raise InputError("--resume needs --run-dir, the folder of the run to go on with")
-        return None
-    if folder.config.is_file() if resume == "auto" else resume:
-        folder.check_holds_run()
-        return folder
-    folder.check_is_free()
-    return None
-
-
-def _build(
-    plan: Plan, model: ModelLike | None, stack: contextlib.ExitStack
-) -> tuple[PolicyAgent, Feed]:
-    recipe, vector = plan.config.recipe, None
-    if recipe.collectors:
-        agent, feed = build_with_collectors(recipe, *plan.training, model, stack)
-    else:
-        vector = make_env(
-            plan.training.env,
-            recipe.num_envs,
-            env_kwargs=plan.training.env_kwargs,
-            subprocesses=recipe.subprocesses,
-            threads=recipe.threads,
-        )
-        stack.callback(vector.close)
-        spaces = vector.single_observation_space, vector.single_action_space
-        agent = build_agent(recipe, model, *spaces)
-        feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"))
-        stack.callback(feed.close)
-    check_can_evaluate(plan.evaluation, vector, agent, recipe)
-    warn_of_large_flat_inputs(agent.alg.model)
-    return agent, feed
-
-
-def _run(
-    plan: Plan,
-    folder: RunFolder,
-    agent: PolicyAgent,
-    feed: Feed,
-    start: Start,
-    users_hooks: list[Callback],
-    progress: bool,
-    stack: contextlib.ExitStack,
-) -> None:
-    """Open the run's files, hang the callbacks in their order, and run the loop."""
-    config, recipe = plan.config, plan.config.recipe
-    if feed.steps < recipe.steps:
-        config.write(folder.config)
-    writer = stack.enter_context(RunWriter(folder, config, feed.steps, start.notes))
-    run = Run(agent, recipe, folder.path, feed.steps, start.seconds)
-    run.losses.update(start.losses)
-    run.evaluation = stored_evaluation(writer)
-
-    threads = recipe.threads or default_threads()
-    stack.enter_context(use_kernels(agent.alg.model, threads))
-    evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
-    hooks = [*users_hooks, LoggedValues(writer)]
-    reporters = [Progress(config, writer, stack)] if progress else []
-    evaluation = Evaluation(writer, evaluate, start.evaluation_due, [*hooks, *reporters])
-
-    has_reached_target = run.has_reached_target() and writer.evaluations.last_step == run.step
-    if feed.steps >= recipe.steps or has_reached_target:
-        if progress:
-            remedy = "--stop-at-return" if has_reached_target else "--steps"
-            print(
-                f"{folder.path} is at step {feed.steps:,} already; a higher {remedy} trains on.",
-                file=sys.stderr,
-            )
-        run.stop()
-        run_loop(run, feed, [evaluation])  # A kill may have come during the last one.
-        return
-    curves = Curves(writer, start.curves)
-    # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
-    saving = Checkpoints(writer, curves, feed), evaluation
-    run_loop(run, feed, [curves, *hooks, *saving, *reporters])
-
-
-def _with_model_name(
-    config: Config, model: ModelLike | None, agent: PolicyAgent, resume: bool
-) -> Config:
-    """Record the user's network in a new run's config, or compare it with a resumed run's."""
-    if model is None:
-        return config
-    name = name_code(model, agent.alg.model)
-    if not resume:
-        return dataclasses.replace(config, model=name)
-    if not may_be_same(str(config.model), name):
-        _log.warning("The run was trained with %s, and this is %s.", config.model, name)
-    return config
-
-
-@dataclasses.dataclass
-class _Function(Callback):
-    function: Callable[[Run], object]
-
-    def on_update(self, run: Run) -> None:
-        self.function(run)
-
-
-def _as_callback(callback: object) -> Callback:
-    if isinstance(callback, Callback):
-        return callback
-    if not callable(callback) or isinstance(callback, type):
-        raise InputTypeError(
-            f"each of callbacks must be a Callback or a function, got {callback!r}"
-        )
-    return _Function(callback)
+    if "seed" in settings:
+        raise InputError("give seed for one run or seeds for several, not both")
+    with forgiving_streams():
+        numbers = read_seeds(seeds)
+        folders = train_seeds(request, numbers, jobs, folder, resume, init_from, hooks, progress)
+    device = request.settings.get("device", "auto")
+    return [load(each, model, device=device, algo=request.algo) for each in folders]

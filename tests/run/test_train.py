@@ -102,7 +102,7 @@ def test_a_crashed_run_resumes_to_the_bits_of_an_unbroken_one(tmp_path, algo, en
     second = train(algo, env, tmp_path / "broken", resume=True, **settings)
     whole, broken = (RunFolder(tmp_path / name).load_latest() for name in ("whole", "broken"))
     for state, agent in [(whole, first), (broken, second)]:  # A load may move rows about.
-        state.update(seconds=0, memory=agent.memory and agent.memory.sample(999))
+        state.update(seconds=0, parts=None, memory=agent.memory and agent.memory.sample(999))
     assert_same_state(whole, broken)
     for name in ("metrics.csv", "evaluations.csv"):
         assert curve(tmp_path / "whole", name) == curve(tmp_path / "broken", name)

@@ -1,0 +1,126 @@
+"""A trained policy, wherever it is kept: in a run's folder, a checkpoint or a policy file."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gymnasium import Space
+
+from parl_algos._backend import paddle
+from parl_algos._base.atomic import StrPath
+from parl_algos._base.restore import load_all_or_nothing
+from parl_algos._base.state_files import (
+    CHECKPOINT_KIND,
+    load_checkpoint,
+    load_state,
+    read_header,
+    save_state,
+)
+from parl_algos._base.types import State
+from parl_algos._envs.spaces import space_from_json, space_to_json
+from parl_algos._runs.config import read_json
+from parl_algos._runs.folder import RunFolder
+from parl_algos.agents import PolicyAgent, ReinforceAgent
+from parl_algos.core import Optimizer, TargetNetwork
+from parl_algos.errors import DamagedFileError, InputError
+
+_KIND, _VERSION = "policy", 1
+_POLICY_KEYS = ("agent", "spaces")
+# Paths and addresses, which mean nothing to whoever gets the file.
+_LOCAL_SETTINGS = {"init_from": None, "cluster": None}
+
+
+class StoredPolicy(NamedTuple):
+    """What it takes to build an agent again."""
+
+    path: Path
+    run_dir: Path | None
+    config: dict[str, Any]
+    spaces: list[Space]
+    agent: State
+    left_out: Collection[str] = ()
+    """The keys of the algorithm's state that only learning needs, and a policy file lacks."""
+
+    def load_into(self, agent: PolicyAgent) -> None:
+        """Give ``agent`` this state. After an error it is as it was."""
+        fresh = agent.state_dict()["algorithm"]
+        unlearned = {key: fresh[key] for key in self.left_out if key in fresh}
+        state = {**self.agent, "algorithm": {**self.agent["algorithm"], **unlearned}}
+        load_all_or_nothing(agent, state, self.path)
+        if self.left_out and _is_ready(agent.alg) and hasattr(agent.alg, "sync_target"):
+            agent.alg.sync_target(decay=0)
+
+
+def read_policy(source: StrPath, checkpoint: str = "latest") -> StoredPolicy:
+    """Read a run's policy, leaving any replay memory on disk; or the one policy of a file."""
+    if checkpoint not in ("latest", "best"):
+        raise InputError(f"checkpoint must be 'latest' or 'best', got {checkpoint!r}")
+    path = Path(source).expanduser()
+    if not path.is_file() and (path.is_dir() or path.suffix != ".safetensors"):
+        folder = RunFolder(path)
+        folder.check_holds_run()
+        state = (folder.load_best if checkpoint == "best" else folder.load_latest)(_POLICY_KEYS)
+    elif (header := read_header(path)) and header.kind == CHECKPOINT_KIND:
+        folder, state = _run_of(path, header.notes), load_checkpoint(path, _POLICY_KEYS)
+    else:
+        return _read_policy_file(path)
+    return StoredPolicy(path, folder.path, read_json(folder.config), _spaces(state), state["agent"])
+
+
+def write_policy_file(agent: PolicyAgent, path: Path) -> None:
+    """Write all that ``predict`` and ``sample`` depend on, with the spaces and the settings."""
+    if agent.run_config is None:
+        raise InputError(
+            "a policy file holds a run's settings, so the agent must come from train or load; "
+            "for one that you built, use its save"
+        )
+    if (header := read_header(path)) and header.kind != _KIND:
+        raise InputError(f"{path} holds a {header.kind}, which would be lost; choose another path")
+    state = agent.state_dict()
+    left_out = sorted(_learning_only(agent.alg) & state["algorithm"].keys())
+    state["algorithm"] = {k: v for k, v in state["algorithm"].items() if k not in left_out}
+    if isinstance(agent, ReinforceAgent):
+        state.update(running=[], finished=[])
+    content = {
+        "config": {**agent.run_config, **_LOCAL_SETTINGS},
+        "spaces": [space_to_json(space) for space in (agent.observation_space, agent.action_space)],
+        "agent": state,
+        "left_out": left_out,
+    }
+    save_state(path, content, kind=_KIND, version=_VERSION)
+
+
+def _read_policy_file(path: Path) -> StoredPolicy:
+    state = load_state(path, kind=_KIND, version=_VERSION)
+    try:
+        config, agent = dict(state["config"]), dict(state["agent"])
+        return StoredPolicy(path, None, config, _spaces(state), agent, list(state["left_out"]))
+    except (KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error!r}); use another copy") from error
+
+
+def _run_of(checkpoint: Path, notes: dict[str, Any]) -> RunFolder:
+    folder = RunFolder(checkpoint.absolute().parent.parent)
+    if not folder.config.is_file() or notes.get("run_id") != folder.run_id:
+        raise InputError(
+            f"{checkpoint} is a checkpoint, and needs its run's folder around it. For one file "
+            "that opens anywhere: parl-algos export RUN policy.safetensors"
+        )
+    return folder
+
+
+def _spaces(state: State) -> list[Space]:
+    return [space_from_json(space) for space in state["spaces"]]
+
+
+def _learning_only(algorithm: object) -> set[str]:
+    """Return the keys of optimisers and target networks. A user's own may act on its targets."""
+    kinds: Sequence[type] = [Optimizer, paddle.optimizer.Optimizer]
+    if _is_ready(algorithm):
+        kinds = [*kinds, TargetNetwork]
+    attributes = vars(algorithm).items()
+    return {name.lstrip("_") for name, value in attributes if isinstance(value, tuple(kinds))}
+
+
+def _is_ready(algorithm: object) -> bool:
+    return type(algorithm).__module__.startswith("parl_algos.")
