@@ -50,5 +50,13 @@ def test_her_bit_flipping(tmp_path):
     assert "of 200 goals" in run(tmp_path, "her_bit_flipping.py", "--steps 1100").stdout
 
 
+def test_experiment(tmp_path):
+    done = run(tmp_path, "experiment.py", "--trials 2 --steps 500 --fresh-seeds 0 --out w")
+    assert "3 seeds meet all deadlines in" in done.stdout
+    assert "w/workshop.safetensors succeeds in" in done.stdout
+    assert "success_rate" in (tmp_path / "w" / "table.csv").read_text()
+    assert (tmp_path / "w" / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from parl_algos._runs.metrics import Scalars
 from parl_algos._runs.tables import read_curve
-from parl_algos._tools.plot import _figure, _read_runs
+from parl_algos._tools.plot import draw
 from parl_algos.errors import InputError
 from parl_algos.run import plot
 
@@ -28,8 +29,8 @@ def run(tmp_path):
     return make
 
 
-def panels(*folders):
-    return _figure(_read_runs(folders)).axes
+def panels(*folders, y=None, x="step", labels=None):
+    return draw(folders, y, x, labels).axes
 
 
 def labels(axes):
@@ -65,7 +66,7 @@ def test_seeds_with_no_steps_in_common_are_drawn_one_by_one(run):
     (late / "metrics.csv").write_text(HEADER + "500,1,7,500\n")
     (axes,) = panels(run([1, 2], seed=0), late)
     drawn = [line.get_xydata().tolist() for line in axes.lines]
-    assert drawn == [[], [[100, 1], [200, 2]], [[500, 7]]]
+    assert drawn == [[[100, 1], [200, 2]], [[500, 7]]]
 
 
 def test_returns_are_averaged_over_a_twentieth_of_the_run(run):
@@ -79,6 +80,48 @@ def test_an_offline_run_shows_its_evaluations(run):
     (axes,) = panels(folder)
     assert axes.lines[0].get_xydata().tolist() == [[5, -9.5], [10, -3]]
     assert (labels(axes), axes.get_xlabel()) == (["TD3, evaluations"], "updates")
+
+
+def test_any_recorded_quantity_against_steps_or_time(run, tmp_path):
+    folder = run([])
+    rows = "100,10,1,100,4\n200,30,2,100,\n300,40,3,100,6\n"
+    (folder / "metrics.csv").write_text(f"{HEADER.strip()},info/Cost\n{rows}")
+    (folder / "evaluations.csv").write_text("step,seconds,mean_return\n300,40,7\n")
+    (folder / "logged.csv").write_text("step,seconds,'=mine\n200,30,nan\n250,35,8\n")
+    scalars = Scalars(folder / "events.out.tfevents.parl-algos", 0, {})
+    scalars.add(150, {"loss/entropy": 0.5})
+    scalars.close()
+    y = ["info/Cost", "mean_return", "=mine", "loss/entropy"]
+    drawn = [axes.lines[0].get_xydata().tolist() for axes in panels(folder, y=y)]
+    assert drawn == [[[100, 4], [300, 6]], [[300, 7]], [[250, 8]], [[150, 0.5]]]
+    drawn = [axes.lines[0].get_xdata().tolist() for axes in panels(folder, y=y, x="seconds")]
+    assert drawn == [[10, 40], [40], [35], [20]]
+    with pytest.raises(InputError, match="Did you mean 'mean_return'"):
+        plot(folder, tmp_path / "curves.png", y="mean_retrun")
+
+
+def test_labels_name_curves_and_a_folder_of_runs_stands_for_them(run, tmp_path):
+    folders = run([1, 2], seed=0), run([1, 2], seed=1), run([3, 4], seed=2)
+    (axes,) = panels(*folders, labels=["_old $", "_old $", "new"])
+    assert labels(axes) == ["_old $ (2 seeds)", "new"]
+    assert labels(panels(tmp_path)[0]) == ["TD3 (3 seeds)"]
+
+
+def test_a_long_legend_stays_inside_the_picture(run):
+    folders = [run([1, 2], tau=i, dataset=f"{i}/{'Long-Path/' * 12}") for i in range(14)]
+    figure = draw([*folders, run([1], env="Other-v0")], None, "step", None)
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        box = axes.get_legend().get_window_extent()
+        assert all(figure.bbox.contains(*corner) for corner in box.corners())
+        assert not box.overlaps(axes.bbox)
+        assert axes.bbox.height > 2 * figure.dpi
+
+
+def test_a_notebook_shows_the_result(run, tmp_path):
+    picture = plot(run([1, 2]), tmp_path / "curves.png")
+    assert picture._repr_png_().startswith(b"\x89PNG")
+    assert picture.parent._repr_png_() is None
 
 
 def test_a_run_without_episodes_is_left_out_aloud(run, caplog):
