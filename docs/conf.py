@@ -1,6 +1,7 @@
 """Sphinx settings, and the parts of the manual that are derived from the code."""
 
 import dataclasses
+import json
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 import parl_algos
+from parl_algos._recipes.ranges import declared_space
 from parl_algos._recipes.registry import recipes
 from parl_algos.cli._main import build_parser
 from parl_algos.cli._train import describe_default
@@ -63,10 +65,28 @@ def _flags(words: list[str]) -> str:
     return "\n".join(rows)
 
 
-def _fill_tables(app: Any, name: str, source: list[str]) -> None:
-    tables = {"settings": _settings, "flags": _flags}
-    pattern = r"^<!-- (settings|flags): (.*) -->$"
-    source[0] = re.sub(pattern, lambda m: tables[m[1]](m[2].split()), source[0], flags=re.MULTILINE)
+def _spaces() -> str:
+    """Return a table of what ``tune`` tries by default."""
+    users: dict[tuple[str, str], list[str]] = {}
+    for algo in recipes():
+        for name, values in declared_space(algo).items():
+            users.setdefault((name, json.dumps(values)), []).append(algo)
+    rows = ["| setting | values | for |", "|---|---|---|"]
+    rows += [f"| `{n}` | `{values}` | {', '.join(algos)} |" for (n, values), algos in users.items()]
+    return "\n".join(rows)
+
+
+def _enrich(app: Any, name: str, source: list[str]) -> None:
+    """Add tables and links. The Markdown is whole without them, for those who read it as it is."""
+    additions = {
+        r"^`parl-algos train (\w+) --help` lists the settings.*$": lambda m: _settings([m[1]]),
+        r"^`parl-algos ([\w ]+) --help` lists the flags\.$": lambda m: _flags(m[1].split()),
+        r"^`parl-algos tune ALGO --help` shows what is tried.*$": lambda m: _spaces(),
+    }
+    for pattern, table in additions.items():
+        source[0] = re.sub(pattern, table, source[0], flags=re.MULTILINE)
+    if not name.startswith("reference/"):
+        source[0] = re.sub(r"(?<![\[}])`(parl_algos\.[\w.]+)`", r"{py:obj}`\1`", source[0])
 
 
 def _mathml(writer: Any, node: nodes.Element) -> None:
@@ -81,5 +101,5 @@ def _mathml(writer: Any, node: nodes.Element) -> None:
 
 def setup(app: Any) -> None:
     """Register the hooks above."""
-    app.connect("source-read", _fill_tables)
+    app.connect("source-read", _enrich)
     app.add_html_math_renderer("mathml", (_mathml, None), (_mathml, None))

@@ -32,7 +32,7 @@ def add_commands(commands: Commands, own_algo: str | None = None) -> None:
         for name, recipe in known.items():
             its_parser = _add_algorithm(algorithms, name, recipe)
             add_own_flags(its_parser)
-            _add_shared_flags(its_parser, recipe)
+            _add_shared_flags(its_parser, recipe, shows_search=command == "tune")
 
 
 def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> ArgumentParser:
@@ -64,7 +64,7 @@ def _add_tune_flags(parser: ArgumentParser) -> None:
     add("--fresh-seeds", metavar="N", help="Score the winner and the defaults on so many. [3]")
 
 
-def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe]) -> None:
+def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe], shows_search: bool) -> None:
     add = parser.add_argument
     add("--resume", action="store_true", help="Go on with the work in DIR.")
     if_exists: dict[str, Any] = {"dest": "resume", "action": "store_const", "const": "auto"}
@@ -80,7 +80,10 @@ def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe]) -> None:
     settings = parser.add_argument_group("settings")
     for field in dataclasses.fields(recipe):
         flag = f"--{field.name.replace('_', '-')}"
-        text = f"{field.metadata['help']} [{describe_default(recipe, field)}]".replace("%", "%%")
+        default = describe_default(recipe, field)
+        if shows_search and field.metadata["search"]:
+            default = f"tries {json.dumps(field.metadata['search'], default=str)}"
+        text = f"{field.metadata['help']} [{default}]".replace("%", "%%")
         if isinstance(field.default, bool) or field.metadata["read"] is optional_flag:
             settings.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
