@@ -5,12 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import checks, cluster, replay, scaling, sharing, speed
+from benchmarks import checks, cluster, experiments, replay, scaling, sharing, speed
 
 PARTS = {
     "speed": speed,
     "sharing": sharing,
     "checks": checks,
+    "experiments": experiments,
     "scaling": scaling,
     "replay": replay,
     "cluster": cluster,

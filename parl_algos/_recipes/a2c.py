@@ -61,7 +61,7 @@ class A2CRecipe(StochasticRecipe):
     rollout_steps: int = setting(
         5, "Steps of each copy in one update.", count(), search=(5, 8, 16, 32, 64)
     )
-    lr: float = setting(7e-4, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
+    lr: float = setting(7e-4, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
     adam_epsilon: float = setting(
         1e-3, "Adam's epsilon, for losses summed over the batch.", POSITIVE

@@ -68,7 +68,7 @@ class DQNRecipe(ReplayRecipe):
     dueling: bool = setting(True, "Give the ready network a dueling head.")
     center_frames: bool = setting(False, CENTER_HELP)
     huber: bool = setting(True, "Use Huber's loss in the place of the squared error.")
-    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
+    lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
     adam_epsilon: float = setting(1e-8, "Adam's epsilon.", POSITIVE)
     max_grad_norm: float | None = setting(

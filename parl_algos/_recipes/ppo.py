@@ -80,7 +80,7 @@ class PPORecipe(RolloutRecipe):
     )
     epochs: int = setting(10, "Passes over each rollout.", size(MOST_REPEATS), search=(4, 10, 20))
     sequence_length: int = setting(16, "With an LSTM: steps that gradients flow back.", count())
-    lr: float = setting(1e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
+    lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
     adam_epsilon: float = setting(1e-5, "Adam's epsilon.", POSITIVE)
     max_grad_norm: float = setting(0.5, "Clip gradients to this global norm.", POSITIVE)

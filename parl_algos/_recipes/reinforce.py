@@ -34,7 +34,7 @@ class ReinforceRecipe(StochasticRecipe):
         "continuous": {"normalize_obs": True},
     }
 
-    lr: float = setting(2e-3, "Adam's learning rate.", POSITIVE, search=LEARNING_RATES)
+    lr: float = setting(2e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     episodes_per_update: int = setting(
         4, "Finished episodes in one update.", size(MOST_EPISODES), search=(2, 4, 8, 16)
     )
