@@ -17,7 +17,10 @@ def check_number(
     """Return ``value`` as a finite float in [low, high], or in (low, high] with ``above``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InputTypeError(f"{name} must be a number, got {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise InputError(f"{name} must be finite, got a whole number beyond 1e308") from None
     if not math.isfinite(number):
         raise InputError(f"{name} must be finite, got {value!r}")
     if number < low or number > high or (above and number == low):

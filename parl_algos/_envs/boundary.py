@@ -117,7 +117,16 @@ class Boundary(gymnasium.Wrapper):
         if isinstance(action, dict | tuple):
             # Gymnasium's batches sort a dict's keys, and an environment may count on its own order.
             action = map_space(lambda _, leaf: leaf, self.action_space, action)
-        return self._inspector.take_step(self.env.step(action))
+        try:
+            result = self.env.step(action)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            # With that exit code, an unfinished run would pass for a finished one.
+            raise InputError(
+                f"the environment called exit after {self._inspector.where()}"
+            ) from stop
+        return self._inspector.take_step(result)
 
     def number_copies_from(self, first_copy: int) -> None:
         """Let errors name this copy by its number in the whole run."""

@@ -31,7 +31,11 @@ from parl_algos._envs.vector import (
 )
 from parl_algos._workers.calls import CREATE, WorkerDiedError, request, result, stop_workers
 from parl_algos._workers.processes import ProcessWorker
-from parl_algos.errors import InputError, InputTypeError
+from parl_algos.errors import InputError, InputTypeError, UserError
+
+
+class _CopyDiedError(UserError, RuntimeError):
+    """The process of one copy has ended."""
 
 
 class SubprocessVectorEnv(ResumableVectorEnv):
@@ -219,7 +223,10 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         except WorkerDiedError as death:
             self.close()
             codes = [process.exitcode for process in self.processes]
-            raise RuntimeError(f"an environment's process died; exit codes: {codes}") from death
+            raise _CopyDiedError(
+                f"an environment's process died; exit codes: {codes}. A run's last checkpoint is "
+                "whole, and --resume goes on from it."
+            ) from death
         self._pending = None
         try:
             return [result(reply, f"the process of copy {i}") for i, reply in enumerate(replies)]

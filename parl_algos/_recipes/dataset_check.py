@@ -1,5 +1,6 @@
 """Check a data set against the environment that it is meant for."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -41,3 +42,11 @@ def check_fits(
             f"{source_name} does not fit the environment: {error}; "
             "name the environment that it was recorded in"
         ) from error
+
+
+def checksum_of(experience: Experience) -> int:
+    """Return a number by which a resumed run can tell whether its rows are the same."""
+    checksum = 0
+    for column in leaves(experience):
+        checksum = zlib.crc32(np.ascontiguousarray(column).view(np.uint8).data, checksum)
+    return checksum

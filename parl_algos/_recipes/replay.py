@@ -92,7 +92,7 @@ class MemoryRecipe(Recipe):
         """Give the agent its memory, and return a collector or an offline feed."""
         from parl_algos._envs.copies import local_copy
         from parl_algos._envs.masks import call_copies
-        from parl_algos._recipes.dataset_check import check_fits
+        from parl_algos._recipes.dataset_check import check_fits, checksum_of
         from parl_algos.agents import ReplayAgent
         from parl_algos.collect import OfflineFeed
         from parl_algos.data import load_dataset, spec_from_space
@@ -100,7 +100,9 @@ class MemoryRecipe(Recipe):
 
         learner = cast(ReplayAgent, agent)
         if self.her_goals:
-            learner.hindsight = Hindsight(local_copy(env), self.her_goals)
+            asked = local_copy(env)
+            asked.reset(seed=0)  # Its compute_reward may read what a reset sets.
+            learner.hindsight = Hindsight(asked, self.her_goals)
         options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
         if self.dataset is None:
             if self.memory_size < self.num_envs:
@@ -117,7 +119,7 @@ class MemoryRecipe(Recipe):
         rows = check_fits(rows, observation_spec, action_spec, self.dataset)
         learner.create_memory(len(rows.reward), **options)
         learner.observe_dataset(rows)
-        return OfflineFeed(learner)
+        return OfflineFeed(learner, checksum_of(rows))
 
 
 def _replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:

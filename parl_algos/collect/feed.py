@@ -4,6 +4,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from parl_algos._base.notices import warn
 from parl_algos._base.types import Nest
 from parl_algos.agents import ReplayAgent
 from parl_algos.errors import UserError
@@ -76,10 +77,13 @@ class Feed(Protocol):
 
 
 class OfflineFeed:
-    """A :class:`Feed` that only replays the memory of an off-policy agent. A step is one update."""
+    """A :class:`Feed` that only replays the memory of an off-policy agent. A step is one update.
 
-    def __init__(self, agent: ReplayAgent) -> None:
-        self._agent, self.steps = agent, 0
+    With a ``checksum`` of the data, it warns when it is given a state that had another.
+    """
+
+    def __init__(self, agent: ReplayAgent, checksum: int | None = None) -> None:
+        self._agent, self._checksum, self.steps = agent, checksum, 0
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Make one update, and return no episodes and its losses."""
@@ -88,11 +92,14 @@ class OfflineFeed:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the number of updates."""
-        return {"steps": self.steps}
+        known = {} if self._checksum is None else {"checksum": self._checksum}
+        return {"steps": self.steps, **known}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the number of updates."""
         self.steps = state["steps"]
+        if state.get("checksum", self._checksum) != self._checksum:
+            warn("data set", "The data set has changed; the run goes on with what it holds now.")
 
     def close(self) -> None:
         """Do nothing: there is no environment."""

@@ -69,11 +69,12 @@ class Relabeller:
         achieved, desired = _goal_leaves(storage)
         achieved_frames, desired_frames = storage.frames[achieved], storage.frames[desired]
         slots = storage.ring.slots(lanes, numbers)
-        hindsight.compare_once(
-            achieved_frames.read(achieved_frames.next_obs, slots),
-            desired_frames.read(desired_frames.obs, slots),
-            storage.reward[slots],
-        )
+        if hindsight.is_due_to_compare():
+            hindsight.compare(
+                achieved_frames.read(achieved_frames.next_obs, slots),
+                desired_frames.read(desired_frames.obs, slots),
+                storage.reward[slots],
+            )
 
         count = round(len(slots) * hindsight.goals / (hindsight.goals + 1))
         if not count:

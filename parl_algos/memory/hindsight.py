@@ -16,6 +16,7 @@ __all__ = ["Hindsight"]
 
 _log = logging.getLogger(__name__)
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_COMPARE_EVERY = 100
 _REMEDY = "Or leave out her_goals."
 
 _GoalFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -46,7 +47,7 @@ class Hindsight:
             )
         self._reward = reward
         self._terminated = _goal_function(env, "compute_terminated", achieved, desired)
-        self._has_compared = False
+        self._batches, self._has_warned = 0, False
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """Return float32 ``[B]`` for goals ``[B, ...]``.
@@ -65,16 +66,20 @@ class Hindsight:
             return None
         return self._terminated(achieved, desired).astype(bool)
 
-    def compare_once(self, achieved: np.ndarray, desired: np.ndarray, stored: np.ndarray) -> None:
-        """Warn, the first time only, if real steps were not paid as ``compute_reward`` says."""
-        if self._has_compared:
-            return
-        self._has_compared = True
+    def is_due_to_compare(self) -> bool:
+        """Count a batch, and say whether to :meth:`compare` it: the first, and some later ones."""
+        self._batches += 1
+        return not self._has_warned and self._batches % _COMPARE_EVERY == 1
+
+    def compare(self, achieved: np.ndarray, desired: np.ndarray, stored: np.ndarray) -> None:
+        """Warn if real steps were not paid as ``compute_reward`` says."""
         differs = ~np.isclose(self.rewards(achieved, desired), stored, rtol=1e-3, atol=1e-4)
         if differs.mean() > 0.1:  # Goals are stored in float32, which can tip a threshold.
+            self._has_warned = True
             _log.warning(
                 "compute_reward disagrees with %.0f%% of the rewards that step gave, so hindsight "
-                "teaches another task. Does a wrapper or a setting change the rewards or goals?",
+                "teaches another task. Does a wrapper change the rewards or goals, or do they "
+                "change as the run goes on?",
                 100 * differs.mean(),
             )
 
@@ -103,12 +108,15 @@ def _goal_function(
     if method is None:
         return None
 
+    # Each gets copies, which it may write to.
     def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        results = method(achieved, desired, [{} for _ in achieved])
+        results = method(achieved.copy(), desired.copy(), [{} for _ in achieved])
         return np.asarray(results, np.float64).reshape(len(achieved))
 
     def row_by_row(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        results = [method(*goals, {}) for goals in zip(achieved, desired, strict=True)]
+        results = [
+            method(*goals, {}) for goals in zip(achieved.copy(), desired.copy(), strict=True)
+        ]
         return np.asarray(results, np.float64).reshape(len(achieved))
 
     # Even Gymnasium-Robotics' mazes have a compute_terminated that takes no batch.

@@ -76,7 +76,9 @@ class ReplayMemory:
         needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
         needed += self.max_size * _priorities.BYTES_PER_ROW * bool(self.priority_exponent)
         check_fits_in_ram(
-            f"a memory of {self.max_size:,} rows", needed, "lower its size (max_size)"
+            f"a memory of {self.max_size:,} rows",
+            needed,
+            "lower max_size, which is a run's memory_size",
         )
         self._attach(SharedArena() if shared else Arena())
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.notices import warn
 from parl_algos._base.types import State
 from parl_algos._runs.writer import RunWriter
 from parl_algos.collect import Episode
@@ -120,7 +121,9 @@ class LoggedValues(Callback):
 def is_success(episode: Episode) -> bool:
     """Say whether an episode's last info calls it a success. Without the key it is none."""
     value = _info_value(episode.info, SUCCESS)
-    return isinstance(value, int | float) and value > 0
+    if value not in (None, 0, 1):
+        warn(SUCCESS, f"is_success must be true or false, and {value!r:.40} is taken as false.")
+    return value == 1
 
 
 def _info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:

@@ -137,3 +137,13 @@ def test_a_run_prints_plain_lines_and_commands_that_work(tmp_path, capsys, monke
     commands = [shlex.split(line) for line in printed.partition("Next:\n")[2].splitlines()]
     assert [words[1] for words in commands] == ["eval", "plot", "export"]
     assert [main(words[1:]) for words in commands] == [0, 0, 0]
+
+
+def test_a_success_that_is_no_flag_is_pointed_out(tmp_path, caplog):
+    class Partly(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": 0.3}
+
+    train("a2c", Partly, tmp_path, **SHORT)
+    assert {row["is_success"] for row in rows(tmp_path / "metrics.csv")} == {"0"}
+    assert caplog.text.count("0.3 is taken as false") == 1

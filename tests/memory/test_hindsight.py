@@ -104,6 +104,36 @@ def test_rewards_that_a_wrapper_changed_are_noticed(tmp_path, caplog):
     assert caplog.text.count("compute_reward disagrees") == 1
 
 
+class Curriculum(Reach):
+    """Its radius is set by a reset, and grows. Its reward writes to its argument."""
+
+    resets = 0
+
+    def reset(self, **options):
+        self.resets += 1
+        self.radius = 0.2 if self.resets < 5 else 99
+        return super().reset(**options)
+
+    def step(self, action):
+        self.point, self.steps = self.point + action, self.steps + 1
+        reward = float(self.compute_reward(self.point.copy(), self.goal, {}))
+        return self._observe(), reward, False, self.steps == 10, {}
+
+    def compute_reward(self, achieved, desired, info):
+        achieved -= desired
+        return (np.linalg.norm(achieved, axis=-1) < self.radius) - 1.0
+
+
+def test_a_reward_may_need_a_reset_and_write_to_goals_but_not_change(tmp_path, caplog):
+    settings = {"her_goals": 4, "warmup_steps": 10, "hidden_sizes": 4, "batch_size": 16}
+    plain = train("td3", Reach, tmp_path / "plain", steps=25, **settings)
+    writing = train("td3", Curriculum, tmp_path / "writing", steps=25, **settings)
+    assert_same_state(plain.get_weights(), writing.get_weights())
+    assert "disagrees" not in caplog.text
+    train("td3", Curriculum, tmp_path / "long", steps=120, **settings)
+    assert caplog.text.count("compute_reward disagrees") == 1
+
+
 class NoReward(Reach):
     compute_reward = None
 

@@ -268,3 +268,23 @@ def test_a_weight_that_punishes_entropy_warns(tmp_path, caplog, algo):
     assert not caplog.text
     train(algo, Counter, tmp_path / "b", steps=1, rollout_steps=2, entropy_coeff=0.01)
     assert "0.01 punishes entropy" in caplog.text
+
+
+def test_a_resume_says_that_its_data_set_has_changed(tmp_path, caplog):
+    teacher, data = train("dqn", "CartPole-v1", tmp_path / "teacher", steps=1), tmp_path / "d.npz"
+    for seed, steps, warnings in [(0, 2, 0), (0, 4, 0), (1, 6, 1)]:
+        parl_algos.evaluate(teacher, "CartPole-v1", episodes=2, seed=seed, record=data)
+        settings = {"dataset": data, "steps": steps, "batch_size": 4, "resume": "auto"}
+        train("dqn", "CartPole-v1", tmp_path / "student", **settings)
+        assert caplog.text.count("The data set has changed") == warnings
+
+
+def test_an_environment_that_exits_does_not_pass_for_a_finished_run(tmp_path):
+    class Quitting(Counter):
+        def step(self, action):
+            raise SystemExit(0)
+
+    with pytest.raises(InputError, match="called exit after copy 0"):
+        train("a2c", Quitting, tmp_path)
+    with pytest.raises(InputError, match="epsilon_steps must be finite"):
+        train("dqn", Quitting, tmp_path / "other", epsilon_steps=10**400)
