@@ -4,6 +4,8 @@ Such a name is only compared and shown. It is never imported.
 """
 
 import functools
+import inspect
+from collections.abc import Mapping
 
 _PREFIX = "<code"
 
@@ -14,6 +16,22 @@ def name_code(code: object, made: object = None) -> str:
     A lambda's name says nothing, so it takes that of what it ``made``: an id, or an object.
     """
     return code if isinstance(code, str) else f"{_PREFIX} {_describe(code, made)}>"
+
+
+def values_inside(named: Mapping[str, object]) -> dict[str, str]:
+    """Return, for each lambda or inner function, the plain values that it holds or refers to.
+
+    Its name does not tell ``lambda: Maze(9)`` from ``lambda: Maze(size)`` with another size.
+    """
+    found = {}
+    for key, code in named.items():
+        if inspect.isfunction(code) and "<" in code.__qualname__:
+            outer = inspect.getclosurevars(code)
+            values = [*code.__code__.co_consts, *(code.__defaults__ or ())]
+            values += [*outer.nonlocals.values(), *outer.globals.values()]
+            plain = [_spell(value) for value in values if isinstance(value, str | int | float)]
+            found[key] = ", ".join(plain)
+    return {key: text for key, text in found.items() if text}
 
 
 def is_code(name: str) -> bool:

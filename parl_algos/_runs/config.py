@@ -27,6 +27,7 @@ _ABOUT = (
     "env_literals",
     "wrappers",
     "eval_env",
+    "code_values",
     "model",
     "atari",
     "init_from",
@@ -40,8 +41,9 @@ _TYPES = {
     "env_literals": dict,
     "wrappers": list,
     "eval_env": str,
+    "code_values": dict,
 }
-_LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env")
+_LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env", "code_values")
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "gymnasium", "ale-py", "mujoco")
 _LARGEST_FILE = 64 * 2**20
 _OLDER_DEFAULTS = {"center_frames": False, "any_image_layout": False}
@@ -63,6 +65,7 @@ class Config:
     env_literals: dict[str, str]
     wrappers: list[str]
     eval_env: str | None
+    code_values: dict[str, str]
     model: str | None
     atari: bool
     init_from: str | None
@@ -101,6 +104,7 @@ class Config:
             env_literals=about.get("env_literals") or {},
             wrappers=[str(name) for name in about.get("wrappers", ())],
             eval_env=about.get("eval_env"),
+            code_values=about.get("code_values") or {},
             model=about.get("model"),
             atari=bool(about.get("atari")),
             init_from=about.get("init_from"),

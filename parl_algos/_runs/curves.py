@@ -42,6 +42,11 @@ def read_quantity(folder: RunFolder, name: str | None, x: str) -> Curve:
         curve = Curve(*_smoothed(*read_curve(folder.metrics, "episode_return")))
         if not len(curve.x):
             curve = Curve(*read_curve(folder.evaluations, "mean_return"), True)
+    elif name == "is_success" and has_column(folder.metrics, name):
+        # The episodes before the first that had this key have an empty cell, and had no success.
+        steps, _ = read_curve(folder.metrics, "step")
+        reported, flags = read_curve(folder.metrics, name, may_lack=True)
+        curve = Curve(*_smoothed(steps, np.isin(steps, reported[flags > 0])))
     elif has_column(folder.metrics, name):
         curve = Curve(*_smoothed(*read_curve(folder.metrics, name, may_lack=True)))
     elif has_column(folder.evaluations, name):

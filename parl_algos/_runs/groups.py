@@ -59,7 +59,7 @@ def find_runs(run_dirs: RunDirs, labels: Labels = None) -> list[FoundRun]:
         top = RunFolder(path)
         for folder in list(_runs_under(top.path, _DEEPEST_FOLDER)) or [top]:
             if folder.path.resolve() not in found:
-                found[folder.path.resolve()] = _read(folder, label)
+                found[folder.path.resolve()] = _read(folder, label or _role_in_study(folder.root))
     return list(found.values())
 
 
@@ -106,6 +106,12 @@ def _runs_under(path: Path, depth: int) -> Iterator[RunFolder]:
             is_trials = child.name == TRIALS_FOLDER and (path / STUDY_FILE).is_file()
             if not (is_trials or child.name.startswith(".")):
                 yield from _runs_under(child, depth - 1)
+
+
+def _role_in_study(run_dir: Path) -> str | None:
+    """Return ``winner-N`` or ``defaults`` for a run on one of a study's fresh seeds."""
+    is_in_study = (run_dir.parent.parent / STUDY_FILE).is_file()
+    return run_dir.parent.name if is_in_study and run_dir.name.startswith("seed-") else None
 
 
 def _read(folder: RunFolder, label: str | None) -> FoundRun:

@@ -43,11 +43,15 @@ class Study:
     Attributes:
         path: Its folder.
         fixed: A config file's content, with all that the trials have in common.
+        total: How many trials it is to have.
+        fresh_seeds: On how many seeds its winner is scored again.
     """
 
     path: Path
     fixed: dict[str, Any]
     space: SearchSpace
+    total: int
+    fresh_seeds: int
     trials: list[Trial] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -58,14 +62,15 @@ class Study:
         check_version(str(file), content.get("format_version"), _VERSION)
         try:
             trials = [Trial(**trial) for trial in content["trials"]]
-            return cls(path, dict(content["fixed"]), dict(content["space"]), trials)
+            counts = int(content["total"]), int(content["fresh_seeds"])
+            return cls(path, dict(content["fixed"]), dict(content["space"]), *counts, trials)
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(f"{file} is damaged ({error!r}); restore a copy") from error
 
     def write(self) -> None:
         """Write the record, and the same as a table, each atomically."""
-        trials = [dataclasses.asdict(trial) for trial in self.trials]
-        content = {"fixed": self.fixed, "space": self.space, "trials": trials}
+        content = dataclasses.asdict(self)
+        del content["path"]
         write_json(self.path / STUDY_FILE, {"format_version": _VERSION, **content})
         with (
             atomic_path(self.path / "trials.csv") as scratch,

@@ -104,6 +104,10 @@ def _read_edited(path: Path, column: str, may_lack: bool) -> _Columns:
         value = _number(row.value, mark, may_group=header.delimiter == ";")
         if not math.isfinite(value):
             expected = f"{column} must be a plain number, such as -1234.5"
+            if may_lack and not values:
+                raise InputError(
+                    f"{column} in {path} holds text, such as {row.value!r:.80}, not numbers"
+                )
             raise _line_error(path, row.line, f"{expected}, got {row.value!r}")
         steps.append(step)
         values.append(value)

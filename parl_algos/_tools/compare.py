@@ -110,7 +110,7 @@ def _last_scores(runs: Sequence[FoundRun]) -> list[_Score]:
     if len(lacking) == len(found):
         raise InputError(
             f"there is nothing to compare: no evaluation has ended in {', '.join(lacking):.300}. "
-            "Resume with a higher --steps and an --eval-every above 0."
+            "Resume until one has, with --eval-every above 0."
         )
     for path in lacking:
         _log.warning("%s is left out: it has no evaluation.", path)

@@ -58,7 +58,7 @@ def _add_train_flags(parser: ArgumentParser) -> None:
 def _add_tune_flags(parser: ArgumentParser) -> None:
     parser.set_defaults(command=_tune)
     add = parser.add_argument
-    add("--trials", metavar="N", required=True, help="How many the study is to have in all.")
+    add("--trials", metavar="N", help="How many the study is to have in all.")
     add("--study-dir", metavar="DIR", required=True, help="For the trials, and best.json.")
     add("--space", metavar="FILE", help="JSON with the values to try; by default the recipe's.")
     add("--fresh-seeds", metavar="N", help="Score the winner and the defaults on so many. [3]")

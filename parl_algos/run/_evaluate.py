@@ -116,8 +116,13 @@ def evaluate(
             vector = stack.enter_context(_open(played, env_kwargs, copies, threads, bool(video)))
             if recorded is not None:
                 recorded.warn_if_other(name_env(env, getattr(vector, "envs", [None])[0]))
-                if wrappers or isinstance(env, str):  # A factory may have them inside it.
+                is_bare = isinstance(env, str | type)  # A function may have them inside it.
+                if wrappers or is_bare:
                     warn_of_other_wrappers(recorded.wrappers, wrappers)
+                if is_bare and env_kwargs is None and recorded.env_kwargs:
+                    _log.warning(
+                        "The run had env_kwargs=%.200s, and this has none.", recorded.env_kwargs
+                    )
             env = vector
         if isinstance(agent, PolicyAgent):
             given = env.single_observation_space, env.single_action_space

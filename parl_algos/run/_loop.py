@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,6 +15,9 @@ from parl_algos._recipes.base import Recipe
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Episode, Feed
 from parl_algos.errors import InputError, InputTypeError, NonFiniteError
+
+_log = logging.getLogger(__name__)
+_HOOKS = ("on_start", "on_update", "on_evaluation", "on_end")
 
 
 class Run:
@@ -112,6 +116,11 @@ def as_callbacks(callbacks: Iterable[CallbackLike]) -> list[Callback]:
         if not isinstance(each, Callback) and (not callable(each) or isinstance(each, type)):
             raise InputTypeError(
                 f"each of callbacks must be a Callback or a function, got {each!r}"
+            )
+        unknown = [n for n in dir(each) if n.startswith(("on_", "_on_")) and n not in _HOOKS]
+        if unknown and isinstance(each, Callback):
+            _log.warning(
+                "No run calls %s; the hooks are %s.", ", ".join(unknown), ", ".join(_HOOKS)
             )
     return [each if isinstance(each, Callback) else _Function(each) for each in listed]
 

@@ -26,11 +26,13 @@ class RecordedEnv(NamedTuple):
     name: str
     has_run_id: bool
     wrappers: Sequence[str] = ()
+    env_kwargs: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "RecordedEnv":
         """Read it from the content of a run's config."""
-        return cls(str(config.get("env")), "run_id" in config, config.get("wrappers", ()))
+        name, has_run_id = str(config.get("env")), "run_id" in config
+        return cls(name, has_run_id, config.get("wrappers", ()), config.get("env_kwargs"))
 
     def as_played(self, env: EnvLike) -> EnvLike:
         """Return ``env`` as the run played it.

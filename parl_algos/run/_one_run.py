@@ -74,7 +74,7 @@ def train_one(
         if resumed is not None and has_started(resumed):
             start = restore(resumed, config, agent, feed)
         elif source := init_from or config.init_from:
-            take_policy(agent, read_policy(source), config.env)
+            take_policy(agent, read_policy(source), config.env, request.wrappers)
         folder = folder or fresh_folder(request)
         if resumed is None:
             stack.enter_context(folder.locked())

@@ -99,9 +99,10 @@ class Progress(Callback):
         config, folder = self._config, str(run.run_dir)
         folder = f"./{folder}" if folder.startswith("-") else folder
         policy = ["--checkpoint", "best"] if math.isfinite(self._writer.best_return) else []
-        policy += ["--algo", config.algo] if ":" in config.algo else []
+        policy += ["--algo", as_argument(f"<code {config.algo}>")] if ":" in config.algo else []
         policy += ["--model", config.model] if config.model else []
-        env = ["--env", config.env] if config.needs_env_named else []
+        is_named = config.eval_env or config.needs_env_named
+        env = ["--env", config.eval_env or config.env] if is_named else []
         env += [word for wrapper in config.wrappers for word in ("--wrapper", wrapper)]
         commands = [
             ["eval", folder, *policy, *env],

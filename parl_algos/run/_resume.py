@@ -1,18 +1,20 @@
 """Put stored state into a run that is about to start: its own checkpoint, or another's policy."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json
+from parl_algos._envs.wrappers import WrapperLike
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.policies import StoredPolicy
 from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
+from parl_algos.run._environments import warn_of_other_wrappers
 from parl_algos.run._match import RecordedEnv, check_spaces_match, warn_of_other_spaces
 
 _log = logging.getLogger(__name__)
@@ -63,14 +65,18 @@ def restore(folder: RunFolder, config: Config, agent: PolicyAgent, feed: Feed) -
     )
 
 
-def take_policy(agent: PolicyAgent, policy: StoredPolicy, env_name: str) -> None:
+def take_policy(
+    agent: PolicyAgent, policy: StoredPolicy, env_name: str, wrappers: Sequence[WrapperLike]
+) -> None:
     """Give ``agent`` the weights and observation statistics of another run."""
     state = policy.agent
     agent.as_actor().observations.load_state_dict(state["observations"])
     agent.set_weights(state["algorithm"]["model"])
     if hasattr(agent.alg, "sync_target"):
         agent.alg.sync_target(decay=0)
-    RecordedEnv.of(policy.config).warn_if_other(env_name)
+    recorded = RecordedEnv.of(policy.config)
+    recorded.warn_if_other(env_name)
+    warn_of_other_wrappers(recorded.wrappers, wrappers)
     warn_of_other_spaces(policy.spaces, (agent.observation_space, agent.action_space))
 
 

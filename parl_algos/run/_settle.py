@@ -12,7 +12,7 @@ from parl_algos._envs.source import EnvLike, check_env_kwargs
 from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
 from parl_algos._recipes.base import Recipe, common_setting, with_defaults
 from parl_algos._recipes.registry import find_recipe, name_algorithm, read_settings, same_algorithm
-from parl_algos._runs.code_names import is_code, may_be_same, name_code
+from parl_algos._runs.code_names import is_code, may_be_same, name_code, values_inside
 from parl_algos._runs.config import (
     Config,
     check_wrappers_named,
@@ -69,6 +69,12 @@ class Request:
         checked = read_settings(name, settings)
         return cls(name, env, env_kwargs, listed, eval_env, model, checked, "cluster" in settings)
 
+    def code_values(self) -> dict[str, str]:
+        """Return what tells the request's lambdas from others of the same name."""
+        named = {"env": self.env, "eval_env": self.eval_env, "model": self.model}
+        wrappers = {f"wrappers.{i}": wrapper for i, wrapper in enumerate(self.wrappers)}
+        return values_inside({**named, **wrappers, **self.settings})
+
     def with_settings(self, **settings: object) -> "Request":
         """Return the request with these settings over its own."""
         merged = {**self.settings, **read_settings(self.algo, settings)}
@@ -117,6 +123,11 @@ def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
     chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
     kinds = ["any", *task.kinds, *chosen]
     recipe = share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
+    if (
+        common_setting(recipe, "weight_decay") != Recipe.weight_decay
+        and recipe.optimizer != "adamw"
+    ):
+        _log.warning("weight_decay does nothing without --optimizer adamw.")
     config = Config(
         run_id=uuid.uuid4().hex,
         algo=request.algo,
@@ -125,6 +136,7 @@ def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
         env_literals=literals_of(env_kwargs),
         wrappers=[name_code(wrapper) for wrapper in request.wrappers],
         eval_env=None if request.eval_env is None else _name(request.eval_env, evaluation),
+        code_values=request.code_values(),
         model=None,  # Named once it is built.
         atari="atari" in task.kinds,
         init_from=None if init_from is None else str(init_from),
@@ -180,6 +192,14 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
             raise _cannot_change(folder, "eval_env", config.eval_env, name)
     recorded.warn_if_other(_name(request.env, training))
     warn_of_other_wrappers(config.wrappers, request.wrappers)
+    for name, values in request.code_values().items():
+        if config.code_values.get(name, values) != values:
+            _log.warning(
+                "The run's %s had %s in it, and this has %s.",
+                name,
+                config.code_values[name],
+                values,
+            )
     recipe = dataclasses.replace(config.recipe, **request.settings)
     return Plan(dataclasses.replace(config, recipe=recipe), training, evaluation)
 

@@ -28,14 +28,14 @@ class Trials:
         self._by_folder: dict[Path, Trial] = {}
         self.errors: list[Exception] = []
 
-    def run(self, total: int, processes: int) -> None:
-        """Finish the trials that were interrupted, and add more until there are ``total``."""
-        run_jobs(map(self._job, self._trials(total)), processes, self._record)
+    def run(self, processes: int) -> None:
+        """Finish the trials that were interrupted, and add more up to the study's total."""
+        run_jobs(map(self._job, self._trials()), processes, self._record)
 
-    def _trials(self, total: int) -> Iterator[Trial]:
+    def _trials(self) -> Iterator[Trial]:
         study = self._study
         yield from [trial for trial in study.trials if trial.state == "running"]
-        while len(study.trials) < total:
+        while len(study.trials) < study.total:
             settings = suggest(study.space, study.trials, study.fixed.get("seed", 0))
             study.trials.append(Trial(len(study.trials), settings))
             study.write()

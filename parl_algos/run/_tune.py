@@ -30,7 +30,7 @@ from parl_algos.run._seeds import check_model_is_factory, seed_job
 from parl_algos.run._settle import Request, plan_new_run
 
 _log = logging.getLogger(__name__)
-_EVALUATIONS = 5
+_EVALUATIONS, _FRESH_SEEDS = 5, 3
 _MOST_TRIALS = 100_000
 _MAY_CHANGE = ("threads", "device", "cluster", "checkpoint_every")
 _ABOUT = ("format_version", "algo", "env", "env_kwargs", "env_literals", "wrappers", "eval_env")
@@ -53,11 +53,11 @@ def tune(
     algo: str | type[Recipe],
     env: EnvLike,
     *,
-    trials: int,
+    trials: int | None = None,
     study_dir: StrPath,
     space: StrPath | Mapping[str, object] | None = None,
     jobs: int | None = None,
-    fresh_seeds: int = 3,
+    fresh_seeds: int | None = None,
     resume: Resume = False,
     model: ModelLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -77,13 +77,13 @@ def tune(
     those of a ``config`` file may be tuned.
 
     Args:
-        trials: How many the study is to have in all.
+        trials: How many the study is to have in all. Only a resumed one may leave it out.
         study_dir: The folder for the runs, ``trials.csv`` and ``best.json``.
         space: A dict or a JSON file that gives settings a list of values, or a range such as
             ``{"low": 1e-5, "high": 1e-2, "log": True}``. By default, what the recipe declares.
         jobs: How many runs go side by side; by default one for each core.
         fresh_seeds: On how many seeds, none of them the trials', the winner and the defaults are
-            then trained.
+            then trained. By default 3, or as when the study began.
         resume: Go on with the study in ``study_dir``. ``"auto"`` starts one if there is none.
 
     Raises:
@@ -93,21 +93,20 @@ def tune(
     require("optuna", "tune", "tune")
     from parl_algos.run._trials import Trials
 
-    trials = check_count("trials", trials, 1, _MOST_TRIALS)
-    fresh_seeds = check_count("fresh_seeds", fresh_seeds, 0, 1000)
+    path = Path(study_dir).expanduser()
+    stored = _study_to_resume(path, resume)
+    trials, fresh_seeds = _settle_counts(stored, trials, fresh_seeds)
     processes = count_processes(jobs, max(trials, 2 * fresh_seeds))
     given = Request.of(algo, env, env_kwargs, wrappers, eval_env, model, settings)
     check_model_is_factory(given)
     request = given if config is None else given.over_config_file(config)
-    path = Path(study_dir).expanduser()
-    stored = _study_to_resume(path, resume)
     if stored is not None:
         request = request.over_config(stored.fixed, path / STUDY_FILE)
         init_from = init_from or stored.fixed.get("init_from")
     planned = plan_new_run(request, init_from).config
     fixed = _fixed_content(request, planned)
     if stored is None:
-        study = Study(path, fixed, _settle_space(given, space))
+        study = Study(path, fixed, _settle_space(given, space), trials, fresh_seeds)
     else:
         study = stored
         _check_is_same(study, fixed, None if space is None else _settle_space(given, space))
@@ -117,10 +116,10 @@ def tune(
 
     with forgiving_streams(), locked_study_folder(path):
         if _study_to_resume(path, resume) is not None:  # Another process may have been quicker.
-            study = Study.read(path)
+            study = dataclasses.replace(Study.read(path), total=trials, fresh_seeds=fresh_seeds)
         study.write()
         search = Trials(study, shared, progress)
-        search.run(trials, processes)
+        search.run(processes)
         winner = study.winner()
         if winner is None:
             raise search.errors[0] if search.errors else _no_winner(path)
@@ -149,6 +148,21 @@ def _study_to_resume(path: Path, resume: Resume) -> Study | None:
     if path.is_file() or any((path / name).exists() for name in written):
         raise InputError(f"{path} holds other work; choose another --study-dir")
     return None
+
+
+def _settle_counts(
+    stored: Study | None, trials: int | None, fresh_seeds: int | None
+) -> tuple[int, int]:
+    if trials is None and stored is None:
+        raise InputError("a new study needs --trials, such as 30")
+    if trials is None and stored is not None:
+        trials = stored.total
+    if fresh_seeds is None:
+        fresh_seeds = _FRESH_SEEDS if stored is None else stored.fresh_seeds
+    return (
+        check_count("trials", trials, 1, _MOST_TRIALS),
+        check_count("fresh_seeds", fresh_seeds, 0, 1000),
+    )
 
 
 def _settle_space(given: Request, space: StrPath | Mapping[str, object] | None) -> SearchSpace:
@@ -237,7 +251,8 @@ def _print_summary(study: Study, winner: Trial, tuned: Tuned) -> None:
     if len(groups) == 2 and groups[0]["mean"] <= groups[1]["mean"]:
         lines.append("It is no better than the defaults.")
     fixed = study.fixed
-    words = [fixed["algo"], fixed["env"], "--config", str(tuned["config"])]
+    algo = "MODULE:RECIPE" if fixed["algo"].startswith("__main__:") else fixed["algo"]
+    words = [algo, fixed["env"], "--config", str(tuned["config"])]
     words += ["--model", fixed["model"]] if "model" in fixed else []
     words += [word for wrapper in fixed.get("wrappers", ()) for word in ("--wrapper", wrapper)]
     words += ["--eval-env", fixed["eval_env"]] if "eval_env" in fixed else []

@@ -100,6 +100,12 @@ def test_any_recorded_quantity_against_steps_or_time(run, tmp_path):
         plot(folder, tmp_path / "curves.png", y="mean_retrun")
 
 
+def test_episodes_before_the_first_reported_success_had_none(run):
+    folder = run([])
+    (folder / "metrics.csv").write_text(f"{HEADER.strip()},is_success\n1,0,0,1,\n2,0,0,1,1\n")
+    assert panels(folder, y="is_success")[0].lines[0].get_ydata().tolist() == [0, 1]
+
+
 def test_labels_name_curves_and_a_folder_of_runs_stands_for_them(run, tmp_path):
     folders = run([1, 2], seed=0), run([1, 2], seed=1), run([3, 4], seed=2)
     (axes,) = panels(*folders, labels=["_old $", "_old $", "new"])
