@@ -94,7 +94,8 @@ def _read_edited(path: Path, column: str, may_lack: bool) -> _Columns:
     rows = list(_read_rows(path, lines, header, column))
     rows = [row for row in rows if not (may_lack and row.value.lower() in _NO_VALUE)]
     mark = _decimal_mark([row.value for row in rows])
-    steps, values = [], []
+    steps: list[float] = []
+    values: list[float] = []
     for row in rows:
         step = _number(row.step, mark, may_group=True)
         if not (step >= 0 and step.is_integer()):
