@@ -53,7 +53,7 @@ class MemoryRecipe(Recipe):
             "checkpoint_every": 25_000,
             "eval_every": 10_000,
         },
-        "hindsight": {"steps": 50_000, "gamma": 0.95},
+        "hindsight": {"steps": 50_000},
         "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
     }
 
