@@ -160,8 +160,13 @@ class PPO(RolloutAlgorithm):
         log_ratio = distribution.log_prob(batch.action) - batch.log_prob
         policy_loss = self._policy_loss(batch, log_ratio, clip)
         value_loss = self._value_loss(batch, value, clip)
-        entropy = distribution.entropy().mean()
-        loss = policy_loss + self.value_loss_coef * value_loss - self.entropy_coef * entropy
+        loss = policy_loss + self.value_loss_coef * value_loss
+        if self.entropy_coef:
+            entropy = distribution.entropy().mean()
+            loss = loss - self.entropy_coef * entropy
+        else:  # It is only reported, and its gradient would cost a tenth of the step.
+            with paddle.no_grad():
+                entropy = distribution.entropy().mean()
         return loss, {
             "policy_loss": policy_loss.item(),
             "value_loss": value_loss.item(),
