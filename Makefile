@@ -18,7 +18,7 @@ train: $(VENV)/.train
 install: $(VENV)/.full
 
 test: lint docs
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.full
 	$(BIN)/ruff check .

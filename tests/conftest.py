@@ -5,3 +5,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import parl_algos._backend  # noqa: F401  (before any test module imports Paddle itself)
+
+SLOW_FILES = (
+    "test_ray.py",
+    "test_docs.py",
+    "test_examples.py",
+    "test_train.py",
+    "test_processes.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the slow files, so that no core is left waiting for one at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)

@@ -319,7 +319,7 @@ def test_save_inference_model_writes_forward_in_eval_mode(tmp_path):
         ("absent/", None, "is a folder"),
         ("config.json/policy", None, "is a file"),
         ("config", None, "is not a Paddle model"),
-        ("policy", "torch", "format must be 'paddle' or 'onnx'"),
+        ("policy", "torch", "format must be 'paddle', 'onnx' or 'safetensors'"),
         ("policy.onnx", "paddle", "ends in .onnx"),
     ],
 )

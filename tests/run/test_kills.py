@@ -79,6 +79,7 @@ def test_a_run_outlives_its_standard_streams(tmp_path, rest):
 def test_a_second_sigterm_ends_a_run_whose_environment_hangs(tmp_path):
     (tmp_path / "chatty.py").write_text(CHATTY)
     options = {"cwd": tmp_path, "env": {**os.environ, "HANG": "1"}, "stderr": subprocess.PIPE}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Undoes a nohup.
     with subprocess.Popen(["bash", "-c", f"exec {COMMAND}"], **options) as process:
         try:
             while not (tmp_path / "hanging").exists() and process.poll() is None:
