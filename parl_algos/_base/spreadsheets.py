@@ -1,6 +1,11 @@
 """Keep a spreadsheet from running the text of a CSV file as a formula."""
 
+import csv
 import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from parl_algos._base.atomic import atomic_path
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|-inf")
@@ -16,3 +21,12 @@ def as_cell(value: object) -> object:
 def from_cell(cell: str) -> str:
     """Undo :func:`as_cell`."""
     return cell[1:] if as_cell(cell[1:]) == cell and cell else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """Write a whole table atomically, with no cell that is taken for a formula."""
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file, lineterminator="\n").writerows(map(as_cell, row) for row in rows)

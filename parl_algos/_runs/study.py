@@ -1,7 +1,6 @@
 """The folder of a search for settings: its record of trials, and where its runs lie."""
 
 import contextlib
-import csv
 import dataclasses
 import json
 from collections.abc import Iterator
@@ -10,9 +9,9 @@ from typing import Any, Literal
 
 import filelock
 
-from parl_algos._base.atomic import StrPath, atomic_path, remove_partial_files
+from parl_algos._base.atomic import StrPath, remove_partial_files
 from parl_algos._base.checks import check_version
-from parl_algos._base.spreadsheets import as_cell
+from parl_algos._base.spreadsheets import write_csv
 from parl_algos._recipes.ranges import SearchSpace
 from parl_algos._runs.config import read_json, write_json
 from parl_algos.errors import DamagedFileError, InputError
@@ -72,16 +71,11 @@ class Study:
         content = dataclasses.asdict(self)
         del content["path"]
         write_json(self.path / STUDY_FILE, {"format_version": _VERSION, **content})
-        with (
-            atomic_path(self.path / "trials.csv") as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-        ):
-            table = csv.writer(file, lineterminator="\n")
-            table.writerow(["trial", "state", "score", *self.space, "error"])
-            for trial in self.trials:
-                values = [_as_text(trial.settings[name]) for name in self.space]
-                row = [trial.number, trial.state, trial.score, *values, trial.error]
-                table.writerow(map(as_cell, row))
+        rows: list[list[object]] = [["trial", "state", "score", *self.space, "error"]]
+        for trial in self.trials:
+            values = [_as_text(trial.settings[name]) for name in self.space]
+            rows.append([trial.number, trial.state, trial.score, *values, trial.error])
+        write_csv(self.path / "trials.csv", rows)
 
     def winner(self) -> Trial | None:
         """Return the first of the finished trials with the highest score."""

@@ -1,17 +1,15 @@
 """A table of runs' last evaluations, by group."""
 
-import csv
 import logging
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from parl_algos._base.atomic import StrPath, atomic_path
+from parl_algos._base.atomic import StrPath
 from parl_algos._base.outputs import check_output
-from parl_algos._base.spreadsheets import as_cell
+from parl_algos._base.spreadsheets import write_csv
 from parl_algos._runs.groups import FoundRun, Labels, RunDirs, differences, find_runs, grouped
 from parl_algos._runs.tables import has_column, read_curve
 from parl_algos.errors import InputError
@@ -75,7 +73,7 @@ def compare(run_dirs: RunDirs, out: StrPath | None = None, *, labels: Labels = N
         summaries = [_summary(scores, task) for scores in alike]
         groups += sorted(summaries, key=lambda group: -group["mean"])
     if path is not None:
-        _write_csv(groups, path)
+        write_csv(path, [groups[0].keys(), *(group.values() for group in groups)])
     return groups
 
 
@@ -163,13 +161,3 @@ def _bootstrap_interval(returns: np.ndarray) -> tuple[float, float]:
     low, high = np.quantile(resamples.mean(axis=1), [0.025, 0.975])
     mean = statistics.fmean(returns)  # Rounding must not put it outside its own interval.
     return min(float(low), mean), max(float(high), mean)
-
-
-def _write_csv(groups: Sequence[Group], path: Path) -> None:
-    with (
-        atomic_path(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(groups[0])
-        table.writerows(map(as_cell, group.values()) for group in groups)

@@ -1,6 +1,7 @@
 """One run for each of several seeds, in ``seed-N`` under one folder."""
 
 import dataclasses
+import itertools
 import logging
 import shlex
 import sys
@@ -34,9 +35,7 @@ def read_seeds(seeds: Seeds) -> list[int]:
     else:
         raise InputTypeError(f"seeds must list the seeds, such as range(3), got {seeds!r:.80}")
     read = count(0, 2**53)
-    numbers = [
-        read("each of seeds", s) for s, _ in zip(listed, range(_MOST_SEEDS + 1), strict=False)
-    ]
+    numbers = [read("each of seeds", seed) for seed in itertools.islice(listed, _MOST_SEEDS + 1)]
     if not 1 <= len(set(numbers)) == len(numbers) <= _MOST_SEEDS:
         raise InputError(
             f"seeds must be 1 to {_MOST_SEEDS} different numbers, such as 0,1,2, got {seeds!r:.80}"

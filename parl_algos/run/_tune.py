@@ -115,8 +115,8 @@ def tune(
     )
 
     with forgiving_streams(), locked_study_folder(path):
-        if _study_to_resume(path, resume) is not None:  # Another process may have been quicker.
-            study = dataclasses.replace(Study.read(path), total=trials, fresh_seeds=fresh_seeds)
+        if latest := _study_to_resume(path, resume):  # Another process may have been quicker.
+            study = dataclasses.replace(latest, total=trials, fresh_seeds=fresh_seeds)
         study.write()
         search = Trials(study, shared, progress)
         search.run(processes)
