@@ -15,10 +15,11 @@ from parl_algos._acting.heads import ActionHead
 from parl_algos._acting.modes import mode_lock
 from parl_algos._acting.network import Outputs, PolicyNetwork, forward
 from parl_algos._acting.observations import Observations
-from parl_algos._base.nest import map_nest
+from parl_algos._base.nest import leaves, pack
 from parl_algos._base.types import Nest, State
-from parl_algos._paddle.device import place_of
+from parl_algos._paddle.device import Place, computing_on, has_accelerator
 from parl_algos._paddle.private_api import to_tensor
+from parl_algos._paddle.transfers import read, read_along, remember, to_host
 from parl_algos.core import Algorithm
 from parl_algos.data import PolicyStep
 from parl_algos.errors import InputError
@@ -40,8 +41,13 @@ class Actor(abc.ABC):
         self, model: paddle.nn.Layer, observations: Observations, head: ActionHead
     ) -> None:
         self.head, self.observations = head, observations
-        self._place = place_of(model)
+        self._first_parameter = next(iter(model.parameters()), None)
         self._layers = model.sublayers(include_self=True)
+
+    @property
+    def place(self) -> "Place | None":
+        """Where the model's weights are, or None if it has none."""
+        return None if self._first_parameter is None else self._first_parameter.place
 
     def step(
         self,
@@ -70,7 +76,7 @@ class Actor(abc.ABC):
                 return self._explore(inputs, state, mask, rng)
             outputs = self._forward(inputs, state)
             action = self._best_action(outputs, self._mask_tensor(mask))
-        return PolicyStep(map_nest(Tensor.numpy, action), outputs.state, {})
+        return PolicyStep(_as_arrays(action), outputs.state, {})
 
     def initial_state(self, count: int) -> Tensor:
         """Return the state at an episode's start: float32 zeros ``[count, state_size]``."""
@@ -78,11 +84,15 @@ class Actor(abc.ABC):
 
     def tensors(self, obs: Nest) -> Nest:
         """Turn a batch of observations into the model's input: cast, normalised, on its device."""
-        return self.observations.tensors(obs, self._place)
+        return self.observations.tensors(obs, self.place)
 
     def tensor(self, array: ArrayLike, dtype: DTypeLike = np.float32) -> Tensor:
         """Copy an array to the model's device."""
-        return to_tensor(np.asarray(array, dtype), self._place)
+        values = np.asarray(array, dtype)
+        tensor = to_tensor(values, self.place)
+        if values.dtype == np.int64:  # Checks of an action's range would read it back.
+            remember(tensor, values)
+        return tensor
 
     def measure(self, obs: Nest) -> None:
         """Add a batch of observations to the running statistics, if any are normalised."""
@@ -114,8 +124,17 @@ class Actor(abc.ABC):
                     attributes["training"] = True
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
-        """Make other threads wait with :meth:`inference` until the block ends."""
-        return mode_lock(self._layers[0])
+        """Make other threads wait with :meth:`inference` until the block ends.
+
+        Inside it, a model's accelerator is Paddle's default device.
+        """
+        lock = mode_lock(self._layers[0])
+        return self._holding_on_device(lock) if has_accelerator() else lock
+
+    @contextlib.contextmanager
+    def _holding_on_device(self, lock: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+        with lock, computing_on(self.place):
+            yield
 
     def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
         return None if mask is None else self.tensor(mask, np.bool_)
@@ -154,10 +173,17 @@ class SamplingActor(Actor):
         self.extras: tuple[str, ...] = ()
 
     def draw(
-        self, outputs: Outputs, mask: np.ndarray | None, rng: np.random.Generator
+        self,
+        outputs: Outputs,
+        state: Tensor | None,
+        mask: np.ndarray | None,
+        rng: np.random.Generator,
     ) -> PolicyStep:
-        """Sample from the outputs of a pass."""
-        distribution = self.head.distribution(outputs.policy, self._mask_tensor(mask))
+        """Sample from the outputs of a pass that began in ``state``."""
+        policy = tuple(outputs.policy) if isinstance(outputs.policy, list) else outputs.policy
+        if state is not None:  # A rollout keeps both states.
+            read_along(leaves(policy)[0], [state, outputs.state])
+        distribution = self.head.distribution(to_host(policy), _mask_on_host(mask))
         action, info = distribution.sample(rng), {}
         if "log_prob" in self.extras:
             info["log_prob"] = distribution.log_prob(action).numpy()
@@ -175,7 +201,7 @@ class SamplingActor(Actor):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
         outputs = forward(self.network, obs, state, with_value="value" in self.extras)
-        return self.draw(outputs, mask, rng)
+        return self.draw(outputs, state, mask, rng)
 
 
 class GreedyActor(Actor):
@@ -223,7 +249,9 @@ class GreedyActor(Actor):
     ) -> PolicyStep:
         if self.exploration is None:
             return PolicyStep(self._sample(obs, mask, rng), None, {})
-        best = self._as_arrays(self._best_action(self._forward(obs, None), self._mask_tensor(mask)))
+        best = self._checked_arrays(
+            self._best_action(self._forward(obs, None), self._mask_tensor(mask))
+        )
         action = self.exploration.explore(best, self.head, mask, rng, self.steps)
         return PolicyStep(action, None, {})
 
@@ -231,15 +259,25 @@ class GreedyActor(Actor):
         if not self.head.continuous_size:
             scores = self._algorithm.predict(obs)
             if mask is not None or self._are_scores(scores):
-                return self.head.distribution(scores, self._mask_tensor(mask)).sample(rng)
-        return self._as_arrays(self._algorithm.sample(obs, rng)[0])
+                return self.head.distribution(to_host(scores), _mask_on_host(mask)).sample(rng)
+        return self._checked_arrays(self._algorithm.sample(obs, rng)[0])
 
-    def _as_arrays(self, action: Nest) -> Nest:
+    def _checked_arrays(self, action: Nest) -> Nest:
         if self.head.continuous_size == self.head.width and isinstance(action, Tensor):
             self.head.check_width(action)
-        return map_nest(Tensor.numpy, action)
+        return _as_arrays(action)
 
     def _are_scores(self, prediction: Nest) -> bool:
         if self.head.continuous_size or isinstance(prediction, tuple | Mapping):
             return False
         return len(prediction.shape) == 2 and paddle.is_floating_point(prediction)
+
+
+def _as_arrays(tensors: Nest) -> Nest:
+    if isinstance(tensors, Tensor):
+        return tensors.numpy()
+    return pack(tensors, read(leaves(tensors)))
+
+
+def _mask_on_host(mask: np.ndarray | None) -> Tensor | None:
+    return None if mask is None else to_tensor(np.asarray(mask, np.bool_), paddle.CPUPlace())

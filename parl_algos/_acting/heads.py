@@ -166,7 +166,7 @@ class _MultiDiscreteHead(_ChoiceHead):
 
     def _padded(self, rows: Tensor) -> Tensor:
         columns = constant_like(self._columns, rows)
-        return paddle.index_select(rows, columns, axis=1).reshape([-1, *self._exists.shape])
+        return paddle.gather(rows, columns, axis=1).reshape([-1, *self._exists.shape])
 
 
 class _MultiBinaryHead(_ChoiceHead):

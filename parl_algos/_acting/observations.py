@@ -12,7 +12,7 @@ from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.spaces import space_to_json
-from parl_algos._paddle.device import Place
+from parl_algos._paddle.device import Place, is_accelerator
 from parl_algos._paddle.private_api import to_tensor
 from parl_algos._paddle.tensors import constant_like
 from parl_algos.data import ArraySpec
@@ -30,15 +30,17 @@ class Part:
         measured = normalize and self.dtype == "float32" and isinstance(space, spaces.Box)
         self.moments = RunningMoments(self.shape) if measured else None
 
-    def prepare(self, value: np.ndarray) -> np.ndarray:
-        """Return a batch as the model takes it."""
+    def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
+        """Return a batch as the model takes it, on ``place``."""
+        if value.dtype == self.dtype == "uint8" and is_accelerator(place):
+            return self.prepare_tensor(to_tensor(value, place))  # A quarter of the floats' bytes.
         # Pixels that the caller has made floats stay floats: a cast could wrap them around.
         floats = self.dtype == "uint8" and value.dtype != np.uint8
         value = value.astype("float32" if floats else self.model_dtype, copy=False)
-        return self.moments.standardize(value) if self.moments else value
+        return to_tensor(self.moments.standardize(value) if self.moments else value, place)
 
     def prepare_tensor(self, tensor: Tensor) -> Tensor:
-        """As :meth:`prepare`, by tensor operations that can be exported."""
+        """As :meth:`upload`, by tensor operations that can be exported."""
         if self.model_dtype != self.dtype:
             tensor = tensor.astype(self.model_dtype)
         if self.moments is None:
@@ -101,7 +103,7 @@ class Observations:
     def tensors(self, obs: Nest, place: "Place | None") -> Nest:
         """Turn a batch into the model's input."""
         tensors = [
-            to_tensor(part.prepare(value), place)
+            part.upload(value, place)
             for part, value in zip(self.parts, self._leaves(obs), strict=True)
         ]
         return pack(self.structure, tensors) if self._nested else tensors[0]

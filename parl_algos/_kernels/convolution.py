@@ -126,7 +126,8 @@ def _convolution_stack(tensors: list[Tensor], settings: Sequence[float]) -> list
 
     x = tensors[0].astype(parameters[0].dtype)
     if has_background:
-        is_lit = (x.detach().max(axis=[2, 3], keepdim=True) > 0).astype(x.dtype)
+        brightest = x.detach().max(axis=[2, 3], keepdim=True)
+        is_lit = functional.relu(brightest).sign()
         x = (x - tensors[1]) * is_lit
     x = x * scale
     for index in range(layers):

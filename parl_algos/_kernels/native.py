@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from parl_algos._base.tuning import is_tuned
 from parl_algos._kernels import build, second_derivative
+from parl_algos._paddle.device import is_on_device
 from parl_algos._paddle.private_api import register_custom_operators, use_array_copier
 
 _log = logging.getLogger(__name__)
@@ -107,12 +108,12 @@ def native_for(tensor: Tensor) -> Native | None:
     """Return the kernels, or None if ``tensor`` is for plain Paddle. They check it further."""
     if not paddle.in_dynamic_mode():
         return None
+    if isinstance(tensor, Tensor) and is_on_device(tensor):
+        return None  # So a run on another device needs no build.
     native = _loader.native
     if native is not None:
         return None if native.is_turned_off() else native
-    is_on_cpu = isinstance(tensor, Tensor) and tensor.place.is_cpu_place()
-    # A run on another device needs no build.
-    return _loader.load() if is_on_cpu and is_tuned() else None
+    return _loader.load() if isinstance(tensor, Tensor) and is_tuned() else None
 
 
 def describe_path() -> str:

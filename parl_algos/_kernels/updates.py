@@ -7,17 +7,21 @@ from paddle import Tensor
 
 from parl_algos._kernels.native import native_for
 from parl_algos._paddle import private_api
+from parl_algos._paddle.transfers import read, remember
 
 
-def squared_norms(tensors: list[Tensor]) -> list[float]:
-    """Return each tensor's sum of squares."""
-    native = native_for(tensors[0])
+def loss_and_squared_norms(loss: Tensor, gradients: list[Tensor]) -> tuple[float, list[float]]:
+    """Return a scalar's value and each gradient's sum of squares, by one read from a device."""
+    native = native_for(gradients[0]) if gradients else None
     if native is not None:
         with contextlib.suppress(native.Unfit):
-            return native.squared_norms(tensors)
+            squares = native.squared_norms(gradients)
+            return loss.item(), squares
     with paddle.no_grad():
-        sums = [tensor.square().sum().astype("float64") for tensor in tensors]
-        return paddle.stack(sums).tolist()
+        sums = [gradient.square().sum() for gradient in gradients]
+        value, *found = read([loss, paddle.stack(sums)] if sums else [loss])
+    remember(loss, value)
+    return value.item(), found[0].tolist() if found else []
 
 
 def adam_step(
@@ -46,7 +50,15 @@ def adam_step(
             gradient if scale == 1 else gradient * scale
             for gradient, scale in zip(gradients, scales, strict=True)
         ]
-        private_api.adam_step(parameters, scaled, means, squares, step_size, betas, epsilon)
+        if private_api.can_fuse(parameters):
+            private_api.fused_adam(parameters, scaled, means, squares, step_size, betas, epsilon)
+            return
+        for parameter, gradient, mean, square in zip(
+            parameters, scaled, means, squares, strict=True
+        ):
+            mean.scale_(betas[0]).add_(gradient * (1 - betas[0]))
+            square.scale_(betas[1]).add_(gradient * gradient * (1 - betas[1]))
+            parameter.add_(mean / (square.sqrt() + epsilon) * -step_size)
 
 
 def blend(sources: list[Tensor], targets: list[Tensor], share: float) -> None:
@@ -59,3 +71,14 @@ def blend(sources: list[Tensor], targets: list[Tensor], share: float) -> None:
     with paddle.no_grad():
         for source, target in zip(sources, targets, strict=True):
             target.add_((source - target) * share)
+
+
+def fused_blend(
+    sources: list[Tensor], targets: list[Tensor], scratch: list[Tensor], share: float
+) -> None:
+    """As :func:`blend`, in one operation of a device. ``scratch`` is shaped like the targets.
+
+    Adam's first moment is just such a blend of its gradients. What else it writes is not used.
+    """
+    with paddle.no_grad():
+        private_api.fused_adam(scratch, sources, targets, scratch, 0.0, (1 - share, 0.0), 1.0)

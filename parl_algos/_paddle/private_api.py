@@ -4,7 +4,6 @@ Private signatures change between releases, so they are used only on the series 
 compare them on.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -15,6 +14,9 @@ from paddle import Tensor
 from parl_algos._paddle.device import Place
 
 ENABLED = paddle.__version__.startswith("3.3.")
+# The fused Adam has had one signature in Paddle 2.6, and another from 3.0 to 3.3.
+FUSES_ADAM = paddle.__version__.startswith(("2.6.", "3.0.", "3.1.", "3.2.", "3.3."))
+_HAS_AMSGRAD = not paddle.__version__.startswith("2.")
 _copy_to_cpu: Callable[[np.ndarray], Tensor | None] | None = None
 
 
@@ -59,18 +61,13 @@ def backward_with_graph(outputs: list[Tensor], seeds: list[Tensor], keeps_graph:
     )
 
 
-def _on_cpu(tensors: list[Tensor]) -> bool:
-    if not (ENABLED and tensors and tensors[0].place.is_cpu_place()):
-        return False
-    return {tensor.dtype for tensor in tensors} == {paddle.float32}
+def can_fuse(tensors: list[Tensor]) -> bool:
+    """Say whether :func:`fused_adam` takes these parameters."""
+    kinds = {(str(tensor.place), tensor.dtype) for tensor in tensors}
+    return FUSES_ADAM and len(kinds) == 1 and tensors[0].dtype == paddle.float32
 
 
-@functools.lru_cache(maxsize=16)
-def _scalar(value: float) -> Tensor:
-    return to_tensor(np.array([value], np.float32), paddle.CPUPlace())
-
-
-def adam_step(
+def fused_adam(
     parameters: list[Tensor],
     gradients: list[Tensor],
     means: list[Tensor],
@@ -80,21 +77,24 @@ def adam_step(
     epsilon: float,
 ) -> None:
     """Update both moments, then subtract ``step_size * mean / (sqrt(square) + epsilon)``."""
-    if _on_cpu(parameters):
-        # Powers of zero switch the kernel's bias correction off: the caller has applied it.
-        count, rate = len(parameters), _scalar(step_size)
-        powers = [_scalar(0.0)] * count
-        paddle._C_ops.merged_adam_(
-            *(parameters, gradients, [rate] * count, means, squares, None, powers, powers, None),
-            *(betas[0], betas[1], epsilon, False, True, False),
-        )
-        return
-    for parameter, gradient, mean, square in zip(
-        parameters, gradients, means, squares, strict=True
-    ):
-        mean.scale_(betas[0]).add_(gradient * (1 - betas[0]))
-        square.scale_(betas[1]).add_(gradient * gradient * (1 - betas[1]))
-        parameter.add_(mean / (square.sqrt() + epsilon) * -step_size)
+    count = len(parameters)
+    rates = [to_tensor(np.array([step_size], np.float32), parameters[0].place)] * count
+    # Powers of zero switch the kernel's bias correction off. Every device wants them on the host,
+    # and a device without the kernel moves them, so they are made anew.
+    powers = [to_tensor(np.zeros(1, np.float32), paddle.CPUPlace())] * count
+    tensors = [parameters, gradients, rates, means, squares, None, powers, powers, None]
+    settings = [betas[0], betas[1], epsilon, False, True, False]
+    if not _HAS_AMSGRAD:
+        del tensors[5], settings[5]
+    paddle._C_ops.merged_adam_(*tensors, *settings)
+
+
+def place_of_optimizer(optimizer: paddle.optimizer.Optimizer) -> "Place":
+    """Return where the first parameter of one of Paddle's own optimisers is."""
+    first = next(iter(getattr(optimizer, "_parameter_list", None) or ()), None)
+    if isinstance(first, dict):  # A group of parameters.
+        first = first["params"][0]
+    return paddle.zeros([1]).place if first is None else first.place
 
 
 def set_matrix_threads(count: int) -> None:

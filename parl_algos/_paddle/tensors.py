@@ -4,8 +4,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._paddle.device import Place
+from parl_algos._paddle.device import Place, has_accelerator
 from parl_algos._paddle.private_api import to_tensor
+from parl_algos._paddle.transfers import inputs_on, read
 from parl_algos.errors import InputError, InputTypeError
 
 _TRACED = paddle.static.Variable if paddle.__version__.startswith("2.") else paddle.pir.Value
@@ -25,9 +26,15 @@ def as_tensor(
     *,
     like: Tensor | None = None,
 ) -> Tensor:
-    """Return a tensor of ``dtype``. Tensors stay put; the rest goes to ``place``, or ``like``'s."""
+    """Return a tensor of ``dtype``, on ``place`` or ``like``'s if one is given.
+
+    A tensor that needs its gradient stays where it is.
+    """
     if isinstance(value, Tensor):
-        return value if value.dtype == _DTYPES[dtype] else value.astype(dtype)
+        tensor: Tensor = value
+        if has_accelerator() and paddle.in_dynamic_mode():
+            tensor = inputs_on(place if like is None else like.place, tensor)
+        return tensor if tensor.dtype == _DTYPES[dtype] else tensor.astype(dtype)
     if not paddle.in_dynamic_mode() and isinstance(value, _TRACED):
         return value.astype(dtype)
     return to_tensor(as_array(name, value, dtype), place if like is None else like.place)
@@ -41,7 +48,9 @@ def constant_like(array: np.ndarray, like: Tensor) -> Tensor:
 def as_array(name: str, value: object, dtype: str = "float32") -> np.ndarray:
     """Return a NumPy array of ``dtype``, from what :func:`as_tensor` takes."""
     if isinstance(value, Tensor):
-        return as_tensor(name, value, dtype).numpy()
+        if value.dtype not in _DTYPES.values():  # NumPy lacks some of the others.
+            value = value.astype(dtype)
+        return read([value])[0].astype(dtype, copy=False)
     try:
         array = np.asarray(value)
     except ValueError as error:

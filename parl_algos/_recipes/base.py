@@ -98,7 +98,9 @@ class Recipe:
         optional(count(1, 1024), "auto"),
         resumable=True,
     )
-    device: str = setting("auto", "auto, cpu, gpu or gpu:N.", resumable=True)
+    device: str = setting(
+        "auto", "auto, cpu, or a device such as gpu, xpu or npu:1.", resumable=True
+    )
     checkpoint_every: int = setting(
         25_000, "Steps between checkpoints; 0 saves only at the start and the end.", resumable=True
     )

@@ -12,10 +12,12 @@ from paddle import Tensor
 from parl_algos._acting.actor import SamplingActor
 from parl_algos._acting.network import Outputs, PolicyNetwork, forward, unroll
 from parl_algos._base.checks import check_count
-from parl_algos._base.nest import map_nest, take_rows
+from parl_algos._base.nest import leaves, map_nest, take_rows
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
+from parl_algos._paddle.device import is_accelerator
 from parl_algos._paddle.tensors import as_rows
+from parl_algos._paddle.transfers import remember
 from parl_algos.errors import InputError
 from parl_algos.ops import Categorical, DiagonalNormal, Distribution, Policy
 
@@ -25,12 +27,17 @@ class Source:
     """What a batch and all its minibatches share."""
 
     columns: dict[str, Any]
-    """Arrays of ``[rows, ...]``, or nests of them, by name."""
+    """Arrays of ``[rows, ...]``, or nests of them, by name. Estimates may be tensors."""
     actor: SamplingActor
     rng: np.random.Generator
     progress: float = 0.0
     estimate_again: Callable[[], None] | None = None
     """Rewrites the columns ``value``, ``advantage`` and ``returns``."""
+
+    @functools.cached_property
+    def uploaded_obs(self) -> Nest:
+        """All observations on the model's device, so that no minibatch uploads its own again."""
+        return self.actor.tensors(self.columns["obs"])
 
 
 class RolloutBatch:
@@ -59,7 +66,7 @@ class RolloutBatch:
     @functools.cached_property
     def obs(self) -> Nest:
         """The observations as the model takes them, normalised if the agent does that."""
-        return self._actor.tensors(self._arrays("obs"))
+        return self._observations(self._rows)
 
     @functools.cached_property
     def action(self) -> Nest:
@@ -77,22 +84,22 @@ class RolloutBatch:
     def log_prob(self) -> Tensor:
         """Each action's log-probability under the weights that chose it, ``[B]``."""
         self._record_log_probs()
-        return self._actor.tensor(self._arrays("log_prob"))
+        return self._floats("log_prob")
 
     @functools.cached_property
     def value(self) -> Tensor:
         """The values that the advantages were estimated from, ``[B]``."""
-        return self._actor.tensor(self._arrays("value"))
+        return self._floats("value")
 
     @functools.cached_property
     def advantage(self) -> Tensor:
         """The generalised advantage estimates, ``[B]``."""
-        return self._actor.tensor(self._arrays("advantage"))
+        return self._floats("advantage")
 
     @functools.cached_property
     def returns(self) -> Tensor:
         """The value's targets, which are the advantages plus the values, ``[B]``."""
-        return self._actor.tensor(self._arrays("returns"))
+        return self._floats("returns")
 
     @functools.cached_property
     def outputs(self) -> Outputs:
@@ -156,6 +163,26 @@ class RolloutBatch:
     def _arrays(self, name: str) -> Any:
         return take_rows(self._source.columns[name], self._rows)
 
+    def _floats(self, name: str) -> Tensor:
+        column = self._source.columns[name]
+        if isinstance(column, Tensor):
+            return self._take_on_device(column, self._rows)
+        array = column[self._rows]
+        tensor = self._actor.tensor(array)
+        remember(tensor, array.astype(np.float32, copy=False))
+        return tensor
+
+    def _observations(self, rows: np.ndarray) -> Nest:
+        if is_accelerator(self._actor.place):
+            return self._take_on_device(self._source.uploaded_obs, rows)
+        return self._actor.tensors(take_rows(self._source.columns["obs"], rows))
+
+    def _take_on_device(self, column: Nest, rows: np.ndarray) -> Nest:
+        if np.array_equal(rows, np.arange(len(leaves(column)[0]))):
+            return column
+        index = self._actor.tensor(rows, np.int64)
+        return map_nest(lambda tensor: paddle.gather(tensor, index), column)
+
     def _action_tensor(self, action: np.ndarray) -> Tensor:
         return self._actor.tensor(action, np.float32 if action.dtype.kind == "f" else np.int64)
 
@@ -188,7 +215,7 @@ class RolloutBatch:
             state = actor.tensor(columns["state"][self._grid[0]])
         else:
             state = actor.initial_state(self._grid.shape[1])
-        observations = [actor.tensors(take_rows(columns["obs"], rows)) for rows in self._grid]
+        observations = [self._observations(rows) for rows in self._grid]
         continues = [actor.tensor(~columns["first"][rows, None]) for rows in self._grid]
         policy, value, _ = unroll(network, observations, state, continues)
         if self._counted is None or self._counted.all():

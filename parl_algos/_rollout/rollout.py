@@ -4,13 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 from parl_algos._base.nest import join_rows, take_rows
 from parl_algos._base.types import Nest
+from parl_algos._paddle.device import is_on_device
+from parl_algos._paddle.tensors import as_array, as_tensor
 from parl_algos.data import Experience
 from parl_algos.ops import gae
 
-ValueFunction = Callable[[Nest, np.ndarray | None], np.ndarray]
+_HOST = paddle.CPUPlace()
+
+ValueFunction = Callable[[Nest, np.ndarray | None], Tensor]
 """Maps observations ``[B, ...]``, and a recurrent policy's states, to values ``[B]``."""
 
 
@@ -45,28 +51,43 @@ class Rollout:
             for t in np.flatnonzero(self._bootstraps.any(axis=1)).tolist()
         ]
 
-    def estimate_advantages(self, values: np.ndarray, value_of: ValueFunction) -> None:
-        """Set the columns ``value``, ``advantage`` and ``returns``, from each row's value."""
-        values = values.reshape(self.shape)
-        next_values = np.roll(values, -1, axis=0)
+    def estimate_advantages(self, values: np.ndarray | Tensor, value_of: ValueFunction) -> None:
+        """Set the columns ``value``, ``advantage`` and ``returns``, from each row's value.
+
+        They are arrays, unless ``values`` is on an accelerator: then they are tensors there, which
+        spares a short rollout any read.
+        """
+        known = [values]
         if self._successors:
             states = self.columns.get("next_state")
             states = None if states is None else states[self._bootstraps.ravel()]
-            next_values[self._bootstraps] = value_of(join_rows(self._successors), states)
+            known.append(value_of(join_rows(self._successors), states))
+        # Each step's successor is the next row, or else one of those that were just valued.
+        rows = self.reward.size
+        successor = np.roll(np.arange(rows), -self.shape[1])
+        successor[self._bootstraps.ravel()] = rows + np.arange(self._bootstraps.sum())
+
+        stays_on_device = isinstance(values, Tensor) and is_on_device(values)
+        if stays_on_device:
+            joined = paddle.concat([each.reshape([-1]) for each in known])
+            next_values = paddle.gather(joined, as_tensor("rows", successor, "int64", like=joined))
+        else:
+            joined = np.concatenate([as_array("the model's value", v).ravel() for v in known])
+            next_values = joined[successor]
         advantages, returns = gae(
-            rewards=np.asarray(self.reward, np.float32),
-            values=values,
-            next_values=next_values,
+            rewards=as_tensor("rewards", self.reward, place=getattr(joined, "place", _HOST)),
+            values=joined[:rows].reshape(self.shape),
+            next_values=next_values.reshape(self.shape),
             terminated=self._terminated,
             truncated=self._last,
             gamma=self._gamma,
             lam=self._gae_lambda,
         )
-        self.columns["value"] = values.ravel()
-        self.columns["advantage"] = advantages.numpy().ravel()
-        self.columns["returns"] = returns.numpy().ravel()
+        self.columns["value"] = joined[:rows]
+        for name, column in (("advantage", advantages), ("returns", returns)):
+            self.columns[name] = column.reshape([-1]) if stays_on_device else column.numpy().ravel()
 
     def estimate_again(self, value_of: ValueFunction) -> None:
         """As :meth:`estimate_advantages`, with values from the network as it is now."""
         values = value_of(self.columns["obs"], self.columns.get("state"))
-        self.estimate_advantages(values, value_of)
+        self.estimate_advantages(values.numpy(), value_of)

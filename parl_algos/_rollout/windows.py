@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import paddle
 
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
+from parl_algos._paddle.tensors import as_tensor
 from parl_algos.data import Experience, StepType, Trajectory
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops import gae
@@ -33,7 +35,8 @@ class Windows:
     def returns(self, reward: np.ndarray, gamma: float) -> np.ndarray:
         """Return the discounted sum of ``reward``, ``[T, B]``, up to each episode's end."""
         zeros = np.zeros(reward.shape)
-        _, returns = gae(reward, zeros, zeros, self._last, self._next_is_first, gamma, lam=1.0)
+        on_host = as_tensor("reward", reward, place=paddle.CPUPlace())
+        _, returns = gae(on_host, zeros, zeros, self._last, self._next_is_first, gamma, lam=1.0)
         return returns.numpy()
 
 

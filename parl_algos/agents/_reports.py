@@ -1,7 +1,9 @@
 """From an algorithm's report to numbers that can be logged."""
 
+import numpy as np
 from paddle import Tensor
 
+from parl_algos._paddle.transfers import read
 from parl_algos.algorithms import Update
 from parl_algos.errors import InputTypeError
 
@@ -13,12 +15,15 @@ def losses_of(update: Update, algorithm: object) -> dict[str, float]:
             f"{type(algorithm).__name__}.update must return an Update, such as "
             f"Update({{'loss': loss}}), got {type(update).__name__}"
         )
-    return {name: _as_number(name, loss) for name, loss in update[0].items()}
+    losses = dict(update[0].items())
+    tensors = {name: loss for name, loss in losses.items() if isinstance(loss, Tensor)}
+    losses.update(zip(tensors, read(list(tensors.values())), strict=True))
+    return {name: _as_number(name, loss) for name, loss in losses.items()}
 
 
-def _as_number(name: str, loss: Tensor | float) -> float:
+def _as_number(name: str, loss: np.ndarray | float) -> float:
     try:
-        return loss.item() if isinstance(loss, Tensor) else float(loss)
+        return float(loss.item() if isinstance(loss, np.ndarray) else loss)
     except (TypeError, ValueError) as error:
-        found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"{loss!r:.80}"
+        found = f"shape {list(loss.shape)}" if hasattr(loss, "shape") else f"{loss!r:.80}"
         raise InputTypeError(f"the loss {name!r} must be one number, got {found}") from error

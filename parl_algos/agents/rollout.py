@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,8 @@ from parl_algos._acting.observations import Observations
 from parl_algos._base.checks import check_count, check_model_method, check_number
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import MASK
+from parl_algos._paddle.device import is_accelerator
+from parl_algos._paddle.transfers import read
 from parl_algos._rollout.batch import RolloutBatch, Source
 from parl_algos._rollout.rollout import Rollout
 from parl_algos.agents._reports import losses_of
@@ -76,7 +78,8 @@ class RolloutAgent(PolicyAgent):
         passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
         self._steps_once = self._algorithm_steps_once()
         self._keeps_graph = passes_are_costly and self._steps_once
-        if passes_are_costly and not self._steps_once:
+        # On an accelerator, one more pass costs less than reading those at every step.
+        if passes_are_costly and not self._steps_once and not is_accelerator(self._own_actor.place):
             self._own_actor.extras = ("log_prob", "value")
 
         self._state: Tensor | None = None  # Of each copy that is being trained on.
@@ -97,8 +100,9 @@ class RolloutAgent(PolicyAgent):
         if action_mask is not None:
             self._acting_extras[MASK] = action_mask
         if state is not None:
-            self._acting_extras["state"] = state.numpy()
-            self._acting_extras["next_state"] = step.state.numpy()
+            self._acting_extras["state"], self._acting_extras["next_state"] = read(
+                [state, step.state]
+            )
         return step.action
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
@@ -177,12 +181,12 @@ class RolloutAgent(PolicyAgent):
         if keeps_own_passes(self.alg.model):
             with actor.exclusive(), keeping_passes(self.alg.model, is_first=not self._steps):
                 outputs = forward(actor.network, actor.tensors(obs), state, with_value=False)
-            return actor.draw(outputs, mask, self.rng)
+            return actor.draw(outputs, state, mask, self.rng)
         with actor.exclusive():
             outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
         del self._passes[len(self._steps) :]  # An action that was never observed leaves no pass.
         self._passes.append(outputs)
-        return actor.draw(outputs, mask, self.rng)
+        return actor.draw(outputs, state, mask, self.rng)
 
     def _take_extras(self, step: Experience) -> dict[str, Any]:
         """Add a step to the rewards' statistics, and return its extras with those of acting."""
@@ -209,23 +213,18 @@ class RolloutAgent(PolicyAgent):
         elif self._steps_once:
             if len(passes) == len(grid):
                 batch.outputs = join_outputs(passes)
-            values = _as_array(batch.outputs.value)
+            values = cast(Tensor, batch.outputs.value).detach()
         else:
             with actor.inference():
-                distribution, value = batch.evaluate(actor.network)
-                columns["log_prob"] = distribution.log_prob(batch.action).numpy()
-            values = value.numpy()
+                distribution, values = batch.evaluate(actor.network)
+                columns["log_prob"], values = read([distribution.log_prob(batch.action), values])
         rollout.estimate_advantages(values, self._values)
         return batch
 
-    def _values(self, obs: Nest, state: np.ndarray | None) -> np.ndarray:
+    def _values(self, obs: Nest, state: np.ndarray | None) -> Tensor:
         actor = self._own_actor
         with actor.inference():
             inputs = actor.tensors(obs)
             if state is None:
-                return _as_array(self.alg.value(inputs))
-            return _as_array(forward(actor.network, inputs, actor.tensor(state), True).value)
-
-
-def _as_array(values: Tensor) -> np.ndarray:
-    return values.numpy().ravel()
+                return self.alg.value(inputs)
+            return forward(actor.network, inputs, actor.tensor(state), True).value

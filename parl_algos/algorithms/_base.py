@@ -11,7 +11,9 @@ from parl_algos._acting.network import forward
 from parl_algos._base.checks import check_number
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, Seed, TensorLike
+from parl_algos._paddle.device import has_accelerator, place_of
 from parl_algos._paddle.tensors import as_rows, as_tensor
+from parl_algos._paddle.transfers import inputs_on
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
 from parl_algos.data import Experience
@@ -51,14 +53,15 @@ class RolloutAlgorithm(Algorithm):
 
     def policy(self, obs: Nest) -> Policy:
         """Return logits ``[B, A]``, or a mean ``[B, D]`` and a log standard deviation."""
-        return self.model.policy(obs)
+        return self.model.policy(for_model(self.model, obs))
 
     def value(self, obs: Nest) -> Tensor:
         """Return the model's value of each observation."""
-        return self.model.value(obs)
+        return self.model.value(for_model(self.model, obs))
 
     def policy_and_value(self, obs: Nest, *state: Tensor) -> tuple[Any, ...]:
         """Return :meth:`policy`, :meth:`value` and, from a recurrent model, the next state."""
+        obs = for_model(self.model, obs)
         if state:
             return self.model.policy_and_value(obs, *state)
         return forward(self.model, obs, None, with_value=True)[:2]
@@ -68,7 +71,7 @@ class RolloutAlgorithm(Algorithm):
 
         That is for a ``Discrete`` or a ``Box`` space. An agent's ``predict`` knows every space.
         """
-        policy = self.model.policy(obs)
+        policy = self.model.policy(for_model(self.model, obs))
         return policy[0] if isinstance(policy, tuple | list) else paddle.argmax(policy, axis=-1)
 
 
@@ -105,6 +108,7 @@ class ReplayAlgorithm(Algorithm):
     @property
     def target_model(self) -> paddle.nn.Layer:
         """The slowly moving copy of the model."""
+        self._target.follow_source()
         return self._target.model
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
@@ -129,14 +133,30 @@ class ReplayAlgorithm(Algorithm):
         return td_target(batch.reward, batch.discount, next_value, self.gamma)
 
 
+def for_model(model: paddle.nn.Layer, obs: Nest) -> Nest:
+    """Return observations on the model's device, whichever the caller made them on."""
+    return inputs_on(place_of(model), obs) if has_accelerator() else obs
+
+
 def as_transitions(
-    obs: Nest, action: TensorLike, reward: TensorLike, next_obs: Nest, terminal: TensorLike
+    model: paddle.nn.Layer,
+    obs: Nest,
+    action: TensorLike,
+    reward: TensorLike,
+    next_obs: Nest,
+    terminal: TensorLike,
 ) -> Experience:
-    """Return the five arguments of PARL's ``learn`` as a batch; ``action`` stays as it is."""
-    obs, next_obs = map_nest(
-        lambda x: x if isinstance(x, Tensor) else as_tensor("obs", x), (obs, next_obs)
-    )
-    rows, place = len(leaves(obs)[0]), leaves(obs)[0].place
+    """Return the arguments of PARL's ``learn`` as a batch on the model's device.
+
+    ``action`` stays as it is.
+    """
+    place = place_of(model)
+
+    def as_input(x: TensorLike) -> Tensor:
+        return inputs_on(place, x) if isinstance(x, Tensor) else as_tensor("obs", x, place=place)
+
+    obs, next_obs = map_nest(as_input, (obs, next_obs))
+    rows = len(leaves(obs)[0])
     terminal = as_rows("terminal", terminal, rows, place=place)
     reward = as_rows("reward", reward, rows, place=place)
     return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)

@@ -7,7 +7,7 @@ from parl_algos._base.checks import check_number
 from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
-from parl_algos.algorithms._base import RolloutAlgorithm, Update
+from parl_algos.algorithms._base import RolloutAlgorithm, Update, for_model
 from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
 from parl_algos.ops import Categorical, Distribution, Policy, actor_critic_loss, policy_distribution
@@ -83,7 +83,7 @@ class A2C(RolloutAlgorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        policy, values = self.model.policy_and_value(obs)
+        policy, values = self.model.policy_and_value(for_model(self.model, obs))
         return self.learn_from_outputs(
             policy, values, actions, advantages, target_values, learning_rate, entropy_coeff
         )
@@ -123,5 +123,5 @@ class A2C(RolloutAlgorithm):
 
     def prob_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return probabilities ``[B, A]``, or a mean and a log deviation, and the values."""
-        policy, values = self.model.policy_and_value(obs)
+        policy, values = self.model.policy_and_value(for_model(self.model, obs))
         return Categorical(policy).probs() if isinstance(policy, Tensor) else policy, values

@@ -6,11 +6,11 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.types import Nest, TensorLike
 from parl_algos._envs.masks import NEXT_MASK
-from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions
+from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
 from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam
 from parl_algos.data import Experience
-from parl_algos.ops import best_legal, huber_loss, mean_squared_error, select_values
+from parl_algos.ops import huber_loss, mean_squared_error, select_values, value_of_best
 
 
 class DQN(ReplayAlgorithm):
@@ -59,7 +59,7 @@ class DQN(ReplayAlgorithm):
 
     def predict(self, obs: Nest) -> Tensor:
         """Return the Q values, float32 ``[B, A]``."""
-        return self.model(obs)
+        return self.model(for_model(self.model, obs))
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Take one step and, on every ``target_every``-th call, move the target."""
@@ -89,7 +89,8 @@ class DQN(ReplayAlgorithm):
             InputError: A shape does not fit, or an action is out of range.
         """
         check_optimizers(self, "optimizer")
-        loss, _ = self._loss(as_transitions(obs, action, reward, next_obs, terminal), None)
+        batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
+        loss, _ = self._loss(batch, None)
         self.optimizer.minimize(loss)
         return loss
 
@@ -105,7 +106,7 @@ class DQN(ReplayAlgorithm):
     def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
         """Return the target network's highest Q value among the legal actions."""
         next_q = self.target_model(next_obs)
-        return select_values(next_q, best_legal(next_q, next_mask))
+        return value_of_best(next_q, next_q, next_mask)
 
 
 class DDQN(DQN):
@@ -115,5 +116,4 @@ class DDQN(DQN):
     """
 
     def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
-        next_action = best_legal(self.model(next_obs), next_mask)
-        return select_values(self.target_model(next_obs), next_action)
+        return value_of_best(self.target_model(next_obs), self.model(next_obs), next_mask)

@@ -9,7 +9,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_number
 from parl_algos._base.types import Nest, Seed, TensorLike
 from parl_algos._paddle.tensors import as_rows, as_tensor
-from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions
+from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
 from parl_algos.core import Adam
 from parl_algos.errors import InputTypeError
 
@@ -71,14 +71,14 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         ``obs`` and ``next_obs`` are ``[B, ...]`` and ``action`` is ``[B, D]``. ``reward`` and
         ``terminal`` are ``[B]`` or ``[B, 1]``; a time limit is not terminal.
         """
-        batch = as_transitions(obs, action, reward, next_obs, terminal)
+        batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
         actions = as_tensor("action", action, place=batch.reward.place)
         losses = self.update(batch._replace(action=actions)).losses
         return losses["critic_loss"], losses.get("actor_loss")
 
     def predict(self, obs: Nest) -> Tensor:
         """Return the policy's action, float32 ``[B, D]``."""
-        return self.model.policy(obs)
+        return self.model.policy(for_model(self.model, obs))
 
     def twin_values(
         self, model: paddle.nn.Layer, obs: Nest, action: Tensor

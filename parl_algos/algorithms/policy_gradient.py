@@ -6,7 +6,7 @@ from paddle import Tensor
 from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._paddle.tensors import as_rows
 from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
-from parl_algos.algorithms._base import Update
+from parl_algos.algorithms._base import Update, for_model
 from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam, Algorithm
 from parl_algos.ops import (
@@ -42,11 +42,11 @@ class PolicyGradient(Algorithm):
 
     def predict(self, obs: Nest) -> Policy:
         """Return probabilities ``[B, A]``, or a mean and a log standard deviation."""
-        return self.model(obs)
+        return self.model(for_model(self.model, obs))
 
     def policy(self, obs: Nest) -> Policy:
         """Return logits ``[B, A]``, or a mean and a log standard deviation."""
-        output = self.model(obs)
+        output = self.model(for_model(self.model, obs))
         if isinstance(output, tuple | list):
             return output
         return output.clip(_SMALLEST_PROBABILITY).log()

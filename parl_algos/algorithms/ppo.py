@@ -10,6 +10,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.types import Nest, Seed, TensorLike
 from parl_algos._paddle.tensors import as_rows, as_tensor
+from parl_algos._paddle.transfers import read, read_along
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.algorithms._base import RolloutAlgorithm, Update, seeded_generator
 from parl_algos.algorithms._changes import check_optimizers
@@ -37,6 +38,25 @@ class _Rows(NamedTuple):
     advantage: Tensor
     value: Tensor
     returns: Tensor
+
+
+class _Terms(NamedTuple):
+    """What one minibatch's loss is made of."""
+
+    policy_loss: Tensor
+    value_loss: Tensor
+    entropy: Tensor
+    log_ratio: Tensor
+
+    def report(self, clip: float) -> dict[str, float]:
+        """Return the three scalars, and how far the policy has moved, by name."""
+        policy_loss, value_loss, entropy, log_ratio = read(self)
+        return {
+            "policy_loss": policy_loss.item(),
+            "value_loss": value_loss.item(),
+            "entropy": entropy.item(),
+            **_policy_change(log_ratio, clip),
+        }
 
 
 class PPO(RolloutAlgorithm):
@@ -132,16 +152,17 @@ class PPO(RolloutAlgorithm):
         check_optimizers(self, "optimizer")
         lr = self.optimizer.lr * (remaining if self.lr_decay else 1)
         clip = self.clip_param * (remaining if self.clip_decay else 1)
-        explained_variance = _explained_variance(batch.value.numpy(), batch.returns.numpy())
+        explained_variance = _explained_variance(*read([batch.value, batch.returns]))
 
         reports, steps = [], 0
         for minibatch in self._minibatches(batch):
             distribution, value = minibatch.evaluate(self)
-            loss, report = self._loss(minibatch, distribution, value, clip)
-            reports.append(report)
-            if self.target_kl and report["approx_kl"] > _KL_TOLERANCE * self.target_kl:
+            loss, terms = self._loss(minibatch, distribution, value, clip)
+            if self.target_kl and terms.report(clip)["approx_kl"] > _KL_TOLERANCE * self.target_kl:
+                reports.append(terms.report(clip))
                 break
             self.optimizer.minimize(loss, lr)
+            reports.append(terms.report(clip))
             steps += 1
 
         means = {name: np.mean([report[name] for report in reports]) for name in reports[0]}
@@ -155,8 +176,8 @@ class PPO(RolloutAlgorithm):
 
     def _loss(
         self, batch: RolloutBatch | _Rows, distribution: Distribution, value: Tensor, clip: float
-    ) -> tuple[Tensor, dict[str, float]]:
-        """Return the loss to minimise (equation 9), and its terms and diagnostics by name."""
+    ) -> tuple[Tensor, _Terms]:
+        """Return the loss to minimise (equation 9), and what it is made of."""
         log_ratio = distribution.log_prob(batch.action) - batch.log_prob
         policy_loss = self._policy_loss(batch, log_ratio, clip)
         value_loss = self._value_loss(batch, value, clip)
@@ -167,12 +188,9 @@ class PPO(RolloutAlgorithm):
         else:  # It is only reported, and its gradient would cost a tenth of the step.
             with paddle.no_grad():
                 entropy = distribution.entropy().mean()
-        return loss, {
-            "policy_loss": policy_loss.item(),
-            "value_loss": value_loss.item(),
-            "entropy": entropy.item(),
-            **_policy_change(log_ratio.numpy(), clip),
-        }
+        terms = _Terms(policy_loss, value_loss, entropy, log_ratio)
+        read_along(loss, terms)
+        return loss, terms
 
     def _policy_loss(self, batch: RolloutBatch | _Rows, log_ratio: Tensor, clip: float) -> Tensor:
         """Return minus the clipped surrogate objective (equation 7)."""
@@ -224,11 +242,12 @@ class PPO(RolloutAlgorithm):
             value=column("batch_value", batch_value),
             returns=column("batch_return", batch_return),
         )
-        loss, report = self._loss(rows, policy_distribution(policy), value, self.clip_param)
+        loss, terms = self._loss(rows, policy_distribution(policy), value, self.clip_param)
         check_optimizers(self, "optimizer")
         if lr is not None:
             self.optimizer.lr = check_number("lr", lr, 0)
         self.optimizer.minimize(loss)
+        report = terms.report(self.clip_param)
         return report["value_loss"], report["policy_loss"], report["entropy"]
 
     def sample(self, obs: Nest) -> tuple[Tensor, Tensor, Tensor, Tensor]:

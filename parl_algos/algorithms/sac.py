@@ -8,6 +8,8 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_number
 from parl_algos._paddle.device import place_of
+from parl_algos._paddle.transfers import read_along
+from parl_algos.algorithms._base import for_model
 from parl_algos.algorithms._changes import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
@@ -67,23 +69,23 @@ class SAC(OffPolicyAlgorithm):
         check_actor_critic(self)
         alpha = self.alpha
         with paddle.no_grad():
-            soft_value, _ = self._soft_value(self.target_model, batch.next_obs, alpha)
-            target = self.td_target(batch, soft_value)
+            next_value, _ = self._soft_value(self.target_model, batch.next_obs, alpha)
+            target = self.td_target(batch, next_value)
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
         critic_loss = mean_squared_error(q1, target, weights) + mean_squared_error(
             q2, target, weights
         )
         self.critic_optimizer.minimize(critic_loss)
+        losses = {"critic_loss": critic_loss}
 
         with self.critic_optimizer.frozen(but=self.actor_optimizer):
             soft_value, log_prob = self._soft_value(self.model, batch.obs, alpha)
-            actor_loss = -soft_value.mean()
-            self.actor_optimizer.minimize(actor_loss)
-        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
-
+            losses["actor_loss"] = -soft_value.mean()
+            if self._fixed_alpha is None:
+                losses["alpha_loss"] = self._temperature_loss(batch, log_prob)
+                read_along(losses["actor_loss"], [losses["alpha_loss"]])
+            self.actor_optimizer.minimize(losses["actor_loss"])
         if self._fixed_alpha is None:
-            target_entropy = -batch.action.shape[1]
-            losses["alpha_loss"] = -(self._log_alpha * (log_prob.detach() + target_entropy)).mean()
             self._alpha_optimizer.minimize(losses["alpha_loss"])
         self.sync_target()
         return Update(losses, target - q1.detach())
@@ -94,8 +96,12 @@ class SAC(OffPolicyAlgorithm):
         q = paddle.minimum(*self.twin_values(critics, obs, action))
         return q - alpha * log_prob.flatten(), log_prob
 
+    def _temperature_loss(self, batch: Experience, log_prob: Tensor) -> Tensor:
+        target_entropy = -batch.action.shape[1]
+        return -(self._log_alpha * (log_prob.detach() + target_entropy)).mean()
+
     def _mean_and_log_std(self, obs: Any) -> Any:
-        policy = self.model.policy(obs)
+        policy = self.model.policy(for_model(self.model, obs))
         if isinstance(policy, Tensor):
             raise InputError("SAC needs model.policy(obs) to return a mean and a log deviation")
         return policy

@@ -12,7 +12,7 @@ from parl_algos import run as runs
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import Config, check_wrappers_named, env_of
 from parl_algos._runs.scores import describe_scores
-from parl_algos.cli._train import MODEL_HELP, Commands, add_env_kwargs, add_wrappers
+from parl_algos.cli._train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 
 
 def add_commands(commands: Commands) -> None:
@@ -29,7 +29,7 @@ def add_commands(commands: Commands) -> None:
     add("--deterministic", action=switch, help="Take the best action. [on; atari: off]")
     add("--video", metavar="FILE", help="Write the first episode as .gif or .mp4.")
     add("--record", metavar="FILE", help="Write the episodes as an .npz data set.")
-    add("--device", default="auto", help="auto, cpu, gpu or gpu:N. [auto]")
+    add("--device", default="auto", help=DEVICE_HELP)
     add("--json", dest="as_json", action="store_true", help="Print one JSON object.")
 
     add = _with_policy(

@@ -2,14 +2,16 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from parl_algos import run as runs
 from parl_algos._base.tuning import cpu_name, default_threads, tune_process
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import versions
-from parl_algos.cli._train import ENV_HELP, add_env_kwargs, add_wrappers
+from parl_algos.cli._train import DEVICE_HELP, ENV_HELP, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
 
 
@@ -29,9 +31,11 @@ def add_commands(commands: Any) -> None:
     add_env_kwargs(parser)
     add_wrappers(parser)
 
-    commands.add_parser("info", help="Show versions, device, threads and kernels.").set_defaults(
-        command=_info
-    )
+    parser = commands.add_parser("info", help="Show versions, device, threads and kernels.")
+    parser.set_defaults(command=_info)
+    text = "Train each kind of network briefly on the device, and compare with the CPU."
+    parser.add_argument("--check", action="store_true", help=text)
+    parser.add_argument("--device", default="auto", help=DEVICE_HELP)
 
 
 def _run(script: str, args: list[str], legacy_gym: bool) -> Callable[[], Any]:
@@ -57,12 +61,33 @@ def _check(
     print(f"{env} kept to its spaces for {steps} random steps")
 
 
-def _info() -> None:
-    from parl_algos._paddle.device import resolve_device
+def _info(check: bool, device: str) -> None:
+    from parl_algos._paddle.device import accelerators, resolve_device
     from parl_algos.core import kernel_status
 
+    device = resolve_device(device)
     tuning = ", ".join(f"{name}={value}" for name, value in tune_process().items())
-    machine = {"device": resolve_device("auto"), "cpu": cpu_name(), "threads": default_threads()}
+    devices = {"device": device, "accelerators": ", ".join(accelerators()) or "none"}
+    machine = {"cpu": cpu_name(), "threads": default_threads()}
     speed = {"kernels": kernel_status(), "tuning": tuning or "none"}
-    for name, value in {**versions(), **machine, **speed}.items():
+    for name, value in {**versions(), **devices, **machine, **speed}.items():
         print(f"{name:<18}{value}")
+    if check:
+        _check_device(device)
+
+
+def _check_device(device: str) -> None:
+    checks: list[runs.DeviceCheck] = []
+    for check in runs.check_device(device):
+        if not checks:
+            print(f"\n{'updates a second':<24}{device:>14}{check.reference:>14}{'difference':>14}")
+        speeds = f"{check.speed:>14.1f}{check.reference_speed:>14.1f}"
+        verdict = "agrees" if check.agrees else "DIFFERS"
+        print(f"{check.network:<24}{speeds}{check.difference:>14.1e}  {verdict}", flush=True)
+        checks.append(check)
+    if not checks:
+        print("\nThere is nothing to check: only plain Paddle on the CPU is in use.")
+    elif not all(check.agrees for check in checks):
+        remedy = "PARL_ALGOS_TUNE=0" if device == "cpu" else "--device cpu"
+        print(f"error: {device} does not compute what it should; use {remedy}.", file=sys.stderr)
+        raise SystemExit(1)

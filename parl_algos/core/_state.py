@@ -8,6 +8,8 @@ import numpy as np
 import paddle
 
 from parl_algos._base.types import State
+from parl_algos._paddle.device import name_of, use_device
+from parl_algos._paddle.private_api import place_of_optimizer
 from parl_algos.core import _weights
 from parl_algos.core.target import TargetNetwork
 from parl_algos.errors import InputError
@@ -113,11 +115,18 @@ def _part(name: str, value: object, paths: Mapping[str, str]) -> _Part | None:
         names = {path: generated for generated, path in paths.items()}
         return _Part(
             lambda: _renamed(value.state_dict(), paths, lambda tensor: tensor.numpy()),
-            lambda saved: value.set_state_dict(_renamed(saved, names, paddle.to_tensor)),
+            lambda saved: _load_paddle_optimizer(value, saved, names),
         )
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return _Part(value.state_dict, value.load_state_dict)
     return None
+
+
+def _load_paddle_optimizer(
+    optimizer: paddle.optimizer.Optimizer, state: Mapping[str, Any], names: Mapping[str, str]
+) -> None:
+    with use_device(name_of(place_of_optimizer(optimizer))):  # It loads onto the default device.
+        optimizer.set_state_dict(_renamed(state, names, paddle.to_tensor))
 
 
 def _renamed(

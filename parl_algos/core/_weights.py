@@ -8,7 +8,10 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_same_shapes
 from parl_algos._base.types import TensorLike
-from parl_algos._kernels.updates import blend
+from parl_algos._kernels.updates import blend, fused_blend
+from parl_algos._paddle.device import computing_on, has_accelerator, is_elsewhere, is_on_device
+from parl_algos._paddle.private_api import can_fuse
+from parl_algos._paddle.transfers import moved, overwrite
 from parl_algos.errors import InputTypeError
 
 
@@ -30,7 +33,7 @@ def assign(tensors: Mapping[str, Tensor], values: Mapping[str, TensorLike]) -> N
     check_same_shapes(tensors, arrays)
     arrays = {name: array.astype(_numpy_dtype(tensors[name])) for name, array in arrays.items()}
     for name, array in arrays.items():
-        tensors[name].set_value(array)
+        overwrite(tensors[name], array)
 
 
 class Blend:
@@ -45,13 +48,29 @@ class Blend:
         floats = [pair for pair in self._all if paddle.is_floating_point(pair[1])]
         self._sources = [source for source, _ in floats]
         self._targets = [target for _, target in floats]
+        self._scratch: list[Tensor] = []
 
     def __call__(self, decay: float) -> None:
         """Set each target to ``decay * target + (1 - decay) * source``. Counters are copied."""
         for source, target in self._counters if decay else self._all:
-            target.set_value(source.numpy())
-        if decay:
-            blend(self._sources, self._targets, 1 - decay)
+            is_alike = source.dtype == target.dtype
+            overwrite(target, source.detach() if is_alike else source.detach().astype(target.dtype))
+        if decay and self._targets:
+            self._blend(1 - decay)
+
+    def _blend(self, share: float) -> None:
+        sources, targets = self._sources, self._targets
+        if not has_accelerator():
+            blend(sources, targets, share)
+            return
+        sources = [moved(s, t.place) for s, t in zip(sources, targets, strict=True)]
+        with computing_on(targets[0].place):
+            if not (is_on_device(targets[0]) and can_fuse([*targets, *sources])):
+                blend(sources, targets, share)
+                return
+            if not self._scratch or is_elsewhere(self._scratch[0], targets[0].place):
+                self._scratch = [paddle.zeros_like(target) for target in targets]
+            fused_blend(sources, targets, self._scratch, share)
 
 
 def _numpy_dtype(tensor: Tensor) -> np.dtype:

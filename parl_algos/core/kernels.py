@@ -36,7 +36,7 @@ def use_kernels(model: paddle.nn.Layer, threads: int | None = None) -> Iterator[
     native = native_for(parameters[0]) if parameters else None
     with contextlib.ExitStack() as stack:
         # Paddle's own products, too, though a second thread would only slow down small ones.
-        is_small = all(math.prod(parameter.shape) < _LARGE_MATRIX for parameter in parameters)
+        is_small = all(map(_makes_small_products, parameters))
         before = os.environ.get("OMP_NUM_THREADS", "")
         stack.callback(set_matrix_threads, int(before) if before.isdigit() else 1)
         set_matrix_threads(1 if is_small else count)
@@ -45,6 +45,12 @@ def use_kernels(model: paddle.nn.Layer, threads: int | None = None) -> Iterator[
             native.set_thread_count(count)
             stack.enter_context(native_layers())
         yield
+
+
+def _makes_small_products(parameter: paddle.Tensor) -> bool:
+    # A convolution's few weights meet every patch of an image.
+    is_convolution = len(parameter.shape) > 2
+    return not is_convolution and math.prod(parameter.shape) < _LARGE_MATRIX
 
 
 def kernel_status() -> str:

@@ -10,7 +10,9 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_number
 from parl_algos._base.types import State
-from parl_algos._kernels.updates import adam_step, squared_norms
+from parl_algos._kernels.updates import adam_step, loss_and_squared_norms
+from parl_algos._paddle.device import has_accelerator, is_on_device
+from parl_algos._paddle.transfers import moved
 from parl_algos.core._weights import assign
 from parl_algos.errors import InputError, NonFiniteError
 
@@ -97,7 +99,6 @@ class Optimizer:
         lr = self.lr if lr is None else check_number("learning rate", lr, 0)
         if loss.stop_gradient and not paddle.is_grad_enabled():
             raise InputError(f"the {self._name} has no gradient; learn outside paddle.no_grad()")
-        self._check_finite(self._name, loss.item())
         for parameter in self._parameters:
             if not parameter.stop_gradient:
                 parameter.clear_gradient(False)
@@ -105,7 +106,9 @@ class Optimizer:
 
         found = [(i, p.grad) for i, p in enumerate(self._parameters) if not p.stop_gradient]
         gradients = {i: gradient for i, gradient in found if gradient is not None}
-        scales = dict(zip(gradients, self._clipping_scales(list(gradients.values())), strict=True))
+        if has_accelerator():
+            gradients = self._beside_parameters(gradients)
+        scales = self._checked_scales(loss, gradients)
         # A parameter that some losses did not reach is fewer steps along than the others.
         groups: dict[int, list[int]] = {}
         for i in gradients:
@@ -161,17 +164,25 @@ class Optimizer:
         if not math.isfinite(value):
             raise NonFiniteError(f"the {what} is {value}")
 
-    def _clipping_scales(self, gradients: list[Tensor]) -> list[float]:
-        """Return the factor that brings each gradient within ``max_grad_norm``."""
+    def _beside_parameters(self, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Bring gradients and moments to each parameter's device, as after the model has moved."""
+        for i in gradients:
+            for moments in self._moments.values():
+                moments[i] = moved(moments[i], self._parameters[i].place)
+        return {i: moved(tensor, self._parameters[i].place) for i, tensor in gradients.items()}
+
+    def _checked_scales(self, loss: Tensor, gradients: dict[int, Tensor]) -> dict[int, float]:
+        """Refuse what is not finite; return what brings each gradient within ``max_grad_norm``."""
         limit = self._max_grad_norm
-        if limit is None or not gradients:
-            return [1.0] * len(gradients)
-        squares = squared_norms(gradients)
+        clipped = [] if limit is None else list(gradients.values())
+        value, squares = loss_and_squared_norms(loss, clipped)
+        self._check_finite(self._name, value)
+        if limit is None:
+            return dict.fromkeys(gradients, 1.0)
         global_norm = math.sqrt(sum(squares))
         self._check_finite(f"gradient of the {self._name}", global_norm)
-        if self._clip_each:
-            return [limit / max(math.sqrt(square), limit) for square in squares]
-        return [limit / max(global_norm, limit)] * len(gradients)
+        norms = [math.sqrt(square) if self._clip_each else global_norm for square in squares]
+        return {i: limit / max(norm, limit) for i, norm in zip(gradients, norms, strict=True)}
 
     def _step(self, gradients: Gradients, count: int, lr: float) -> None:
         """Move some parameters, for which this is step number ``count``."""
@@ -195,6 +206,6 @@ class Adam(Optimizer):
         root = math.sqrt(1 - _BETAS[1] ** count)
         step_size, epsilon = lr * root / (1 - _BETAS[0] ** count), self._epsilon * root
         adam_step(parameters, tensors, means, squares, scales, step_size, _BETAS, epsilon)
-        if count % _FLUSH_EVERY == 0:
+        if count % _FLUSH_EVERY == 0 and not is_on_device(parameters[0]):
             for moment in means + squares:
                 moment.multiply_((moment.abs() > _NEGLIGIBLE).astype(moment.dtype))

@@ -3,9 +3,10 @@
 from typing import Any
 
 import paddle
-from paddle import Tensor
 
 from parl_algos._base.checks import check_number
+from parl_algos._kernels.updates import adam_step
+from parl_algos._paddle.transfers import moved
 from parl_algos.core.optimizer import Adam, Gradients, Optimizer
 
 _RMS_DECAY = 0.99
@@ -38,12 +39,19 @@ class RMSProp(Optimizer):
 
     _moment_names = ("square",)
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._scratch = [paddle.zeros_like(parameter) for parameter in self._parameters]
+
     def _step(self, gradients: Gradients, count: int, lr: float) -> None:
-        with paddle.no_grad():
-            for index, gradient in _clipped(gradients):
-                square = self._moments["square"][index]
-                square.scale_(_RMS_DECAY).add_(gradient.square() * (1 - _RMS_DECAY))
-                self._parameters[index].add_(gradient / (square.sqrt() + self._epsilon) * -lr)
+        indices, tensors, scales = gradients
+        parameters = [self._parameters[i] for i in indices]
+        squares = [self._moments["square"][i] for i in indices]
+        for i, parameter in zip(indices, parameters, strict=True):
+            self._scratch[i] = moved(self._scratch[i], parameter.place)
+        # This is Adam with no momentum and no correction of bias, so it has Adam's fused kernels.
+        means, betas = [self._scratch[i] for i in indices], (0.0, _RMS_DECAY)
+        adam_step(parameters, tensors, means, squares, scales, lr, betas, self._epsilon)
 
 
 class SGD(Optimizer):
@@ -51,9 +59,5 @@ class SGD(Optimizer):
 
     def _step(self, gradients: Gradients, count: int, lr: float) -> None:
         with paddle.no_grad():
-            for index, gradient in _clipped(gradients):
-                self._parameters[index].add_(gradient * -lr)
-
-
-def _clipped(gradients: Gradients) -> list[tuple[int, Tensor]]:
-    return [(index, tensor * scale) for index, tensor, scale in zip(*gradients, strict=True)]
+            for index, gradient, scale in zip(*gradients, strict=True):
+                self._parameters[index].add_(gradient * (-lr * scale))

@@ -11,6 +11,7 @@ from parl_algos._base.types import Seed
 from parl_algos._kernels.convolution import Convolution, ConvolutionStack, KeptPasses
 from parl_algos._kernels.dense import Activation, Stack, dense_stacks
 from parl_algos._paddle.private_api import plain_linear_parameters
+from parl_algos._paddle.transfers import overwrite, read, remember
 from parl_algos.errors import InputError
 from parl_algos.models._layers import linear, orthogonal
 
@@ -91,11 +92,16 @@ class NatureCNN(paddle.nn.Layer):
         return ConvolutionStack(layers, scale=1 / 255)
 
     def _find_background(self, images: Tensor) -> None:
-        if self.training and not self.background.numpy().any():
-            frames = images.numpy().reshape(-1, *self._shape[1:])
-            lit = frames[frames.max(axis=(1, 2)) > 0]
-            if len(lit):
-                self.background.set_value(lit.mean(0, dtype=np.float32))
+        if not self.training:
+            return
+        (background,) = read([self.background])
+        if background.any():
+            remember(self.background, background)
+            return
+        frames = images.numpy().reshape(-1, *self._shape[1:])
+        lit = frames[frames.max(axis=(1, 2)) > 0]
+        if len(lit):
+            overwrite(self.background, lit.mean(0, dtype=np.float32))
 
 
 class _Convolution(paddle.nn.Layer):

@@ -12,6 +12,7 @@ from paddle.nn import functional
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.types import State, TensorLike
 from parl_algos._paddle.tensors import as_tensor
+from parl_algos._paddle.transfers import inputs_on
 from parl_algos.errors import InputError
 
 _COSINE_SCALE = 5.0
@@ -138,7 +139,8 @@ class ContentMemory:
         self, name: str, value: TensorLike, ranks: tuple[int, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``value`` as a tensor, and the slots and usage that it meets."""
-        tensor = as_tensor(name, value, place=None if self.slots is None else self.slots.place)
+        follows_slots = self.slots is not None and not isinstance(value, Tensor)
+        tensor = as_tensor(name, value, like=self.slots if follows_slots else None)
         shape, rows = list(tensor.shape), "B" if self.slots is None else self.slots.shape[0]
         well_formed = len(shape) in ranks and shape[-1] == self.dim and 0 not in shape
         if not well_formed or rows not in ("B", shape[0]):
@@ -146,7 +148,7 @@ class ContentMemory:
             remedy = "; call reset() before the batch size changes" if well_formed else ""
             raise InputError(f"{name} must have shape {wanted}, got {shape}{remedy}")
         if self.slots is not None:
-            return tensor, self.slots, self.usage
+            return tensor, inputs_on(tensor.place, self.slots), inputs_on(tensor.place, self.usage)
         zeros = np.zeros((shape[0], self.size, self.dim), np.float32)
         slots = as_tensor("slots", zeros, place=tensor.place)
         return tensor, slots, slots.sum(2)

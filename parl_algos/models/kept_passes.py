@@ -10,16 +10,21 @@ from collections.abc import Iterator
 import paddle
 
 from parl_algos._kernels.native import native_for
+from parl_algos._paddle.device import is_on_device
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.atari import NatureCNN
 
 
 def keeps_own_passes(model: paddle.nn.Layer) -> bool:
-    """Say whether :func:`keeping_passes` spares this model most of a second forward pass."""
+    """Say whether this model acts best under :func:`keeping_passes`, and not with a graph.
+
+    The kernels then spare it most of a second forward pass. An accelerator keeps nothing: one pass
+    over the whole rollout takes it fewer operations than a backward pass for each step.
+    """
     if type(model) is not ActorCritic or not (cnns := _cnns(model)):
         return False
     weight = cnns[0].dense.weight
-    return weight.place.is_cpu_place() and native_for(weight) is not None
+    return is_on_device(weight) or native_for(weight) is not None
 
 
 @contextlib.contextmanager

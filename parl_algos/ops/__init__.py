@@ -26,7 +26,7 @@ from parl_algos.ops.returns import (
     one_step_discounted_return,
 )
 from parl_algos.ops.scatter import scatter_rows
-from parl_algos.ops.values import best_legal, huber_loss, select_values
+from parl_algos.ops.values import best_legal, huber_loss, select_values, value_of_best
 
 __all__ = [
     "Categorical",
@@ -51,4 +51,5 @@ __all__ = [
     "smoothed_action",
     "standardize",
     "td_target",
+    "value_of_best",
 ]

@@ -17,7 +17,7 @@ from paddle.nn import functional
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, NestLike, TensorLike
 from parl_algos._kernels import distributions as kernels
-from parl_algos._paddle.tensors import as_rows, as_tensor
+from parl_algos._paddle.tensors import as_array, as_rows, as_tensor
 from parl_algos.errors import InputError
 
 Policy: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -88,7 +88,7 @@ class Categorical(Distribution):
         """
         rows, choices = self._logits.shape
         indices = as_rows("actions", actions, rows, "int64", self._logits.place)
-        chosen = indices.numpy()
+        chosen = as_array("actions", actions, "int64")
         low, high = chosen.min(), chosen.max()
         if low < 0 or high >= choices:
             raise InputError(f"actions must be from 0 to {choices - 1}, got {low} to {high}")
@@ -141,11 +141,11 @@ class MultiCategorical(Distribution):
         Raises:
             InputError: ``actions`` has another shape, or one is outside ``0 .. A-1``.
         """
-        indices = as_tensor("actions", actions, "int64", self._logits.place)
+        indices = as_array("actions", actions, "int64")
         shape = list(self._logits.shape[:2])
         if list(indices.shape) != shape:
             raise InputError(f"actions must have shape {shape}, got {list(indices.shape)}")
-        return self._each.log_prob(indices.flatten()).reshape(shape).sum(-1)
+        return self._each.log_prob(indices.ravel()).reshape(shape).sum(-1)
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``, summed over the choices."""

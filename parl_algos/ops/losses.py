@@ -5,6 +5,7 @@ from paddle import Tensor
 from parl_algos._base.types import TensorLike
 from parl_algos._kernels import losses
 from parl_algos._paddle.tensors import as_tensor
+from parl_algos._paddle.transfers import read_along
 from parl_algos.errors import InputError
 
 
@@ -48,6 +49,7 @@ def actor_critic_loss(
     )
     total, terms = losses.actor_critic_loss(columns, [value_weight, entropy_weight])
     policy_loss, value_loss, total_entropy = terms.unbind()
+    read_along(total, [policy_loss, value_loss, total_entropy])
     return total, policy_loss, value_loss, total_entropy
 
 

@@ -164,7 +164,8 @@ def _is_on_host(place: "Place | None") -> bool:
 
 def _tensors(**inputs: TensorLike) -> dict[str, Tensor]:
     dtype, place = _dtype_and_place(inputs)
-    return {name: as_tensor(name, value, dtype, place).detach() for name, value in inputs.items()}
+    detached = {k: v.detach() if isinstance(v, Tensor) else v for k, v in inputs.items()}
+    return {name: as_tensor(name, value, dtype, place).detach() for name, value in detached.items()}
 
 
 def _check_shapes(

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from parl_algos._base.types import TensorLike
 from parl_algos._paddle.tensors import as_tensor
+from parl_algos._paddle.transfers import inputs_on
 from parl_algos.errors import InputError, InputTypeError
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def _scatter(target: Tensor, rows: np.ndarray, updates: Tensor) -> Tensor:
 
 def _tensor(name: str, value: TensorLike, place: "Place | None" = None) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return inputs_on(place, value)
     tensor = as_tensor(name, value, "float64", place)  # Refuses what is not numbers.
     array = np.asarray(value)
     if array.dtype.kind == "f":

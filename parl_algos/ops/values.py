@@ -7,6 +7,7 @@ from paddle import Tensor
 from parl_algos._base.types import TensorLike
 from parl_algos._paddle.private_api import to_tensor
 from parl_algos._paddle.tensors import as_rows, as_tensor
+from parl_algos._paddle.transfers import read
 from parl_algos.errors import InputError
 
 
@@ -30,6 +31,19 @@ def best_legal(values: Tensor, mask: Tensor | None = None) -> Tensor:
     return paddle.argmax(legal_values, axis=1)
 
 
+def value_of_best(values: Tensor, scores: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return each row's value of the legal action with the highest score, ``[B]``.
+
+    ``values`` and ``scores`` are float ``[B, A]``, and ``mask`` is as :func:`best_legal` takes it.
+
+    Raises:
+        InputError: A shape does not fit.
+    """
+    if values.shape != scores.shape:
+        raise InputError(f"scores must have shape {list(values.shape)}, got {list(scores.shape)}")
+    return paddle.index_sample(values, best_legal(scores, mask).unsqueeze(1)).flatten()
+
+
 def select_values(values: Tensor, action: TensorLike) -> Tensor:
     """Return ``values[b, action[b]]`` as ``[B]``, for whole numbers ``[B]`` or ``[B, 1]``.
 
@@ -37,7 +51,7 @@ def select_values(values: Tensor, action: TensorLike) -> Tensor:
         InputError: A shape does not fit, or an action is not from 0 up to A.
     """
     rows, actions = _check_rows_of_values(values)
-    given = action.numpy() if isinstance(action, Tensor) else np.asarray(action)
+    given = read([action])[0] if isinstance(action, Tensor) else np.asarray(action)
     if given.shape not in ((rows,), (rows, 1)):
         raise InputError(f"action must have shape [{rows}] or [{rows}, 1], got {list(given.shape)}")
     index = given.astype(np.int64).reshape(rows, 1)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from parl_algos._tools.compare import Group, compare
     from parl_algos._tools.export import export
     from parl_algos._tools.plot import plot
+    from parl_algos.run._device_check import DeviceCheck, check_device
     from parl_algos.run._evaluate import evaluate
     from parl_algos.run._load import load
     from parl_algos.run._loop import Callback, Run
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callback",
+    "DeviceCheck",
     "Group",
     "OffPolicyRecipe",
     "Recipe",
@@ -26,6 +28,7 @@ __all__ = [
     "RolloutRecipe",
     "Run",
     "Tuned",
+    "check_device",
     "compare",
     "evaluate",
     "export",
@@ -40,6 +43,7 @@ __all__ = [
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
     "Callback": "run._loop",
+    "DeviceCheck": "run._device_check",
     "Group": "_tools.compare",
     "OffPolicyRecipe": "_recipes.replay",
     "Recipe": "_recipes.base",
@@ -47,6 +51,7 @@ _HOMES = {
     "RolloutRecipe": "_recipes.rollout",
     "Run": "run._loop",
     "Tuned": "run._tune",
+    "check_device": "run._device_check",
     "compare": "_tools.compare",
     "evaluate": "run._evaluate",
     "export": "_tools.export",

@@ -9,13 +9,12 @@ from typing import Any
 
 from gymnasium import Space
 
-import parl_algos._backend  # noqa: F401  (a collector's process enters Paddle through this module)
+from parl_algos._backend import paddle
 from parl_algos._base.ram import check_processes_fit
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._hosted.groups import split, stop
 from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
 from parl_algos._hosted.run_ahead import Player, RunAheadCollector
-from parl_algos._paddle.device import use_device
 from parl_algos._ray.actors import RayWorker
 from parl_algos._ray.session import joined
 from parl_algos._recipes.base import Recipe
@@ -113,5 +112,5 @@ def _chunk(recipe: MemoryRecipe) -> int:
 
 
 def _acting_agent(recipe: Recipe, model: ModelLike | None, *spaces: Space) -> Any:
-    with use_device("cpu"):
-        return build_agent(recipe, model, *spaces)
+    paddle.set_device("cpu")  # For good: the process is a collector's own.
+    return build_agent(recipe, model, *spaces)

@@ -29,7 +29,8 @@ def load(
         model: If the run had a network of the user's own, that again, as ``train`` takes it.
         checkpoint: ``"latest"``, or ``"best"`` for the policy with the highest evaluation. A file
             holds one policy, which either gives.
-        device: ``auto``, ``cpu``, ``gpu`` or ``gpu:N``, whatever the run was trained on.
+        device: ``auto``, ``cpu``, or a device such as ``gpu`` or ``npu:1``, whatever the run was
+            trained on.
         algo: If the run had an algorithm of the user's own whose module is not imported yet, that
             again, as ``train`` takes it.
 

@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos import Agent, Algorithm, Model
-from parl_algos._paddle.device import gpu_count, resolve_device
+from parl_algos._paddle.device import resolve_device
 from parl_algos.algorithms import TD3
+from parl_algos.core import use_kernels
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 from parl_algos.models import ActorQCritic
 from tests.tasks import Counter, Nested, assert_same_state
@@ -154,16 +155,29 @@ def test_an_agent_needs_an_algorithm():
         Agent(Net())
 
 
-def test_a_device_that_is_absent_is_refused():
-    assert resolve_device("auto") == ("gpu:0" if gpu_count() else "cpu")
-    with pytest.raises(InputError, match=r"is not there.*--device cpu"):
-        resolve_device(f"gpu:{gpu_count()}")
-    with pytest.raises(InputError, match="auto, cpu, gpu or gpu:N, got 'cuda'"):
-        resolve_device("cuda")
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpu:99", "is not there: Paddle sees cpu"),
+        ("NPU:1", "Use --device cpu, or install Paddle's plug-in"),
+        ("xpu", "install Paddle's XPU wheel"),
+        ("gpu:-1", "must be auto, cpu, or a device such as gpu"),
+    ],
+)
+def test_a_device_that_is_absent_is_refused(name, words):
+    with pytest.raises(InputError, match=words):
+        resolve_device(name)
 
 
-def test_auto_takes_a_gpu_when_paddle_counts_one(monkeypatch):
-    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-    for count, device in [(0, "cpu"), (2, "gpu:0")]:
-        monkeypatch.setattr(paddle.device.cuda, "device_count", lambda count=count: count)
-        assert resolve_device("auto") == device
+@pytest.mark.parametrize(
+    ("layer", "sizes", "threads"),
+    [("Conv2D", (4, 8, 3), 3), ("Linear", (256, 256), 3), ("Linear", (64, 64), 1)],
+)
+def test_without_the_kernels_only_small_products_keep_to_one_thread(
+    layer, sizes, threads, monkeypatch
+):
+    asked = []
+    monkeypatch.setenv("PARL_ALGOS_TUNE", "0")
+    monkeypatch.setattr(paddle.base.core, "set_num_threads", asked.append)
+    with use_kernels(getattr(paddle.nn, layer)(*sizes), threads=3):
+        assert asked == [threads]

@@ -12,7 +12,7 @@ from parl_algos.errors import NonFiniteError
 
 @pytest.fixture(params=[True, False], ids=["private", "public"], autouse=True)
 def either_api(request, monkeypatch):
-    monkeypatch.setattr(private_api, "ENABLED", request.param and private_api.ENABLED)
+    monkeypatch.setattr(private_api, "FUSES_ADAM", request.param and private_api.FUSES_ADAM)
 
 
 @pytest.mark.parametrize(

@@ -238,7 +238,8 @@ def updated(arrays):
     updates.adam_step(parameters, gradients, means, squares, scales, 0.1, (0.8, 0.9), 1e-3)
     updates.blend(parameters, targets, 0.3)
     tensors = [*parameters, *gradients, *means, *squares, *targets]
-    return [np.array(updates.squared_norms(gradients)), *(x.numpy() for x in tensors)]
+    _, squared_norms = updates.loss_and_squared_norms(paddle.ones([]), gradients)
+    return [np.array(squared_norms), *(x.numpy() for x in tensors)]
 
 
 @pytest.mark.parametrize("seed", range(4))
