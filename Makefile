@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
-CPP_SOURCES := $(shell find parl_algos/_kernels/csrc -name '*.cc' -o -name '*.h')
+CPP_SOURCES := $(shell find parl_algos/_kernels/csrc tests -name '*.cc' -o -name '*.h')
 
 .PHONY: train install test lint docs test-core sanitize bench
 .NOTPARALLEL:
@@ -48,7 +48,11 @@ sanitize: $(VENV)/.full
 bench: $(VENV)/.full $(PEERS)/.full
 	$(BIN)/python -m benchmarks --peer-python $(PEERS)/bin/python $(ARGS)
 
+# Paddle has no wheel for a later Python, which pip would report only as "no matching distribution".
+NEWEST_PYTHON := $(if $(filter gpu,$(PADDLE)),12,13)
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; (3, 10) <= v <= (3, $(NEWEST_PYTHON)) or \
+	sys.exit("Python 3.10 to 3.$(NEWEST_PYTHON) is needed, and $(PYTHON) is %d.%d. Name another, as in: make PYTHON=python3.12" % v)'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.train: pyproject.toml | $(BIN)/python

@@ -1,9 +1,14 @@
 """Rules for the source that no linter here has."""
 
 import ast
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+from tests.env.processes import ROOT, environment
 
 PACKAGE = Path(__file__).parent.parent / "parl_algos"
 
@@ -48,3 +53,19 @@ def test_no_package_imports_anothers_private_module_or_name():
 )
 def test_the_rule_knows_each_way_to_import(line, refused):
     assert bool(foreign_private_imports(line, "run")) == refused
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_says_which_python_it_needs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 14, 0)")
+    done = subprocess.run(
+        ["make", "install", f"PYTHON={sys.executable}", f"VENV={tmp_path / 'venv'}"],
+        cwd=ROOT,
+        env=environment(PYTHONPATH=str(tmp_path), MAKEFLAGS=None),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode
+    assert "Python 3.10 to 3.13 is needed" in done.stderr
+    assert "is 3.14" in done.stderr
+    assert not (tmp_path / "venv").exists()

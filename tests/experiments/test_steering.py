@@ -17,17 +17,10 @@ from parl_algos.core import SGD, AdamW, RMSProp
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import MLP
 from parl_algos.run import Callback, setting
+from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.tasks import Counter, Crash, crash_at, same_weights, train
 
 SHORT = {"steps": 24, "num_envs": 2, "rollout_steps": 3, "hidden_sizes": 4}
-REPLAY = {"warmup_steps": 8, "batch_size": 4}
-ALGORITHMS = {
-    "ppo": ("CartPole-v1", {"rollout_steps": 4, "num_envs": 2, "epochs": 1}),
-    "a2c": ("CartPole-v1", {"rollout_steps": 4, "num_envs": 2}),
-    "reinforce": ("CartPole-v1", {"episodes_per_update": 1, "num_envs": 1}),
-    "dqn": ("CartPole-v1", REPLAY),
-    **dict.fromkeys(("ddpg", "td3", "sac"), ("Pendulum-v1", REPLAY)),
-}
 
 
 class Doubled(gymnasium.RewardWrapper):
@@ -123,14 +116,9 @@ def test_each_rule_takes_the_steps_worked_by_hand():
     assert_allclose(steps_on_a_plane(AdamW, weight_decay=0.5), [matrix, 0.8], rtol=1e-5)
 
 
-def test_every_ready_algorithm_is_tried_here():
-    ready = {name for name, kind in recipes().items() if kind.__module__.startswith("parl_algos")}
-    assert ready == set(ALGORITHMS)
-
-
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_each_choice_changes_a_run_and_resumes_exactly(tmp_path, algo):
-    env, settings = ALGORITHMS[algo]
+    env, settings = small_run(algo, tmp_path)
     settings = {**settings, "steps": 96, "hidden_sizes": 4, "checkpoint_every": 16}
     choices = {"optimizer": "rmsprop", "lr_schedule": "cosine", "activation": "elu"}
     whole = train(algo, env, tmp_path / "whole", **settings, **choices).get_weights()
