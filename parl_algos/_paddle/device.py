@@ -116,13 +116,17 @@ def use_device(name: str) -> Iterator[None]:
     before = paddle.get_device()
     # paddle.seed reaches the CPU's generator and every GPU's, whichever device is the default.
     one_of_each_kind = {device.partition(":")[0]: device for device in ["cpu", *accelerators()]}
-    generators = {device: paddle.get_rng_state(device) for device in one_of_each_kind.values()}
-    paddle.set_device(name)
+    generators = {}
     try:
+        for device in one_of_each_kind.values():
+            paddle.set_device(device)  # Paddle 3.0 fails if get_rng_state is given the device.
+            generators[device] = paddle.get_rng_state()
+        paddle.set_device(name)
         yield
     finally:
         for device, state in generators.items():
-            paddle.set_rng_state(state, device)
+            paddle.set_device(device)
+            paddle.set_rng_state(state)
         paddle.set_device(before)
 
 
