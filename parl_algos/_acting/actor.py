@@ -260,6 +260,8 @@ class GreedyActor(Actor):
             scores = self._algorithm.predict(obs)
             if mask is not None or self._are_scores(scores):
                 return self.head.distribution(to_host(scores), _mask_on_host(mask)).sample(rng)
+        if hasattr(self._algorithm, "exploring_action"):
+            return self._checked_arrays(self._algorithm.exploring_action(obs, rng))
         return self._checked_arrays(self._algorithm.sample(obs, rng)[0])
 
     def _checked_arrays(self, action: Nest) -> Nest:

@@ -1,4 +1,4 @@
-"""Collectors that run ahead of an off-policy learner, each with a copy of its policy.
+"""Collectors that run ahead of the learner, each with a copy of its policy.
 
 A collector plays one chunk of steps while the learner works through the chunk before. Chunks are
 asked for and taken in at fixed steps, so timing has no effect on the run.
@@ -13,18 +13,19 @@ import numpy as np
 from gymnasium import spaces
 
 from parl_algos._base.checks import check_version
-from parl_algos._base.nest import leaves, map_nest, pack
+from parl_algos._base.nest import join_rows, leaves, map_nest, pack
 from parl_algos._base.types import State
 from parl_algos._envs.infos import sendable
 from parl_algos._hosted.groups import Group, call_with_retries
 from parl_algos._hosted.in_step import Copies, EnvFactory, HostedVectorEnv
 from parl_algos._workers.calls import WorkerDiedError, request
-from parl_algos.agents import ReplayAgent
+from parl_algos.agents import PolicyAgent, ReplayAgent
 from parl_algos.collect import Collector, Episode
 from parl_algos.data import Experience
 
 _VERSION = 1
 _DEEPEST_INFO = 4
+_WEIGHTS_STEP = "weights_step"  # An extra: the step of the run at which the weights were sent.
 Step = tuple[Experience, list[Episode]]
 Options = dict[str, Any]
 """The keyword arguments of :class:`Collector`, but for its seed."""
@@ -35,7 +36,7 @@ class Player(Copies):
 
     def __init__(
         self,
-        make_agent: Callable[[spaces.Space, spaces.Space], ReplayAgent],
+        make_agent: Callable[[spaces.Space, spaces.Space], PolicyAgent],
         make_env: EnvFactory,
         copies: range,
     ) -> None:
@@ -54,9 +55,12 @@ class Player(Copies):
         self._actor.observations.load_state_dict(policy["observations"])
         played = []
         for run_step in steps:
-            self._agent.steps = run_step  # The warm-up counts the steps of all collectors.
+            if isinstance(self._agent, ReplayAgent):
+                self._agent.steps = run_step  # The warm-up counts the steps of all collectors.
             step, episodes = collector.step()
-            self._actor.end_episodes(step.last)
+            self._agent.pass_on(step)
+            for name, value in policy.get("tags", {}).items():
+                step.extras[name] = np.full(len(step.reward), value)
             played.append((step, [Episode(*each, sendable(dict(each.info))) for each in episodes]))
         return played, starts_anew
 
@@ -65,7 +69,7 @@ class Player(Copies):
             return None
         return {
             "collector": self._collector.state_dict(),
-            "noise": self._actor.exploration_state(),
+            "noise": self._agent.acting_state(),
             "rng": self._agent.rng.bit_generator.state,
         }
 
@@ -73,7 +77,7 @@ class Player(Copies):
         if state is not None:
             collector = self._begin(seed, options)
             self._agent.rng.bit_generator.state = state["rng"]
-            self._actor.load_exploration_state(state["noise"])
+            self._agent.load_acting_state(state["noise"])
             collector.load_state_dict(state["collector"])
 
     def _begin(self, seed: list[int], options: Options) -> "_WatchedCollector":
@@ -95,8 +99,11 @@ class RunAheadCollector:
     The weights behind an action lack the updates of at most ``2 * chunk`` steps of every copy.
     """
 
+    _held_back = 1
+    """Steps that wait in each queue, to be marked as their episode's last if the collector dies."""
+
     def __init__(
-        self, env: HostedVectorEnv, agent: ReplayAgent, *, chunk: int, seed: int, **options: object
+        self, env: HostedVectorEnv, agent: PolicyAgent, *, chunk: int, seed: int, **options: object
     ) -> None:
         self.env, self.steps = env, 0
         self._agent, self._chunk, self._options = agent, chunk, options
@@ -104,24 +111,10 @@ class RunAheadCollector:
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Give the agent one step of every copy, and have it make the updates that those earn."""
-        policy = functools.cache(self._policy)
-        for queue in self._queues:
-            self._ask(queue, policy)
-        for queue in self._queues:
-            # One step is held back, to be marked as its episode's last if the collector dies.
-            while len(queue.steps) < 2:
-                queue.take_in()
-                self._ask(queue, policy)
-        episodes = []
-        for queue in self._queues:
-            step, ended = queue.steps.popleft()
-            copies = queue.group.copies
-            self._agent.observe(step, copies.start)
-            for episode in ended:
-                copy = copies[episode.copy]
-                score, length = episode.episode_return, episode.episode_length
-                episodes.append(Episode(self.steps + copy + 1, score, length, copy, episode.info))
-        self.steps += self.env.num_envs
+        self._fill_queues(1)
+        steps, episodes = self._next_steps()
+        for queue, step in zip(self._queues, steps, strict=True):
+            self._agent.observe(step, queue.group.copies.start)
         return episodes, self._agent.update(progress)
 
     def state_dict(self) -> State:
@@ -146,17 +139,65 @@ class RunAheadCollector:
         """End the collectors."""
         self.env.close()
 
+    def _fill_queues(self, count: int) -> None:
+        """Wait until each queue can give ``count`` steps, and keep its collector busy."""
+        policy = functools.cache(self._policy)
+        for queue in self._queues:
+            self._ask(queue, policy)
+        for queue in self._queues:
+            while len(queue.steps) < count + self._held_back:
+                queue.take_in()
+                self._ask(queue, policy)
+
+    def _next_steps(self) -> tuple[list[Experience], list[Episode]]:
+        """Take one step from each queue; return those, and the episodes that they ended."""
+        steps, episodes = [], []
+        for queue in self._queues:
+            step, ended = queue.steps.popleft()
+            steps.append(step)
+            for episode in ended:
+                copy = queue.group.copies[episode.copy]
+                score, length = episode.episode_return, episode.episode_length
+                episodes.append(Episode(self.steps + copy + 1, score, length, copy, episode.info))
+        self.steps += self.env.num_envs
+        return steps, episodes
+
     def _policy(self) -> State:
         """Return what a copy of the agent in another process needs in order to act as it does."""
         statistics = self._agent.as_actor().observations.state_dict()
         return {"weights": self._agent.get_weights(), "observations": statistics}
 
     def _ask(self, queue: "_Queue", policy: Callable[[], State]) -> None:
-        if not queue.asked and len(queue.steps) <= self._chunk + 1:
+        if not queue.asked and len(queue.steps) <= self._chunk + self._held_back:
             stride = self.env.num_envs
             first = self.steps + len(queue.steps) * stride
             steps = range(first, first + self._chunk * stride, stride)
             queue.ask(request("play", policy(), steps, queue.seed, self._options))
+
+
+class RolloutsAheadCollector(RunAheadCollector):
+    """Feeds a rollout agent. A chunk is a whole number m of rollouts, and lags by under 2m updates.
+
+    Each update's losses come with ``policy_lag``: the updates that the oldest weights lacked.
+    """
+
+    _held_back = 0  # A collector can be lost only between two rollouts, and no return spans two.
+
+    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+        """Give the agent one rollout of every copy, and have it learn from that."""
+        length = self._agent.rollout_steps
+        self._fill_queues(length)
+        oldest = min(queue.steps[0][0].extras[_WEIGHTS_STEP].min() for queue in self._queues)
+        lag = (self.steps - int(oldest)) / (length * self.env.num_envs)
+        episodes = []
+        for _ in range(length):
+            steps, ended = self._next_steps()
+            self._agent.observe(join_rows(steps))
+            episodes += ended
+        return episodes, {**self._agent.update(progress), "policy_lag": lag}
+
+    def _policy(self) -> State:
+        return {**super()._policy(), "tags": {_WEIGHTS_STEP: self.steps}}
 
 
 class _Queue:

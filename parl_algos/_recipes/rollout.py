@@ -99,8 +99,12 @@ class RolloutRecipe(StochasticRecipe):
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
             action_masks=self.action_masks,
+            lagged=self._is_lagged(),
             **agent_options(self, rng),
         )
+
+    def _is_lagged(self) -> bool:
+        return False
 
 
 def warn_if_entropy_is_punished(entropy_coeff: float) -> None:

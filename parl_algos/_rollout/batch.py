@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -22,6 +22,16 @@ from parl_algos.errors import InputError
 from parl_algos.ops import Categorical, DiagonalNormal, Distribution, Policy
 
 
+class Timeline(NamedTuple):
+    """A whole rollout as :func:`~parl_algos.ops.gae` takes it: each field is ``[T, N]``."""
+
+    rewards: np.ndarray | Tensor
+    values: np.ndarray | Tensor
+    next_values: np.ndarray | Tensor
+    terminated: np.ndarray | Tensor
+    truncated: np.ndarray | Tensor
+
+
 @dataclasses.dataclass
 class Source:
     """What a batch and all its minibatches share."""
@@ -33,6 +43,7 @@ class Source:
     progress: float = 0.0
     estimate_again: Callable[[], None] | None = None
     """Rewrites the columns ``value``, ``advantage`` and ``returns``."""
+    timeline: Callable[[], Timeline] | None = None
 
     @functools.cached_property
     def uploaded_obs(self) -> Nest:
@@ -100,6 +111,21 @@ class RolloutBatch:
     def returns(self) -> Tensor:
         """The value's targets, which are the advantages plus the values, ``[B]``."""
         return self._floats("returns")
+
+    @property
+    def timeline(self) -> Timeline:
+        """The whole rollout in the order of time, for returns of another kind than ``advantage``.
+
+        It is ``(rewards, values, next_values, terminated, truncated)``, each ``[T, N]``. Flattened,
+        they line up with the batch's rows.
+
+        Raises:
+            InputError: This is a minibatch, or a batch of whole episodes.
+        """
+        timeline = self._source.timeline
+        if timeline is None or not np.array_equal(self._rows, np.arange(timeline().rewards.size)):
+            raise InputError("only a whole rollout has a timeline, and this batch is none")
+        return timeline()
 
     @functools.cached_property
     def outputs(self) -> Outputs:

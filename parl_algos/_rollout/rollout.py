@@ -11,6 +11,7 @@ from parl_algos._base.nest import join_rows, take_rows
 from parl_algos._base.types import Nest
 from parl_algos._paddle.device import is_on_device
 from parl_algos._paddle.tensors import as_array, as_tensor
+from parl_algos._rollout.batch import Timeline
 from parl_algos.data import Experience
 from parl_algos.ops import gae
 
@@ -83,9 +84,15 @@ class Rollout:
             gamma=self._gamma,
             lam=self._gae_lambda,
         )
-        self.columns["value"] = joined[:rows]
+        self.columns["value"], self._next_values = joined[:rows], next_values
         for name, column in (("advantage", advantages), ("returns", returns)):
             self.columns[name] = column.reshape([-1]) if stays_on_device else column.numpy().ravel()
+
+    def timeline(self) -> Timeline:
+        """Return what the latest advantages were estimated from."""
+        values = self.columns["value"].reshape(self.shape)
+        next_values = self._next_values.reshape(self.shape)
+        return Timeline(self.reward, values, next_values, self._terminated, self._last)
 
     def estimate_again(self, value_of: ValueFunction) -> None:
         """As :meth:`estimate_advantages`, with values from the network as it is now."""

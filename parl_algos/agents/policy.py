@@ -147,6 +147,18 @@ class PolicyAgent(Agent):
         """Take in one step, ``[N, ...]``, of the environment copies from ``first_copy`` on."""
         raise NotImplementedError(f"{type(self).__name__} does not define observe")
 
+    def pass_on(self, step: Experience) -> None:
+        """In the place of :meth:`observe`: follow a step that another agent will learn from."""
+        self._own_actor.end_episodes(step.last)
+
+    def acting_state(self) -> dict[str, Any]:
+        """Return what the next :meth:`act` depends on, besides weights, statistics and ``rng``."""
+        return self._own_actor.exploration_state()
+
+    def load_acting_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`acting_state` returned."""
+        self._own_actor.load_exploration_state(state)
+
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Learn from what was observed, and return the losses, if any, by name.
 

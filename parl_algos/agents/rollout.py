@@ -44,6 +44,8 @@ class RolloutAgent(PolicyAgent):
         gamma: The discount.
         gae_lambda: The decay of the advantage's trace.
         action_masks: Whether to use the masks that an environment offers.
+        lagged: Whether copies of the agent, with older weights, choose the actions. Acting then
+            records their log-probabilities, by which the algorithm can correct for that.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Raises:
@@ -62,6 +64,7 @@ class RolloutAgent(PolicyAgent):
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
         action_masks: bool | None = True,
+        lagged: bool = False,
         **options: Any,
     ) -> None:
         self._gamma = check_number("gamma", gamma, 0, 1)
@@ -77,9 +80,12 @@ class RolloutAgent(PolicyAgent):
         size = sum(math.prod(part.shape) for part in self._own_actor.observations.parts)
         passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
         self._steps_once = self._algorithm_steps_once()
-        self._keeps_graph = passes_are_costly and self._steps_once
+        self._keeps_graph = passes_are_costly and self._steps_once and not lagged
         # On an accelerator, one more pass costs less than reading those at every step.
-        if passes_are_costly and not self._steps_once and not is_accelerator(self._own_actor.place):
+        keeps_extras = not self._steps_once and not is_accelerator(self._own_actor.place)
+        if lagged:
+            self._own_actor.extras = ("log_prob",)
+        elif passes_are_costly and keeps_extras:
             self._own_actor.extras = ("log_prob", "value")
 
         self._state: Tensor | None = None  # Of each copy that is being trained on.
@@ -133,16 +139,27 @@ class RolloutAgent(PolicyAgent):
         self._drop_rollout()
         self._state = None
 
+    def pass_on(self, step: Experience) -> None:
+        """Reset the recurrent state of the copies whose episodes ended at ``step``."""
+        self._reset_state(dict(step.extras).get("episode_over", step.last))
+
+    def acting_state(self) -> dict[str, Any]:
+        """Return each copy's recurrent state."""
+        return {"recurrent_state": None if self._state is None else self._state.numpy()}
+
+    def load_acting_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`acting_state` returned."""
+        saved = state["recurrent_state"]
+        self._state = None if saved is None else self._own_actor.tensor(saved)
+
     def state_dict(self) -> dict[str, Any]:
         """Return all that acting and learning depend on, each copy's recurrent state included."""
-        state = None if self._state is None else self._state.numpy()
-        return {**super().state_dict(), "recurrent_state": state}
+        return {**super().state_dict(), **self.acting_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         super().load_state_dict(state)
-        saved = state["recurrent_state"]
-        self._state = None if saved is None else self._own_actor.tensor(saved)
+        self.load_acting_state(state)
 
     def _build_actor(self, observations: Observations, head: ActionHead) -> SamplingActor:
         return SamplingActor(self.alg.model, observations, head, self._network(head))
@@ -205,7 +222,7 @@ class RolloutAgent(PolicyAgent):
         """Complete the rollout's columns, and return it whole."""
         actor, columns = self._own_actor, rollout.columns
         estimate_again = functools.partial(rollout.estimate_again, self._values)
-        source = Source(columns, actor, self.rng, progress, estimate_again)
+        source = Source(columns, actor, self.rng, progress, estimate_again, rollout.timeline)
         grid = np.arange(math.prod(rollout.shape)).reshape(rollout.shape)
         batch = RolloutBatch(source, grid)
         if "value" in columns:
@@ -217,7 +234,8 @@ class RolloutAgent(PolicyAgent):
         else:
             with actor.inference():
                 distribution, values = batch.evaluate(actor.network)
-                columns["log_prob"], values = read([distribution.log_prob(batch.action), values])
+                log_prob, values = read([distribution.log_prob(batch.action), values])
+            columns.setdefault("log_prob", log_prob)
         rollout.estimate_advantages(values, self._values)
         return batch
 

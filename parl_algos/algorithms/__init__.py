@@ -4,8 +4,11 @@ import parl_algos._backend  # noqa: F401
 from parl_algos._rollout.batch import RolloutBatch
 from parl_algos.algorithms._base import ReplayAlgorithm, RolloutAlgorithm, Update
 from parl_algos.algorithms.a2c import A2C
+from parl_algos.algorithms.cql import CQL
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.dqn import DDQN, DQN
+from parl_algos.algorithms.impala import IMPALA
+from parl_algos.algorithms.oac import OAC
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm
 from parl_algos.algorithms.policy_gradient import PolicyGradient
 from parl_algos.algorithms.ppo import PPO
@@ -14,9 +17,12 @@ from parl_algos.algorithms.td3 import TD3
 
 __all__ = [
     "A2C",
+    "CQL",
     "DDPG",
     "DDQN",
     "DQN",
+    "IMPALA",
+    "OAC",
     "PPO",
     "SAC",
     "TD3",

@@ -123,6 +123,10 @@ class ReplayAlgorithm(Algorithm):
         """
         raise NotImplementedError(f"{type(self).__name__} does not define update")
 
+    def exploring_action(self, obs: Nest, rng: np.random.Generator) -> Nest:
+        """Return training actions for an agent without an exploration: those of ``sample``."""
+        return self.sample(obs, rng)[0]
+
     def sync_target(self, decay: float | None = None) -> None:
         """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
         self._target.update(1 - self.tau if decay is None else decay)

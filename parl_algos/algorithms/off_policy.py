@@ -11,6 +11,7 @@ from parl_algos._base.types import Nest, Seed, TensorLike
 from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
 from parl_algos.core import Adam
+from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
@@ -71,9 +72,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         ``obs`` and ``next_obs`` are ``[B, ...]`` and ``action`` is ``[B, D]``. ``reward`` and
         ``terminal`` are ``[B]`` or ``[B, 1]``; a time limit is not terminal.
         """
-        batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
-        actions = as_tensor("action", action, place=batch.reward.place)
-        losses = self.update(batch._replace(action=actions)).losses
+        losses = self.update(self._as_batch(obs, action, reward, next_obs, terminal)).losses
         return losses["critic_loss"], losses.get("actor_loss")
 
     def predict(self, obs: Nest) -> Tensor:
@@ -102,3 +101,14 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``."""
         noise = (rng or self.rng).standard_normal(like.shape, dtype=np.float32)
         return as_tensor("noise", noise, place=like.place)
+
+    def _as_batch(
+        self,
+        obs: Nest,
+        action: TensorLike,
+        reward: TensorLike,
+        next_obs: Nest,
+        terminal: TensorLike,
+    ) -> Experience:
+        batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
+        return batch._replace(action=as_tensor("action", action, place=batch.reward.place))

@@ -30,7 +30,9 @@ def become_parl() -> None:
     sys.meta_path.insert(0, _Finder("parl", "parl_algos"))
     sys.modules["parl"] = _AliasModule("parl", importlib.import_module("parl_algos"))
     # Only now, as with PARL itself: the program may first set variables that Paddle reads.
-    importlib.import_module("parl_algos.compat._old_paddle").accept_old_scalars()
+    old_paddle = importlib.import_module("parl_algos.compat._old_paddle")
+    old_paddle.accept_old_scalars()
+    old_paddle.accept_old_loader()
 
 
 def become_gym() -> None:

@@ -12,6 +12,7 @@ from parl_algos._envs.atari import silence_ale
 from parl_algos._envs.mujoco import log_mujoco_warnings
 from parl_algos._envs.retired import is_placeholder
 from parl_algos._envs.wrapper import ForwardingWrapper
+from parl_algos.compat._gym_hint import note_reset
 from parl_algos.env.compat_wrappers import CompatWrapper
 
 
@@ -29,6 +30,19 @@ def accept_old_habits() -> None:
     gymnasium.Env.seed = _seed  # type: ignore[attr-defined]
     for method in ("seed", "__getattr__", "set_wrapper_attr"):
         setattr(gymnasium.Wrapper, method, getattr(ForwardingWrapper, method))
+    _count_choices_by_int()
+
+
+def _count_choices_by_int() -> None:
+    """Make ``Discrete.n`` an ``int`` again, which programs assert."""
+    initialise = gymnasium.spaces.Discrete.__init__
+
+    @functools.wraps(initialise)
+    def initialise_as_gym_did(space: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(space, *args, **kwargs)
+        space.n = int(space.n)
+
+    gymnasium.spaces.Discrete.__init__ = initialise_as_gym_did  # type: ignore[assignment]
 
 
 class _EitherStyle(ForwardingWrapper):
@@ -41,6 +55,12 @@ class _EitherStyle(ForwardingWrapper):
         if not isinstance(self.env, CompatWrapper):
             self.env = CompatWrapper(self.env)
         return self.env.seed(seed)
+
+    def reset(self, **kwargs: object) -> Any:
+        result = super().reset(**kwargs)
+        if not isinstance(self.env, CompatWrapper):
+            note_reset(result)
+        return result
 
 
 def _seed(env: gymnasium.Env, seed: int | None = None) -> list[int | None]:

@@ -1,6 +1,7 @@
-"""Let a program treat scalars as Paddle did before 2.5, when each had the shape ``[1]``."""
+"""Let a program use what Paddle dropped in 2.5: scalars of the shape ``[1]``, and a loader."""
 
 import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -36,3 +37,27 @@ def accept_old_scalars() -> None:
     paddle.Tensor.numpy = numpy
     paddle.Tensor.__float__ = lambda self: float(self.item())
     paddle.Tensor.__int__ = lambda self: int(self.item())
+
+
+class _GeneratorLoader:
+    """What ``DataLoader.from_generator`` gave, but with no thread that reads ahead."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self._reader: Callable[[], Iterable[Iterable[np.ndarray]]] = list
+
+    def set_batch_generator(
+        self, reader: Callable[[], Iterable[Iterable[np.ndarray]]], places: object = None
+    ) -> "_GeneratorLoader":
+        self._reader = reader
+        return self
+
+    def __call__(self) -> Iterator[list[paddle.Tensor]]:
+        for batch in self._reader():
+            yield [paddle.to_tensor(array) for array in batch]
+
+    __iter__ = __call__
+
+
+def accept_old_loader() -> None:
+    """Bring back ``paddle.io.DataLoader.from_generator``, for whole batches."""
+    paddle.io.DataLoader.from_generator = _GeneratorLoader

@@ -1,5 +1,6 @@
 """Run a program that was written for PARL."""
 
+import atexit
 import importlib.util
 import os
 import runpy
@@ -13,6 +14,7 @@ import numpy as np
 from parl_algos._base.tuning import tune_process
 from parl_algos._envs.legacy_gym import restore_numpy_aliases
 from parl_algos.compat._aliases import GYM_FOLDER, PARL_FOLDER, is_parl_alias
+from parl_algos.compat._gym_hint import HINT, old_gym_would_help
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 
 
@@ -53,6 +55,10 @@ def run_script(
     argv, sys.argv = sys.argv, [os.path.abspath(path), *map(str, args)]
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
+    except Exception as error:
+        if not legacy_gym and old_gym_would_help(error):
+            atexit.register(print, HINT, file=sys.stderr)  # Below the traceback, where it is read.
+        raise
     finally:
         sys.argv = argv
 

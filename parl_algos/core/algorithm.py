@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_model_method
+from parl_algos._base.keywords import also_named
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputTypeError
@@ -53,6 +54,7 @@ class Algorithm:
         """Return copies of the model's weights, by name."""
         return _weights.get_weights(self.model)
 
+    @also_named(params="weights")
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite the model's weights. Target networks and optimisers stay as they are.
 

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_number
+from parl_algos._base.keywords import also_named
 from parl_algos.core import _weights
 from parl_algos.errors import InputError, InputTypeError
 
@@ -29,6 +30,7 @@ class Model(paddle.nn.Layer):
         """
         _weights.set_weights(self, weights)
 
+    @also_named(target_model="target")
     def sync_weights_to(self, target: paddle.nn.Layer, decay: float = 0.0) -> None:
         """Set ``target`` to ``decay * target + (1 - decay) * self``, buffers included.
 

@@ -3,19 +3,27 @@
 from typing import Any
 
 from parl_algos._base.lacking import lacking as _lacking
-from parl_algos.env import atari_wrappers  # noqa: F401
+from parl_algos.env import atari_wrappers, mujoco_wrappers  # noqa: F401
 from parl_algos.env._check import check_env
 from parl_algos.env._make import is_atari, make_env
-from parl_algos.env.compat_wrappers import CompatWrapper
+from parl_algos.env.compat_wrappers import (
+    V_GYM_CHANGED,
+    V_NPRANDOM_CHANGED,
+    CompatWrapper,
+    is_gym_version_ge,
+)
 from parl_algos.env.continuous_wrappers import ActionMappingWrapper
 from parl_algos.env.vector_env import VectorEnv
 
 __all__ = [
+    "V_GYM_CHANGED",
+    "V_NPRANDOM_CHANGED",
     "ActionMappingWrapper",
     "CompatWrapper",
     "VectorEnv",
     "check_env",
     "is_atari",
+    "is_gym_version_ge",
     "make_env",
 ]
 

@@ -1,7 +1,12 @@
 """The interface of gym before 0.26, for any environment."""
 
+import sys
 from typing import Any
 
+import gymnasium
+from packaging.version import Version
+
+from parl_algos._base.keywords import also_named
 from parl_algos._base.types import NestLike
 from parl_algos._envs.legacy_gym import LegacyGymAdapter
 from parl_algos._envs.render import prepare_rendering
@@ -9,7 +14,18 @@ from parl_algos._envs.types import EitherEnv
 from parl_algos._envs.vector import check_seed
 from parl_algos._envs.wrapper import ForwardingWrapper
 
-__all__ = ["CompatWrapper"]
+__all__ = ["V_GYM_CHANGED", "V_NPRANDOM_CHANGED", "CompatWrapper", "is_gym_version_ge"]
+
+V_GYM_CHANGED = "0.26.0"
+"""The release of gym whose ``step`` first gave five values."""
+V_NPRANDOM_CHANGED = "0.22.0"
+"""The release of gym whose ``np_random`` was first a ``Generator``."""
+
+
+def is_gym_version_ge(compare_version: str) -> bool:
+    """Say whether the ``gym`` that the program has imported, or else Gymnasium, is that new."""
+    library = sys.modules.get("gym", gymnasium)
+    return Version(library.__version__) >= Version(compare_version)
 
 
 class CompatWrapper(ForwardingWrapper):
@@ -26,6 +42,7 @@ class CompatWrapper(ForwardingWrapper):
         self._adapter = LegacyGymAdapter(env)
         self._next_seed: int | None = None
 
+    @also_named(random_seed="seed")
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Seed the action space and the next ``reset``. Later resets go on with new starts."""
         self._next_seed = None if seed is None else check_seed(seed)

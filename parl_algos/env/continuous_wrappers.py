@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from parl_algos._base.keywords import also_named
 from parl_algos._envs.legacy_gym import convert_space
 from parl_algos._envs.scaling import ActionScaler
 from parl_algos._envs.types import EitherEnv
@@ -46,6 +47,7 @@ class ActionMappingWrapper(ForwardingWrapper):
         self.action_space.seed(None if seed is None else int(seed))
         return seeds
 
+    @also_named(model_output_act="action")
     def step(self, action: ArrayLike) -> Any:
         """Step with ``action`` mapped to the environment's units."""
         action = np.asarray(action)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
+from parl_algos._base.keywords import also_named
 from parl_algos._base.ram import check_fits_in_ram
 from parl_algos._base.state_files import save_state
 from parl_algos._base.types import NestLike, Seed, State, TensorLike
@@ -272,12 +273,19 @@ class ReplayMemory:
         self._rng = _persistence.restore(self._storage, self._priorities, self._rng, state)
         self._process = os.getpid()
 
+    @also_named(pathname="path")
     def save(self, path: StrPath) -> None:
         """Write :meth:`state_dict` to ``path``, atomically."""
         save_state(path, self.state_dict(), kind=_persistence.KIND, version=_persistence.VERSION)
 
+    @also_named(pathname="path")
     def load(self, path: StrPath) -> None:
-        """Do :meth:`load_state_dict` with a file from :meth:`save`, or from PARL's memory."""
+        """Do :meth:`load_state_dict` with a file from :meth:`save`, or from PARL's memory.
+
+        PARL adds ``.npz`` to the name that it saves to, so ``x.npz`` also finds a file ``x``.
+        """
+        if not os.path.exists(path) and os.path.isfile(stem := str(path).removesuffix(".npz")):
+            path = stem
         self._rng = _persistence.restore_file(self._storage, self._priorities, self._rng, path)
         self._process = os.getpid()
 

@@ -24,6 +24,7 @@ from parl_algos.ops.returns import (
     gae,
     generalized_advantage_estimation,
     one_step_discounted_return,
+    vtrace,
 )
 from parl_algos.ops.scatter import scatter_rows
 from parl_algos.ops.values import best_legal, huber_loss, select_values, value_of_best
@@ -52,4 +53,5 @@ __all__ = [
     "standardize",
     "td_target",
     "value_of_best",
+    "vtrace",
 ]

@@ -62,11 +62,7 @@ def gae(
         "terminated": terminated,
         "truncated": truncated,
     }
-    dtype, place = _dtype_and_place(given)
-    # A rollout is small, and on a CPU each of NumPy's operations takes a tenth of Paddle's time.
-    xp: ModuleType = np if _is_on_host(place) else paddle
-    inputs = {k: as_array(k, v, dtype) for k, v in given.items()} if xp is np else _tensors(**given)
-    _check_shapes(inputs, min_steps=1)
+    xp, inputs = _checked_rollout(given)
     with np.errstate(all="ignore"):
         is_terminal = inputs["terminated"].astype("bool")
         ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
@@ -76,7 +72,73 @@ def gae(
         decay = xp.where(ended, zeros, zeros + gamma * lam)
         advantages = _reverse_scan(td_errors, decay, zeros[0], xp)
         returns = advantages + inputs["values"]
+    dtype, place = _dtype_and_place(given)
     return as_tensor("gae", advantages, dtype, place), as_tensor("gae", returns, dtype, place)
+
+
+def vtrace(
+    log_ratios: TensorLike,
+    rewards: TensorLike,
+    values: TensorLike,
+    next_values: TensorLike,
+    terminated: TensorLike,
+    truncated: TensorLike,
+    gamma: float,
+    rho_max: float = 1.0,
+    c_max: float = 1.0,
+    *,
+    advantage_rho_max: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Compute V-trace (Espeholt et al., 2018) for steps that another policy took.
+
+    The six arrays have one shape, ``[T]`` or ``[T, ...]``. Those not named here, and ``gamma``, are
+    as for :func:`gae`. With every ratio 1, the targets are its returns at ``lam=1``.
+
+    Args:
+        log_ratios: Each action's log-probability under the policy that learns, minus that under
+            the one that acted.
+        rho_max: The bound on the ratio that weighs a step's TD error.
+        c_max: The bound on the ratio that cuts the trace.
+        advantage_rho_max: The bound on the ratio that weighs an advantage; by default ``rho_max``.
+
+    Returns:
+        ``(targets, advantages)``, shaped like ``rewards``: for the value, and for the policy.
+
+    Raises:
+        InputError: The shapes differ, T is 0, ``gamma`` is out of range, or a bound is negative.
+    """
+    gamma = check_number("gamma", gamma, 0, 1)
+    rho_max = check_number("rho_max", rho_max, 0)
+    c_max = check_number("c_max", c_max, 0)
+    advantage_rho_max = rho_max if advantage_rho_max is None else advantage_rho_max
+    advantage_rho_max = check_number("advantage_rho_max", advantage_rho_max, 0)
+    given = {
+        "log_ratios": log_ratios,
+        "rewards": rewards,
+        "values": values,
+        "next_values": next_values,
+        "terminated": terminated,
+        "truncated": truncated,
+    }
+    xp, inputs = _checked_rollout(given)
+    with np.errstate(all="ignore"):
+        is_terminal = inputs["terminated"].astype("bool")
+        ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
+        zeros = xp.zeros_like(inputs["values"])
+        bootstrap = xp.where(is_terminal, zeros, inputs["next_values"])
+        td_errors = inputs["rewards"] + gamma * bootstrap - inputs["values"]
+
+        ratios = xp.exp(inputs["log_ratios"])
+        decay = xp.where(ended, zeros, gamma * ratios.clip(max=c_max))
+        corrections = _reverse_scan(ratios.clip(max=rho_max) * td_errors, decay, zeros[0], xp)
+        targets = inputs["values"] + corrections
+
+        # An advantage bootstraps from the next row's target, where that row is its successor.
+        shifted = [*_rows_of(corrections, xp)[1:], zeros[0]]
+        next_corrections = xp.where(ended, zeros, xp.stack(shifted))
+        advantages = ratios.clip(max=advantage_rho_max) * (td_errors + gamma * next_corrections)
+    dtype, place = _dtype_and_place(given)
+    return as_tensor("vtrace", targets, dtype, place), as_tensor("vtrace", advantages, dtype, place)
 
 
 def discounted_return(
@@ -143,12 +205,25 @@ def generalized_advantage_estimation(
 
 def _reverse_scan(x: Tensor, c: Tensor, y: Tensor, xp: ModuleType = paddle) -> Tensor:
     """Solve ``y[t] = x[t] + c[t] * y[t+1]`` backwards; ``y`` is the row after the last."""
-    rows_of = list if xp is np else paddle.unbind
     rows = []
-    for x_t, c_t in zip(rows_of(x)[::-1], rows_of(c)[::-1], strict=True):
+    for x_t, c_t in zip(_rows_of(x, xp)[::-1], _rows_of(c, xp)[::-1], strict=True):
         y = x_t + c_t * y
         rows.append(y)
     return xp.stack(rows[::-1])
+
+
+def _rows_of(x: Tensor, xp: ModuleType) -> list[Tensor]:
+    return list(x) if xp is np else paddle.unbind(x)
+
+
+def _checked_rollout(given: Mapping[str, TensorLike]) -> tuple[ModuleType, dict[str, Tensor]]:
+    """Return the library to compute with, and the inputs as its arrays, all of one shape."""
+    dtype, place = _dtype_and_place(given)
+    # A rollout is small, and on a CPU each of NumPy's operations takes a tenth of Paddle's time.
+    xp: ModuleType = np if _is_on_host(place) else paddle
+    inputs = {k: as_array(k, v, dtype) for k, v in given.items()} if xp is np else _tensors(**given)
+    _check_shapes(inputs, min_steps=1)
+    return xp, inputs
 
 
 def _dtype_and_place(inputs: Mapping[str, TensorLike]) -> tuple[str, "Place | None"]:

@@ -14,10 +14,11 @@ from parl_algos._base.ram import check_processes_fit
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._hosted.groups import split, stop
 from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
-from parl_algos._hosted.run_ahead import Player, RunAheadCollector
+from parl_algos._hosted.run_ahead import Player, RolloutsAheadCollector, RunAheadCollector
 from parl_algos._ray.actors import RayWorker
 from parl_algos._ray.session import joined
 from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.impala import IMPALARecipe
 from parl_algos._recipes.replay import MemoryRecipe
 from parl_algos._workers.calls import Host
 from parl_algos._workers.processes import ProcessWorker
@@ -73,11 +74,16 @@ def build_with_collectors(
     )
     hosted: Callable[[range], Copies] = functools.partial(Copies, copies)
     collector: Callable[..., Feed] = InStepCollector
+    player = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
     if isinstance(recipe, MemoryRecipe):
         if recipe.dataset is not None:
             raise InputError("a run on a dataset steps no environment; leave out --collectors")
-        hosted = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
+        hosted = player
         collector = functools.partial(RunAheadCollector, chunk=_chunk(recipe))
+    elif isinstance(recipe, IMPALARecipe):
+        rollouts = (recipe.max_policy_lag + 1) // 2
+        hosted = player
+        collector = functools.partial(RolloutsAheadCollector, chunk=rollouts * recipe.rollout_steps)
 
     groups = split(_host(recipe, stack), recipe.collectors, recipe.num_envs, hosted)
     stack.callback(stop, groups)

@@ -4,7 +4,7 @@ from typing import Any
 
 from parl_algos._base.lacking import lacking as _lacking
 from parl_algos.memory import ReplayMemory
-from parl_algos.utils import logger, machine_info, summary, tensorboard
+from parl_algos.utils import logger, machine_info, summary, tensorboard, visualdl
 from parl_algos.utils.csv_logger import CSVLogger
 from parl_algos.utils.machine_info import get_gpu_count, get_ip_address, is_gpu_available
 from parl_algos.utils.rl_utils import calc_discount_sum_rewards, calc_gae
@@ -30,6 +30,7 @@ __all__ = [
     "machine_info",
     "summary",
     "tensorboard",
+    "visualdl",
 ]
 
 

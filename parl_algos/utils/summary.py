@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from parl_algos._base.keywords import also_named
 from parl_algos._base.types import TensorLike
 from parl_algos.utils import logger
 
@@ -20,6 +21,7 @@ __all__ = ["add_histogram", "add_scalar", "close", "flush"]
 _writers: dict[str, "EventsWriter"] = {}
 
 
+@also_named(value="scalar_value", step="global_step")
 def add_scalar(
     tag: str,
     scalar_value: TensorLike,
@@ -32,6 +34,7 @@ def add_scalar(
     _write(scalar(tag, np.asarray(scalar_value).item()), global_step, walltime)
 
 
+@also_named(step="global_step", buckets="bins")
 def add_histogram(
     tag: str,
     values: TensorLike,

@@ -1,0 +1,74 @@
+"""The recipe of CQL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parl_algos._recipes.base import setting
+from parl_algos._recipes.registry import register_recipe
+from parl_algos._recipes.sac import SACRecipe
+from parl_algos._recipes.values import (
+    NOT_NEGATIVE,
+    number,
+    optional,
+)
+from parl_algos.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.algorithms import OffPolicyAlgorithm
+
+
+@register_recipe("cql")
+@dataclass(frozen=True, kw_only=True)
+class CQLRecipe(SACRecipe):
+    """Conservative Q-learning, for bounded continuous actions, from a data set."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **SACRecipe.defaults,
+        "classic": {"hidden_sizes": (64, 64)},
+        "mujoco": {
+            **SACRecipe.defaults["mujoco"],
+            "hidden_sizes": (256, 256, 256),
+            "actor_lr": 1e-4,
+            "critic_lr": 3e-4,
+            "policy_eval_start": 40_000,
+        },
+    }
+
+    min_q_weight: float = setting(
+        5.0, "The weight of the penalty on unseen actions.", NOT_NEGATIVE, search=(0.2, 1, 5, 10)
+    )
+    lagrange_thresh: float | None = setting(
+        None, "Learn a multiplier that holds the penalty at this size.", optional(number())
+    )
+    policy_eval_start: int = setting(0, "Before this update, the actor only clones the data.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset is None:
+            raise InputError(
+                "cql learns from recorded data alone: add --dataset FILE. To learn online, use sac"
+            )
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        from parl_algos.algorithms import CQL
+
+        return CQL(
+            model,
+            gamma=self.gamma,
+            tau=self.tau,
+            actor_lr=self.actor_lr,
+            critic_lr=self.critic_lr,
+            policy_eval_start=self.policy_eval_start,
+            with_automatic_entropy_tuning=self.alpha is None,
+            with_lagrange=self.lagrange_thresh is not None,
+            lagrange_thresh=self.lagrange_thresh or 0.0,
+            min_q_weight=self.min_q_weight,
+            alpha=self.alpha or 0.0,
+            seed=int(rng.integers(2**63)),
+        )

@@ -1,0 +1,164 @@
+"""Conservative Q-learning (Kumar et al., 2020): SAC for data that nobody can add to."""
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.nest import leaves, map_nest
+from parl_algos._base.types import Nest, Seed, TensorLike
+from parl_algos._paddle.device import place_of
+from parl_algos._paddle.tensors import as_tensor
+from parl_algos.algorithms._base import Update
+from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos.algorithms.sac import SAC
+from parl_algos.core import Adam
+from parl_algos.data import Experience
+from parl_algos.ops import DiagonalNormal, mean_squared_error
+
+_SAMPLES = 10  # Actions from each of three sources, for each row.
+_LARGEST_MULTIPLIER = 1e6
+_IMPORTANCE_SAMPLED = 3
+_EPSILON = 1e-6
+
+
+class CQL(SAC):
+    """CQL. Its model, its first five arguments, ``seed`` and its errors are those of :class:`SAC`.
+
+    Args:
+        policy_eval_start: Before this update, the actor clones the data and ignores the critics.
+        with_automatic_entropy_tuning: Whether the temperature is learned, from 1.
+        with_lagrange: Whether a learned multiplier scales the penalty.
+        lagrange_thresh: The penalty that this multiplier aims at.
+        min_q_version: 3 estimates the penalty by importance sampling; any other number by the
+            plain values of uniform actions, the policy's and the data's.
+        min_q_weight: The penalty's weight.
+        alpha: The temperature, if it is not learned.
+    """
+
+    counters = ("updates",)
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        actor_lr: float = 1e-4,
+        critic_lr: float = 3e-4,
+        policy_eval_start: int = 40000,
+        with_automatic_entropy_tuning: bool = True,
+        with_lagrange: bool = False,
+        lagrange_thresh: float = 10.0,
+        min_q_version: int = 3,
+        min_q_weight: float = 5.0,
+        alpha: float = 1.0,
+        *,
+        seed: Seed = None,
+    ) -> None:
+        temperature: float | str = "auto" if with_automatic_entropy_tuning else alpha
+        super().__init__(model, gamma, tau, temperature, actor_lr, critic_lr, seed=seed)
+        self.policy_eval_start = check_count("policy_eval_start", policy_eval_start, 0)
+        self.with_lagrange = with_lagrange
+        self.lagrange_thresh = check_number("lagrange_thresh", lagrange_thresh)
+        self.min_q_version = min_q_version
+        self.min_q_weight = check_number("min_q_weight", min_q_weight, 0)
+        self.updates = 0
+        if with_lagrange:
+            place = place_of(model)
+            self._log_multiplier = paddle.to_tensor([0.0], place=place, stop_gradient=False)
+            self._multiplier_optimizer = Adam(
+                [self._log_multiplier], critic_lr, name="multiplier's loss"
+            )
+
+    def learn(
+        self,
+        obs: Nest,
+        action: TensorLike,
+        reward: TensorLike,
+        next_obs: Nest,
+        terminal: TensorLike,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As :meth:`OffPolicyAlgorithm.learn`; return ``(critic_loss, mse, actor_loss, min_q)``."""
+        losses = self.update(self._as_batch(obs, action, reward, next_obs, terminal)).losses
+        return losses["critic_loss"], losses["mse"], losses["actor_loss"], losses["min_q"]
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Step any multiplier, both critics, any temperature, the actor and then the targets."""
+        check_actor_critic(self)
+        self.updates += 1
+        with paddle.no_grad():
+            next_action, _ = self.sample(batch.next_obs)
+            next_values = self.twin_values(self.target_model, batch.next_obs, next_action)
+            target = self.td_target(batch, paddle.minimum(*next_values))
+        q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
+        mse = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
+        penalty = self._penalty(batch, paddle.stack([q1, q2]))
+        if self.with_lagrange:
+            penalty = self._constrained(penalty)
+        critic_loss = mse + penalty.sum()
+        self.critic_optimizer.minimize(critic_loss)
+
+        with self.critic_optimizer.frozen(but=self.actor_optimizer):
+            actor_loss, min_q = self._actor_loss(batch)
+            self.actor_optimizer.minimize(actor_loss)
+        self.sync_target()
+        losses = {"critic_loss": critic_loss, "mse": mse, "actor_loss": actor_loss, "min_q": min_q}
+        return Update(losses, target - q1.detach())
+
+    def _penalty(self, batch: Experience, data_q: Tensor) -> Tensor:
+        """Return, for each critic, how far a soft maximum of Q exceeds the data's (equation 4)."""
+        rows, size = batch.action.shape
+        obs = _repeated(batch.obs)
+        with paddle.no_grad():
+            draws = self.rng.uniform(-1, 1, (rows * _SAMPLES, size))
+            uniform = as_tensor("actions", draws, like=batch.action)
+            current, current_log_prob = self.sample(obs)
+            following, following_log_prob = self.sample(_repeated(batch.next_obs))
+
+        def q_of(actions: Tensor, log_density: Tensor | float = 0.0) -> Tensor:
+            both = paddle.stack(self.twin_values(self.model, obs, actions))
+            return (both - log_density).reshape([2, rows, _SAMPLES])
+
+        if self.min_q_version == _IMPORTANCE_SAMPLED:  # Appendix F.
+            candidates = [
+                q_of(uniform, size * math.log(0.5)),
+                q_of(following, following_log_prob.flatten()),
+                q_of(current, current_log_prob.flatten()),
+            ]
+        else:
+            candidates = [q_of(uniform), data_q.unsqueeze(2), q_of(current)]
+        soft_maximum = paddle.logsumexp(paddle.concat(candidates, axis=2), axis=2)
+        return self.min_q_weight * (soft_maximum - data_q).mean(axis=1)
+
+    def _constrained(self, penalty: Tensor) -> Tensor:
+        """Scale the penalty's excess by the multiplier, which then grows if there is any."""
+        excess = penalty - self.lagrange_thresh
+        multiplier = self._log_multiplier.exp().clip(max=_LARGEST_MULTIPLIER)
+        self._multiplier_optimizer.minimize(-(multiplier * excess.detach()).mean())
+        return multiplier.detach() * excess
+
+    def _actor_loss(self, batch: Experience) -> tuple[Tensor, Tensor]:
+        """Step any temperature; return the actor's loss, and the mean value of its actions."""
+        action, log_prob = self.sample(batch.obs)
+        q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
+        if self._fixed_alpha is None:
+            self._alpha_optimizer.minimize(self._temperature_loss(batch, log_prob))
+        objective = self._data_log_prob(batch) if self.updates < self.policy_eval_start else q
+        return (self.alpha * log_prob.flatten() - objective).mean(), q.detach().mean()
+
+    def _data_log_prob(self, batch: Experience) -> Tensor:
+        """Return the squashed policy's log-density of the data's actions, ``[B]``."""
+        action = batch.action
+        odds = (1 + action).clip(min=_EPSILON) / (1 - action).clip(min=_EPSILON)
+        unsquashed = 0.5 * odds.log()
+        log_slope = paddle.log(1 - action.square() + _EPSILON).sum(-1)
+        return DiagonalNormal(*self._mean_and_log_std(batch.obs)).log_prob(unsquashed) - log_slope
+
+
+def _repeated(obs: Nest) -> Nest:
+    """Return each row as many times as actions are drawn for it."""
+    first = leaves(obs)[0]
+    rows = as_tensor("rows", np.arange(len(first)).repeat(_SAMPLES), "int64", like=first)
+    return map_nest(lambda part: paddle.gather(part, rows), obs)
