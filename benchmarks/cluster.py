@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -58,6 +59,15 @@ class Waiting(gymnasium.Wrapper):
         return super().step(action)
 
 
+class Uneven(gymnasium.Wrapper):
+    """A simulator whose steps take from 1 to 40 ms."""
+
+    def step(self, action: Any) -> Any:
+        """Wait, and then step."""
+        time.sleep(random.Random().uniform(0.001, 0.04))
+        return super().step(action)
+
+
 def _time(algo: str, env: Any, window: tuple[int, int], **settings: Any) -> dict[str, float]:
     """Train until each copy has taken ``window[1]`` steps, and time those after ``window[0]``."""
     from parl_algos import train
@@ -82,6 +92,13 @@ def _scale(algo: str, name: str, **settings: Any) -> dict[str, float]:
     return {str(n): run["steps_per_second"] for n, run in runs.items()}
 
 
+def _uneven(algo: str) -> float:
+    def env() -> gymnasium.Env:
+        return Uneven(gymnasium.make("CartPole-v1"))
+
+    return _time(algo, env, (64, 704), num_envs=8, collectors=8)["steps_per_second"]
+
+
 def _measure_here(with_ray: bool) -> dict[str, Any]:
     quick = functools.partial(_time, "a2c", "CartPole-v1", (100, 1100), num_envs=8)
     cost = {"one process": quick(), "local processes": quick(collectors=2)}
@@ -101,7 +118,12 @@ def _measure_here(with_ray: bool) -> dict[str, Any]:
             "td3", "Pendulum-v1", cluster="local", warmup_steps=0, updates_per_step=0.25
         )
         disconnect()
-    return {"cost": cost, "scaling": scaling, "td3_step_ms": 1000 / alone["steps_per_second"]}
+    return {
+        "cost": cost,
+        "scaling": scaling,
+        "td3_step_ms": 1000 / alone["steps_per_second"],
+        "uneven": {algo: _uneven(algo) for algo in ("a2c", "impala")},
+    }
 
 
 def measure() -> dict[str, Any]:
@@ -143,6 +165,8 @@ def report(result: dict[str, Any]) -> str:
     lines += [
         "",
         f"At one update a step, TD3's learner takes {result['td3_step_ms']:.1f} ms a step.",
+        f"With 8 collectors that wait 1 to 40 ms, A2C takes {result['uneven']['a2c']:.0f} steps a "
+        f"second and IMPALA {result['uneven']['impala']:.0f}.",
     ]
     if result["no_ray"]:
         lines.append(f"Ray was not timed: {result['no_ray']}.")

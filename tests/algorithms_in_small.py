@@ -3,6 +3,7 @@
 import dataclasses
 
 import gymnasium
+import numpy as np
 
 from parl_algos._recipes.registry import _READY, recipes
 from parl_algos.errors import InputError
@@ -31,5 +32,16 @@ def small_run(algo, folder):
             kind.check_spaces(kind.__new__(kind), env.observation_space, env.action_space)
         except InputError:
             continue
+        if algo == "cql":
+            settings["dataset"] = str(random_play(env, folder / "data.npz"))
         return env_id, {**settings, "env_kwargs": {"max_episode_steps": 6}}
     raise LookupError(f"no small task fits {algo}")
+
+
+def random_play(env, path):
+    env.action_space.seed(0)
+    obs = np.array([env.reset(seed=seed)[0] for seed in range(17)])
+    actions = np.array([env.action_space.sample() for _ in range(16)])
+    columns = {"observations": obs[:-1], "next_observations": obs[1:], "actions": actions}
+    np.savez(path, **columns, rewards=obs[1:, 0], terminals=np.zeros(16, bool))
+    return path

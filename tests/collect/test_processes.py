@@ -21,6 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from parl_algos import Model, train
 from parl_algos._runs.folder import RunFolder
 from parl_algos._workers.calls import Server, surroundings
+from parl_algos.algorithms import IMPALA
 from parl_algos.collect import CollectorError
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run import _collectors
@@ -145,6 +146,36 @@ def test_sac_resumes_exactly_with_nested_observations(tmp_path, in_process):
     assert_same_run(run(run_dir=tmp_path / "a", resume=True), run(run_dir=tmp_path / "b"))
 
 
+@pytest.mark.parametrize(("most", "lags"), [(1, [0, 1, 1, 1, 1, 1]), (4, [0, 1, 2, 3, 2, 3])])
+def test_impala_lags_within_its_bound_and_resumes_exactly(tmp_path, in_process, most, lags):
+    settings = {"collectors": 2, "num_envs": 3, "rollout_steps": 8, "recurrent": True}
+    run = functools.partial(
+        train, "impala", "CartPole-v1", steps=144, max_policy_lag=most, **settings, **QUIET
+    )
+    seen = []
+    unbroken = run(
+        run_dir=tmp_path / "a", callbacks=[lambda run: seen.append(run.losses["policy_lag"])]
+    )
+    assert seen == lags
+    run(run_dir=tmp_path / "b", callbacks=[stop_at(72)], checkpoint_every=24)
+    assert_same_run(run(run_dir=tmp_path / "b", resume=True), unbroken)
+
+
+def test_impala_corrects_by_the_probabilities_of_the_weights_that_acted(
+    tmp_path, in_process, monkeypatch
+):
+    log_ratios, update = [], IMPALA.update
+
+    def watched(self, batch):
+        distribution, _ = batch.evaluate(self)
+        log_ratios.append((distribution.log_prob(batch.action) - batch.log_prob).abs().max().item())
+        return update(self, batch)
+
+    monkeypatch.setattr(IMPALA, "update", watched)
+    train("impala", "CartPole-v1", run_dir=tmp_path, steps=256, collectors=2, lr=0.05, **QUIET)
+    assert log_ratios[0] < 1e-6 < 1e-2 < log_ratios[1]
+
+
 def test_a_run_of_the_first_format_resumes(tmp_path, in_process):
     shutil.copytree(ROOT / "tests" / "fixtures" / "collectors-v1", tmp_path / "run")
     agent = train("td3", "Pendulum-v1", run_dir=tmp_path / "run", resume=True, steps=42)
@@ -242,6 +273,14 @@ def test_a_dead_on_policy_collector_is_replaced_and_no_episodes_are_joined(tmp_p
             assert_array_equal(step.last, step.reward != following.reward)
     logged = [(step, length) for step, _, length in episodes(tmp_path / "run")]
     assert logged == [(19, LIMIT), (20, LIMIT), (43, LIMIT), (44, LIMIT)]
+
+
+def test_a_dead_collector_of_impala_is_replaced(tmp_path, caplog):
+    fault = {"fault": "die", "after": 13, "once": str(tmp_path / "died")}
+    settings = {"collectors": 1, "num_envs": 1, "rollout_steps": 4, "max_policy_lag": 1, **QUIET}
+    train("impala", Marked, run_dir=tmp_path / "run", steps=40, env_kwargs=fault, **settings)
+    assert "collector 0 (copies 0 to 0) died (signal 9)" in caplog.text
+    assert [step for step, _, _ in episodes(tmp_path / "run")] == [10, 22, 32]
 
 
 def test_a_checkpoint_is_written_although_the_collector_is_gone(tmp_path, monkeypatch):

@@ -12,6 +12,14 @@ from parl_algos import algorithms
 
 BATCH, OBS, ACT = 16, 5, 3
 RATES = {"gamma": 0.9, "tau": 0.1, "actor_lr": 3e-3, "critic_lr": 1e-2}
+FIXED_TEMPERATURE = {"with_automatic_entropy_tuning": False, "alpha": 0.3}
+IMPALA = {
+    "sample_batch_steps": 4,
+    "gamma": 0.9,
+    "vf_loss_coeff": 0.5,
+    "clip_rho_threshold": 1.5,
+    "clip_pg_rho_threshold": 0.8,
+}
 
 
 def tensors(*arrays):
@@ -49,19 +57,32 @@ def minibatch(rng, update, continuous=False):
     return *tensors(obs, actions, values, returns, log_probs, advantages), 3e-3 * (1 - update / 20)
 
 
+def fragments(rng, update):
+    obs, actions = rng.normal(size=(BATCH, OBS)), rng.integers(ACT, size=BATCH)
+    rewards = rng.normal(size=BATCH) * (20 if update % 2 else 0.5)
+    logits, dones = rng.normal(size=(BATCH, ACT)), rng.random(BATCH) < 0.2
+    return *tensors(obs, actions, logits, rewards, dones), 1e-2 * (1 - update / 20), -0.05
+
+
 def share_noise(monkeypatch, algorithm):
-    """Make Paddle's normal draws, which PARL uses, repeat those of our algorithm's generator."""
+    """Make Paddle's draws, which PARL uses, repeat those of our algorithm's generator."""
     rng = copy.deepcopy(algorithm.rng)
 
     def draw(shape, **_):
         return paddle.to_tensor(rng.standard_normal(tuple(shape), np.float32))
 
+    monkeypatch.setattr(paddle, "uniform", lambda shape: tensors(rng.uniform(-1, 1, shape))[0])
     monkeypatch.setattr(paddle, "randn", draw)
     monkeypatch.setattr(paddle.distribution.normal.random, "gaussian", draw)
 
 
 def numbers(result):
-    return np.array([float(x) for x in result] if isinstance(result, tuple) else result.numpy())
+    if isinstance(result, tuple) and hasattr(result[0], "vtrace_returns"):
+        loss, kl = result
+        scalars = loss.total_loss, loss.pi_loss, loss.vf_loss, loss.entropy, kl
+        returns = loss.vtrace_returns.vs, loss.vtrace_returns.pg_advantages
+        return np.concatenate([x.numpy().ravel() for x in (*scalars, *returns)])
+    return np.hstack([np.array(x) for x in result]) if isinstance(result, tuple) else result.numpy()
 
 
 @pytest.mark.parametrize(
@@ -79,6 +100,11 @@ def numbers(result):
         ("DDPG", "OneCritic", RATES, transitions),
         ("TD3", "TwinCritics", {**RATES, "policy_noise": 0.4, "policy_freq": 3}, transitions),
         ("SAC", "Gaussian", {**RATES, "alpha": 0.2}, transitions),
+        ("OAC", "Gaussian", {**RATES, "alpha": 0.2, "beta": 4.0, "delta": 2.0}, transitions),
+        ("CQL", "Gaussian", {**RATES, "policy_eval_start": 10}, transitions),
+        ("CQL", "Gaussian", {**RATES, **FIXED_TEMPERATURE, "policy_eval_start": 0}, transitions),
+        ("CQL", "Gaussian", {**RATES, "with_lagrange": True, "min_q_version": 2}, transitions),
+        ("IMPALA", "ActorCritic", IMPALA, fragments),
         ("DQN", "Softmax", {"gamma": 0.9, "lr": 1e-2}, choices),
         ("DDQN", "Softmax", {"gamma": 0.9, "lr": 1e-2}, choices),
         ("PolicyGradient", "Softmax", {"lr": 1e-2}, episode),
@@ -91,7 +117,7 @@ def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, set
     start = model.get_weights()
     theirs = getattr(parl.algorithms, name)(copy.deepcopy(model), **settings)
     ours = getattr(algorithms, name)(model, **settings)
-    if name in ("TD3", "SAC"):
+    if name in ("TD3", "SAC", "OAC", "CQL"):
         ours.rng = np.random.default_rng(1)
         share_noise(monkeypatch, ours)
     rng = np.random.default_rng(0)
@@ -107,7 +133,10 @@ def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, set
         for key in start:
             assert_allclose(found[key], expected[key], atol=2e-5, err_msg=f"{part}.{key}")
             assert np.abs(found[key] - start[key]).max() > 5e-4, f"{part}.{key} hardly moved"
-    assert_allclose(numbers(ours.predict(args[0])), numbers(theirs.predict(args[0])), atol=1e-4)
+    if name == "IMPALA":  # PARL's has no predict.
+        assert_allclose(ours.sample(args[0]), theirs.sample(args[0]), atol=1e-4)
+    else:
+        assert_allclose(numbers(ours.predict(args[0])), numbers(theirs.predict(args[0])), atol=1e-4)
 
 
 @pytest.mark.parametrize("continuous", [False, True])

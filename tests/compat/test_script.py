@@ -49,14 +49,14 @@ def test_parl_is_this_package_and_paddles_scalars_are_as_they_were(tmp_path):
 
         for statement, name in [
             ("from parl import layers", "parl.layers"),
-            ("from parl.algorithms import QMIX", "parl.algorithms.QMIX"),
+            ("from parl.algorithms import COMA", "parl.algorithms.COMA"),
             ("from parl.utils.logger import nothing", "parl.utils.logger.nothing"),
-            ("import parl.env.multiagent_env", "parl.env.multiagent_env"),
+            ("import parl.env.multiagent_simple_env", "parl.env.multiagent_simple_env"),
         ]:
             with pytest.raises(MissingPackageError, match=f"does not provide {name}"):
                 exec(statement)
-        with pytest.raises(AttributeError, match="does not provide parl.algorithms.QMIX"):
-            parl.algorithms.QMIX
+        with pytest.raises(AttributeError, match="does not provide parl.algorithms.COMA"):
+            parl.algorithms.COMA
         with pytest.raises(InputError, match="parl-algos run"):
             load_parl()
         files = [getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values()]
@@ -68,6 +68,10 @@ def test_parl_is_this_package_and_paddles_scalars_are_as_they_were(tmp_path):
         assert float(paddle.ones([1])) == int(paddle.ones([1, 1])) == np.float(1)
         with pytest.raises(IndexError):
             loss.numpy()[1]
+
+        loader = paddle.io.DataLoader.from_generator(capacity=5)
+        loader.set_batch_generator(lambda: ([np.full(2, i), np.ones(1)] for i in range(3)))
+        assert [first.sum().item() for first, _ in loader()] == [0, 2, 4]
     """
     assert run(tmp_path, code).stderr == ""
 
@@ -91,6 +95,7 @@ def test_gym_is_gymnasium_with_its_old_habits(tmp_path):
         assert np.array_equal(env.reset(), start) and len(env.step([0.0])) == 4
 
         assert gym.make("HalfCheetah-v2").spec.id == "HalfCheetah-v4"
+        assert type(gym.make("CartPole-v1").action_space.n) is int
         assert gym.make("CartPole-v0")._max_episode_steps == 200
         assert gym.make("PongNoFrameskip-v4").ale.lives() == 0
         with pytest.raises(gym.error.NameNotFound):
@@ -99,6 +104,32 @@ def test_gym_is_gymnasium_with_its_old_habits(tmp_path):
     done = run(tmp_path, code)
     assert "Gymnasium has no Pendulum-v0; using Pendulum-v1" in done.stderr
     assert not (tmp_path / "MUJOCO_LOG.TXT").exists()
+
+
+OLD_ENV = """
+class Old(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    def reset(self): return 0
+gym.register("Old-v0", Old)
+gym.make("Old-v0").reset()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "is_cured"),
+    [
+        ("env.reset(); obs, reward, done, info = env.step(0)", True),
+        ("obs = env.reset(); obs.reshape(1, -1)", True),
+        ("gym.GoalEnv", True),
+        (OLD_ENV, True),
+        ("obs, info = env.reset(); obs.reshape(3)", False),
+    ],
+    ids=["step", "reset", "name", "own environment", "another fault"],
+)
+def test_an_error_that_the_old_gym_would_cure_says_so(tmp_path, code, is_cured):
+    errors = run(tmp_path, f"import gym\nenv = gym.make('CartPole-v1')\n{code}", status=1).stderr
+    assert "Traceback" in errors
+    assert ("--legacy-gym" in errors.splitlines()[-1]) == is_cured
 
 
 def test_spawned_workers_get_the_same_imports(tmp_path):

@@ -14,6 +14,7 @@ from parl_algos._recipes.registry import recipes
 from parl_algos._runs.study import Trial
 from parl_algos.cli import main
 from parl_algos.errors import InputError
+from tests.algorithms_in_small import ALGORITHMS
 from tests.tasks import train
 
 search = pytest.importorskip("parl_algos._tools.search")
@@ -96,12 +97,13 @@ def test_a_lagging_run_is_stopped_and_recorded(tmp_path):
     assert len((study / "trials/trial-5/evaluations.csv").read_text().splitlines()) == 1 + 2
 
 
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "reinforce", "dqn", "ddpg", "td3", "sac"])
+@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_each_recipe_declares_a_space_that_it_accepts(algo):
     space = read_space(algo, declared_space(algo), algo)
     assert any(name.endswith("lr") for name in space)
     for seed in range(20):
-        recipes()[algo](**search.suggest(space, [], seed))
+        needed = {"dataset": "data.npz"} if algo == "cql" else {}
+        recipes()[algo](**needed, **search.suggest(space, [], seed))
 
 
 @pytest.mark.parametrize(

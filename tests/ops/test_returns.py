@@ -9,6 +9,7 @@ from parl_algos.ops import (
     gae,
     generalized_advantage_estimation,
     one_step_discounted_return,
+    vtrace,
 )
 
 WORKED = {"rewards": [0, 1, 2, 3], "values": [1, 2, 4, 8], "step_types": [0, 2, 0, 1]}
@@ -148,3 +149,59 @@ def test_gae_in_paddle_as_on_a_gpu_equals_gae_in_numpy(monkeypatch):
     monkeypatch.setattr("parl_algos.ops.returns._is_on_host", lambda place: False)
     for ours, theirs in zip(gae(*inputs, 0.9, 0.8), expected, strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("next_values", "truncated", "targets", "advantages"),
+    [
+        ([2, 4, 8], [0, 0, 0], [2.5, 6, 8], [1.5, 4, 4]),
+        ([2, 10, 8], [0, 1, 0], [2.75, 7, 8], [1.75, 5, 4]),
+    ],
+)
+def test_vtrace_by_hand(next_values, truncated, targets, advantages):
+    found = vtrace(np.log([0.5, 2, 1]), [1, 2, 4], [1, 2, 4], next_values, [0] * 3, truncated, 0.5)
+    assert_allclose(found, [targets, advantages], rtol=1e-6)
+
+
+def vtrace_by_its_definition(ratios, r, v, next_v, terminated, truncated, gamma, rho_max, c_max):
+    """Equation 1 of the paper, as a sum for each step."""
+    rho, c, ended = np.minimum(ratios, rho_max), np.minimum(ratios, c_max), terminated | truncated
+    discount = gamma * ~terminated
+    targets = v.copy()
+    for s in range(len(r)):
+        for t in range(s, len(r)):
+            delta = rho[t] * (r[t] + discount[t] * next_v[t] - v[t])
+            targets[s] += gamma ** (t - s) * c[s:t].prod() * delta
+            if ended[t]:
+                break
+    successors = np.where(ended, next_v, [*targets[1:], next_v[-1]])
+    return targets, rho * (r + discount * successors - v)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_vtrace_is_the_papers_sum_and_on_policy_it_is_gae(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(1, 12), 3
+    log_ratios, rewards, values, final_values = rng.normal(size=(4, *shape))
+    terminated, truncated = rng.random((2, *shape)) < 0.15
+    following = np.concatenate([values[1:], final_values[-1:]])
+    next_values = np.where(terminated | truncated, final_values, following)
+    rollout = rewards, values, next_values, terminated, truncated
+    bounds = rng.uniform(0.5, 2, 2)
+
+    found = np.array(vtrace(log_ratios, *rollout, 0.9, *bounds))
+    for copy in range(3):
+        columns = [column[:, copy] for column in (np.exp(log_ratios), *rollout)]
+        assert_allclose(
+            found[..., copy], vtrace_by_its_definition(*columns, 0.9, *bounds), atol=1e-4
+        )
+    assert_allclose(vtrace(0 * log_ratios, *rollout, 0.9)[::-1], gae(*rollout, 0.9, 1), atol=1e-5)
+
+
+def test_vtrace_bounds_any_ratio_and_refuses_another_shape():
+    rollout = [1, 1], [0, 0], [0, np.nan], [0, 1], [0, 0]
+    assert_allclose(vtrace([1e4, -np.inf], *rollout, 0.5), [[1, 0], [1, 0]])
+    with pytest.raises(InputError, match=r"log_ratios must have the shape of rewards, \[2\]"):
+        vtrace([0], *rollout, 0.5)
+    with pytest.raises(InputError, match="rho_max"):
+        vtrace([0, 0], *rollout, 0.5, rho_max=-1)

@@ -439,7 +439,7 @@ def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_pa
 
         def watch(run):
             actor = run.agent.alg.model.actor
-            if paddle.__version__ >= "3.2":  # Paddle 3.0 cannot pickle a parameter.
+            if paddle.__version__ >= "3.3":  # An earlier one cannot pickle a parameter.
                 actor = pickle.loads(pickle.dumps(actor))
             seen.append(is_on_kernels(actor))
 
