@@ -5,7 +5,7 @@ VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,tune,docs,dev
+EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
 CPP_SOURCES := $(shell find parl_algos/_kernels/csrc tests -name '*.cc' -o -name '*.h')
 

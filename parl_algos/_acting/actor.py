@@ -275,6 +275,38 @@ class GreedyActor(Actor):
         return len(prediction.shape) == 2 and paddle.is_floating_point(prediction)
 
 
+class TeamActor(GreedyActor):
+    """Acts for several agents, each on its own observation.
+
+    The algorithm's ``predict`` gives what the head's distribution takes, for all agents side by
+    side. If it has a ``state_size``, it also takes and gives a recurrent state.
+    """
+
+    def __init__(self, algorithm: Algorithm, observations: Observations, head: ActionHead) -> None:
+        super().__init__(algorithm, observations, head)
+        self.state_size = getattr(algorithm, "state_size", 0)
+
+    def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
+        if state is None:
+            return Outputs(self._algorithm.predict(obs))
+        policy, state = self._algorithm.predict(obs, state)
+        return Outputs(policy, None, state)
+
+    def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
+        return self.head.distribution(outputs.policy, mask).mode()
+
+    def _explore(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        outputs = self._forward(obs, state)
+        distribution = self.head.distribution(to_host(outputs.policy), _mask_on_host(mask))
+        if self.exploration is None:
+            return PolicyStep(distribution.sample(rng), outputs.state, {})
+        best = _as_arrays(distribution.mode())
+        action = self.exploration.explore(best, self.head, mask, rng, self.steps)
+        return PolicyStep(action, outputs.state, {})
+
+
 def _as_arrays(tensors: Nest) -> Nest:
     if isinstance(tensors, Tensor):
         return tensors.numpy()

@@ -47,13 +47,17 @@ class Exploration:
 class EpsilonGreedy(Exploration):
     """Takes a uniformly drawn legal action with probability epsilon, and otherwise the best one.
 
-    Epsilon falls linearly from ``start`` to ``end`` over the run's first ``steps`` steps.
+    Epsilon falls linearly from ``start`` to ``end`` over the run's first ``steps`` steps. With
+    ``each_part``, the parts of a tuple or dict of actions, such as a team's, decide on their own.
 
     Raises:
         InputError: ``start`` or ``end`` is not from 0 to 1, or ``steps`` is not positive.
     """
 
-    def __init__(self, start: float = 1.0, end: float = 0.05, steps: int = 10_000) -> None:
+    def __init__(
+        self, start: float = 1.0, end: float = 0.05, steps: int = 10_000, *, each_part: bool = False
+    ) -> None:
+        self._each_part = each_part
         self._start = check_number("start", start, 0, 1)
         self._end = check_number("end", end, 0, 1)
         self._steps = check_count("steps", steps)
@@ -73,6 +77,8 @@ class EpsilonGreedy(Exploration):
         chosen = head.uniform(count, rng, mask)
         for drawn, best in zip(leaves(chosen), leaves(action), strict=True):
             drawn[stays_greedy] = best[stays_greedy]
+            if self._each_part:
+                stays_greedy = rng.random(count) >= epsilon
         return chosen
 
 

@@ -61,6 +61,9 @@ def is_same_env(first: gymnasium.Env, second: gymnasium.Env) -> bool:
 
 def innermost(env: gymnasium.Env) -> object:
     """Return the user's own object, beneath all wrappers and adapters."""
+    if hasattr(env.unwrapped, "parallel_env"):
+        adapted = env.unwrapped.parallel_env
+        return getattr(adapted, "unwrapped", adapted)
     return list(layers(getattr(env.unwrapped, "legacy", env.unwrapped)))[-1]
 
 

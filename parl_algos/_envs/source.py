@@ -3,8 +3,10 @@
 import difflib
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ from gymnasium.envs.registration import (
     parse_env_id,
 )
 
-from parl_algos._base.checks import suggestion
+from parl_algos._base.checks import require, suggestion
 from parl_algos._envs.atari import silence_ale
 from parl_algos._envs.atari_ids import find_game, game_names
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
@@ -28,10 +30,12 @@ from parl_algos._envs.old_core import adapt_core
 from parl_algos._envs.registry import portable, registry_of
 from parl_algos._envs.render import prepare_rendering
 from parl_algos._envs.retired import check_not_retired, explain_retired
+from parl_algos._envs.team import TURN_BASED, Team, has_several_agents
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
 EnvLike = str | Callable[..., Any]
 _EXTRAS = ("box2d", "mujoco")  # Named as the packages of Gymnasium that need them.
+_PETTINGZOO_ID = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -77,10 +81,13 @@ class Source:
             if explained is None:
                 raise
             raise explained from error
-        env = as_gymnasium(made)
-        for wrapper in self.wrappers:
-            env = _wrapped(env, wrapper)
-        adapt_core(made)
+        if has_several_agents(made):  # PettingZoo's wrappers go around PettingZoo's interface.
+            env: gymnasium.Env = Team(functools.reduce(_wrapped, self.wrappers, made))
+        else:
+            env = as_gymnasium(made)
+            for wrapper in self.wrappers:
+                env = as_gymnasium(_wrapped(env, wrapper))
+            adapt_core(made)
         if render:
             prepare_rendering(env)
         return env
@@ -180,11 +187,39 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         return Source(name, functools.partial(_make_legacy, module_name, name))
     if callable(getattr(module, name, None)):
         return Source(env, getattr(module, name))
+    if module is None and (source := _parallel_env_of(name)):
+        return source
     check_not_retired(name)
     raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
 
 
-def _wrapped(env: gymnasium.Env, wrapper: Callable[[gymnasium.Env], object]) -> gymnasium.Env:
+def imports_users_code(name: str) -> bool:
+    """Say whether ``resolve`` might import a module for ``name``, which no file may have it do."""
+    if ":" in name:
+        return True
+    is_known = _PETTINGZOO_ID.fullmatch(name) or find_game(name) or _find_spec(name)
+    return not is_known and _is_module_name(name)
+
+
+def _is_module_name(name: str) -> bool:
+    return all(part.isidentifier() for part in name.strip().split("."))
+
+
+def _parallel_env_of(name: str) -> Source | None:
+    """Return the source of a module that has ``parallel_env``, as PettingZoo's have."""
+    if _PETTINGZOO_ID.fullmatch(name):
+        require(name.partition(".")[0], "pettingzoo", name)
+    if not (_is_module_name(name) and importlib.util.find_spec(name.partition(".")[0])):
+        return None
+    module = _import(name, name)
+    if callable(getattr(module, "parallel_env", None)):
+        return Source(name, module.parallel_env)
+    if callable(getattr(module, "env", None)):
+        raise InputError(TURN_BASED.format(name))
+    return None
+
+
+def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     name = getattr(wrapper, "__name__", f"{wrapper!r:.80}")
     try:
         inspect.signature(wrapper).bind(env)
@@ -196,7 +231,7 @@ def _wrapped(env: gymnasium.Env, wrapper: Callable[[gymnasium.Env], object]) -> 
     wrapped = wrapper(env)
     if not hasattr(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
-    return as_gymnasium(wrapped)
+    return wrapped
 
 
 def _advice(unknown_name: str) -> str:

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from parl_algos._base.checks import check_version
 from parl_algos._base.nest import join_rows, leaves, map_nest, pack
+from parl_algos._base.spaces import nest_of_space
 from parl_algos._base.types import State
 from parl_algos._envs.infos import sendable
 from parl_algos._hosted.groups import Group, call_with_retries
@@ -125,8 +126,7 @@ class RunAheadCollector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that place. A collector that cannot starts new episodes."""
         check_version("the collectors' state", state["version"], _VERSION)
-        actor = self._agent.as_actor()
-        obs, action = actor.observations.spec, actor.head.spec
+        obs, action = nest_of_space(self._agent.observation_space), self._agent.as_actor().head.spec
         messages = []
         for queue, saved in zip(self._queues, state["collectors"], strict=True):
             extras = dict.fromkeys(saved.get("extras", ())) or ()

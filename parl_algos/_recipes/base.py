@@ -20,6 +20,7 @@ from parl_algos._recipes.values import (
     sizes,
     text,
 )
+from parl_algos.errors import InputError
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -75,6 +76,10 @@ class Recipe:
     The kinds are ``any``, ``continuous``, ``classic`` (classic control), ``box2d``, ``mujoco``,
     ``atari``, ``recurrent``, ``hindsight`` and ``dataset``.
     """
+
+    _for_teams: ClassVar[bool] = False
+    _unused: ClassVar[tuple[str, ...]] = ()
+    """Inherited settings that would do nothing. No help lists them, and they cannot be changed."""
 
     steps: int = setting(
         100_000,
@@ -151,6 +156,9 @@ class Recipe:
         for field in dataclasses.fields(self):
             value = field.metadata["read"](field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
+            if field.name in self._unused and value != field.default:
+                algorithm = type(self).__name__.removesuffix("Recipe")
+                raise InputError(f"{algorithm} has no use for {field.name}={value!r}; leave it out")
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""
@@ -199,6 +207,27 @@ def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
         "normalize_reward": recipe.normalize_reward,
         "seed": rng,
     }
+
+
+def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:
+    """Refuse a team for an algorithm of one agent, and the reverse."""
+    from parl_algos._envs.team_spaces import is_team
+
+    if is_team(observation_space) and not recipe._for_teams:
+        raise InputError(
+            "this environment has several agents, and this algorithm trains one. "
+            "Use mappo, maddpg or qmix."
+        )
+    if recipe._for_teams and not is_team(observation_space):
+        raise InputError(
+            "this algorithm trains several agents, and needs a PettingZoo environment such as "
+            "mpe2.simple_spread_v4. For one agent, use ppo."
+        )
+
+
+def offered_settings(kind: type[Recipe]) -> list[dataclasses.Field[Any]]:
+    """Return the fields that help lists and ``tune`` may search."""
+    return [field for field in dataclasses.fields(kind) if field.name not in kind._unused]
 
 
 def common_setting(recipe: Recipe, name: str) -> Any:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
     from paddle.nn import Layer
 
-    from parl_algos.algorithms import RolloutAlgorithm
+    from parl_algos.algorithms import PPO, RolloutAlgorithm
 
 
 @register_recipe("ppo")
@@ -116,9 +116,7 @@ class PPORecipe(RolloutRecipe):
             settings["batch_size"] = min(settings["batch_size"], rows)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
-        from parl_algos.algorithms import PPO
-
-        return PPO(
+        return self._algorithm_class()(
             model,
             clip_param=self.clip_param,
             value_loss_coef=self.vf_loss_coeff,
@@ -138,3 +136,8 @@ class PPORecipe(RolloutRecipe):
             recompute_advantages=self.recompute_advantages,
             seed=int(rng.integers(2**63)),
         )
+
+    def _algorithm_class(self) -> type[PPO]:
+        from parl_algos.algorithms import PPO
+
+        return PPO

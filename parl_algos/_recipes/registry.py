@@ -13,7 +13,11 @@ from parl_algos._recipes.other_names import our_name_for
 from parl_algos.errors import InputError, InputTypeError
 
 _RecipeClass = TypeVar("_RecipeClass", bound=type[Recipe])
-_READY = ("ppo", "a2c", "impala", "reinforce", "dqn", "ddpg", "td3", "sac", "oac", "cql")
+_READY = (
+    *("ppo", "a2c", "impala", "reinforce"),
+    *("dqn", "ddpg", "td3", "sac", "oac", "cql"),
+    *("mappo", "maddpg", "qmix"),
+)
 _REGISTERED: dict[str, type[Recipe]] = {}
 _NAMED_BY_MODULE: dict[str, type[Recipe]] = {}
 

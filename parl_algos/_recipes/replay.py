@@ -122,7 +122,8 @@ class MemoryRecipe(Recipe):
         return OfflineFeed(learner, checksum_of(rows))
 
 
-def _replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
+def replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
+    """Return the keyword arguments that every replay agent takes."""
     return {
         "batch_size": recipe.batch_size,
         "warmup_steps": recipe.warmup_steps,
@@ -133,7 +134,8 @@ def _replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
     }
 
 
-def _algorithm_name(recipe: Recipe) -> str:
+def algorithm_name(recipe: Recipe) -> str:
+    """Return what errors call the recipe's algorithm."""
     return type(recipe).__name__.removesuffix("Recipe") or "this algorithm"
 
 
@@ -159,7 +161,7 @@ class ReplayRecipe(MemoryRecipe):
         """Refuse actions that are neither all discrete nor one bounded ``Box``."""
         from parl_algos.agents import ReplayAgent
 
-        ReplayAgent.check_action_space(action_space, _algorithm_name(self))
+        ReplayAgent.check_action_space(action_space, algorithm_name(self))
 
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
@@ -173,7 +175,7 @@ class ReplayRecipe(MemoryRecipe):
             action_space,
             exploration=self.build_exploration(),
             action_masks=self.action_masks,
-            **_replay_options(self, rng),
+            **replay_options(self, rng),
         )
 
 
@@ -203,7 +205,7 @@ class OffPolicyRecipe(MemoryRecipe):
         """Refuse actions that are not a bounded ``Box``."""
         from parl_algos.agents import OffPolicyAgent
 
-        OffPolicyAgent.check_action_space(action_space, _algorithm_name(self))
+        OffPolicyAgent.check_action_space(action_space, algorithm_name(self))
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return an :class:`~parl_algos.models.ActorQCritic`."""
@@ -226,7 +228,7 @@ class OffPolicyRecipe(MemoryRecipe):
             observation_space,
             action_space,
             noise=self.build_noise(),
-            **_replay_options(self, rng),
+            **replay_options(self, rng),
         )
 
 

@@ -175,7 +175,7 @@ class RolloutBatch:
         order = self._source.rng.permutation(grid.shape[1])
         count = min(len(self) // size, len(order))
         return (
-            RolloutBatch(self._source, grid[:, part], None if counted is None else counted[:, part])
+            type(self)(self._source, grid[:, part], None if counted is None else counted[:, part])
             for part in np.array_split(order, count)
         )
 

@@ -11,6 +11,7 @@ from typing import Any
 import parl_algos
 from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.checks import check_count, check_version
+from parl_algos._envs.source import imports_users_code
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
 from parl_algos._runs.code_names import is_code, name_code
@@ -114,7 +115,7 @@ class Config:
     @property
     def needs_env_named(self) -> bool:
         """Whether making the environment would run code that only the user may name."""
-        return is_code(self.env) or ":" in self.env
+        return is_code(self.env) or imports_users_code(self.env)
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return all that a resumed run cannot change, as JSON values."""

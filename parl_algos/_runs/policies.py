@@ -118,8 +118,12 @@ def _learning_only(algorithm: object) -> set[str]:
     kinds: Sequence[type] = [Optimizer, paddle.optimizer.Optimizer]
     if _is_ready(algorithm):
         kinds = [*kinds, TargetNetwork]
-    attributes = vars(algorithm).items()
-    return {name.lstrip("_") for name, value in attributes if isinstance(value, tuple(kinds))}
+    keys = set()
+    for name, value in vars(algorithm).items():
+        held = {f"{name}.{i}": item for i, item in enumerate(value)} if type(value) is list else {}
+        found = {name: value, **held}
+        keys |= {key.lstrip("_") for key, item in found.items() if isinstance(item, tuple(kinds))}
+    return keys
 
 
 def _is_ready(algorithm: object) -> bool:

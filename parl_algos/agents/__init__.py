@@ -17,6 +17,8 @@ from parl_algos.agents.policy import PolicyAgent
 from parl_algos.agents.reinforce import ReinforceAgent
 from parl_algos.agents.replay import ReplayAgent
 from parl_algos.agents.rollout import RolloutAgent
+from parl_algos.agents.team_replay import TeamReplayAgent
+from parl_algos.agents.team_rollout import TeamRolloutAgent
 
 __all__ = [
     "ActionHead",
@@ -33,5 +35,7 @@ __all__ = [
     "ReinforceAgent",
     "ReplayAgent",
     "RolloutAgent",
+    "TeamReplayAgent",
+    "TeamRolloutAgent",
     "action_head",
 ]

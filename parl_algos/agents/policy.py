@@ -199,6 +199,14 @@ class PolicyAgent(Agent):
     def _build_actor(self, observations: Observations, head: ActionHead) -> Actor:
         return GreedyActor(self.alg, observations, head)
 
+    def _measure(self, obs: Nest) -> None:
+        """Add observations to the running statistics."""
+        self._own_actor.measure(obs)
+
+    def _measure_rewards(self, step: Experience, first_copy: int = 0) -> None:
+        if self._rewards:
+            self._rewards.update(step.reward, step.last, first_copy)
+
     def _scaled(self, reward: np.ndarray) -> np.ndarray:
         return self._rewards(reward) if self._rewards else reward
 

@@ -20,6 +20,7 @@ from parl_algos.agents._reports import losses_of
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.algorithms import ReplayAlgorithm, Update
 from parl_algos.data import ArraySpec, Experience, Trajectory, Transition, as_experience
+from parl_algos.data.specs import SpecNest
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import Hindsight, ReplayMemory
 
@@ -102,7 +103,7 @@ class ReplayAgent(PolicyAgent):
 
         ``options`` are the memory's; ``num_writers`` is the number of environment copies.
         """
-        obs_spec = self._own_actor.observations.spec
+        obs_spec = self._observation_spec()
         if self._mask_size:
             obs_spec = {"observation": obs_spec, MASK: ArraySpec(self._mask_size, np.bool_)}
         self.memory = ReplayMemory(max_size, obs_spec, self._own_actor.head.spec, **options)
@@ -121,9 +122,8 @@ class ReplayAgent(PolicyAgent):
         Any masks are in the step's extras, as ``action_mask`` and ``next_action_mask``.
         """
         self._memory().append_step(self._as_stored(step), first_copy)
-        self._own_actor.measure(step.obs)
-        if self._rewards:
-            self._rewards.update(step.reward, step.last, first_copy)
+        self._measure(step.obs)
+        self._measure_rewards(step, first_copy)
         self._own_actor.end_episodes(step.last, first_copy)
         self.steps += len(step.reward)
 
@@ -221,6 +221,9 @@ class ReplayAgent(PolicyAgent):
         self._own_actor.load_exploration_state(state["noise"])
         self.steps, self._updates = state["steps"], state["updates"]
 
+    def _observation_spec(self) -> SpecNest:
+        return self._own_actor.observations.spec
+
     def _memory(self) -> ReplayMemory:
         if self.memory is None:
             raise InputError("this agent has no replay memory; call create_memory(max_size) first")
@@ -255,9 +258,16 @@ class ReplayAgent(PolicyAgent):
         )
 
     def _update(self, rows: Experience) -> tuple[dict[str, float], Tensor | None]:
+        actor, batch = self._own_actor, self._as_tensors(rows)
+        weights = actor.tensor(rows.extras["weight"]) if "weight" in rows.extras else None
+        with actor.exclusive():
+            update = self._learn_from(batch, weights)
+        return losses_of(update, self.alg), update[1]
+
+    def _as_tensors(self, rows: Experience) -> Experience:
         actor = self._own_actor
         masks = self._masks(rows) if self._mask_size else {}
-        batch = Experience(
+        return Experience(
             obs=actor.tensors(rows.obs),
             action=map_nest(
                 lambda spec, x: actor.tensor(x, spec.dtype), actor.head.spec, rows.action
@@ -268,10 +278,6 @@ class ReplayAgent(PolicyAgent):
             last=actor.tensor(rows.last, np.bool_),
             extras={name: actor.tensor(mask, np.bool_) for name, mask in masks.items()} or (),
         )
-        weights = actor.tensor(rows.extras["weight"]) if "weight" in rows.extras else None
-        with actor.exclusive():
-            update = self._learn_from(batch, weights)
-        return losses_of(update, self.alg), update[1]
 
     def _learn_from(self, batch: Experience, weights: Tensor | None) -> Update:
         return self.alg.update(batch) if weights is None else self.alg.update(batch, weights)

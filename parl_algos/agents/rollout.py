@@ -130,7 +130,7 @@ class RolloutAgent(PolicyAgent):
         with self._own_actor.exclusive():
             update = self._learn_from(self._as_batch(rollout, passes, progress))
         # Only now, so that the whole rollout was normalised alike.
-        self._own_actor.measure(rollout.columns["obs"])
+        self._measure(rollout.columns["obs"])
         return losses_of(update, self.alg)
 
     def restart(self) -> None:
@@ -207,8 +207,7 @@ class RolloutAgent(PolicyAgent):
 
     def _take_extras(self, step: Experience) -> dict[str, Any]:
         """Add a step to the rewards' statistics, and return its extras with those of acting."""
-        if self._rewards:
-            self._rewards.update(step.reward, step.last)
+        self._measure_rewards(step)
         # A loop of the user's own may not pass on what acting recorded.
         extras = {**self._acting_extras, **dict(step.extras)}
         self._acting_extras = {}

@@ -8,10 +8,13 @@ from parl_algos.algorithms.cql import CQL
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.dqn import DDQN, DQN
 from parl_algos.algorithms.impala import IMPALA
+from parl_algos.algorithms.maddpg import MADDPG, TeamMADDPG
+from parl_algos.algorithms.mappo import MAPPO
 from parl_algos.algorithms.oac import OAC
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm
 from parl_algos.algorithms.policy_gradient import PolicyGradient
 from parl_algos.algorithms.ppo import PPO
+from parl_algos.algorithms.qmix import QMIX, TeamQMIX
 from parl_algos.algorithms.sac import SAC
 from parl_algos.algorithms.td3 import TD3
 
@@ -22,8 +25,11 @@ __all__ = [
     "DDQN",
     "DQN",
     "IMPALA",
+    "MADDPG",
+    "MAPPO",
     "OAC",
     "PPO",
+    "QMIX",
     "SAC",
     "TD3",
     "OffPolicyAlgorithm",
@@ -31,5 +37,7 @@ __all__ = [
     "ReplayAlgorithm",
     "RolloutAlgorithm",
     "RolloutBatch",
+    "TeamMADDPG",
+    "TeamQMIX",
     "Update",
 ]

@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from typing import Any, TypeAlias
 
 import parl_algos
-from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.base import Recipe, offered_settings
 from parl_algos._recipes.registry import find_recipe, name_algorithm, recipes
 from parl_algos._recipes.values import count, optional_flag
 
@@ -79,7 +79,7 @@ def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe], shows_search
     add("--init-from", metavar="RUN", help="Start from a run, a checkpoint or a policy file.")
     add("--no-progress", dest="progress", action="store_false", help="Print only warnings.")
     settings = parser.add_argument_group("settings")
-    for field in dataclasses.fields(recipe):
+    for field in offered_settings(recipe):
         flag = f"--{field.name.replace('_', '-')}"
         default = describe_default(recipe, field)
         if shows_search and field.metadata["search"]:

@@ -34,16 +34,21 @@ class AdamW(Adam):
 class RMSProp(Optimizer):
     """Divides each gradient by ``epsilon`` plus the root of its mean square, which decays by 0.99.
 
-    Arguments and errors are those of :class:`Optimizer`.
+    With ``epsilon_in_root``, epsilon is added before the root is taken, as Paddle's own does. The
+    other arguments and the errors are those of :class:`Optimizer`.
     """
 
     _moment_names = ("square",)
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, epsilon_in_root: bool = False, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self._epsilon_in_root = epsilon_in_root
         self._scratch = [paddle.zeros_like(parameter) for parameter in self._parameters]
 
     def _step(self, gradients: Gradients, count: int, lr: float) -> None:
+        if self._epsilon_in_root:
+            self._step_with_epsilon_in_root(gradients, lr)
+            return
         indices, tensors, scales = gradients
         parameters = [self._parameters[i] for i in indices]
         squares = [self._moments["square"][i] for i in indices]
@@ -52,6 +57,13 @@ class RMSProp(Optimizer):
         # This is Adam with no momentum and no correction of bias, so it has Adam's fused kernels.
         means, betas = [self._scratch[i] for i in indices], (0.0, _RMS_DECAY)
         adam_step(parameters, tensors, means, squares, scales, lr, betas, self._epsilon)
+
+    def _step_with_epsilon_in_root(self, gradients: Gradients, lr: float) -> None:
+        with paddle.no_grad():
+            for index, gradient, scale in zip(*gradients, strict=True):
+                clipped, square = gradient * scale, self._moments["square"][index]
+                square.scale_(_RMS_DECAY).add_(clipped.square() * (1 - _RMS_DECAY))
+                self._parameters[index].add_(clipped * (square + self._epsilon).rsqrt() * -lr)
 
 
 class SGD(Optimizer):

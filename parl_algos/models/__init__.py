@@ -9,6 +9,8 @@ from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
 from parl_algos.models.q_network import QNetwork
 from parl_algos.models.recurrent import RecurrentActorCritic
+from parl_algos.models.team_actor_critic import TeamActorCritic, TeamActorQCritic
+from parl_algos.models.team_q_network import TeamQNetwork
 
 __all__ = [
     "MLP",
@@ -19,4 +21,7 @@ __all__ = [
     "ObservationEncoder",
     "QNetwork",
     "RecurrentActorCritic",
+    "TeamActorCritic",
+    "TeamActorQCritic",
+    "TeamQNetwork",
 ]

@@ -85,6 +85,11 @@ def warn_of_large_flat_inputs(model: paddle.nn.Layer) -> None:
         )
 
 
+def image_parts_of(space: spaces.Space) -> list[int]:
+    """Return the positions of the leaves that an encoder with ``any_image_layout`` gives a CNN."""
+    return [i for i, part in enumerate(leaves(nest_of_space(space))) if _is_image(part, True)]
+
+
 def _is_image(space: spaces.Space, any_layout: bool) -> bool:
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return False

@@ -209,6 +209,11 @@ class Joint(Distribution):
     def __init__(self, parts: tuple[Distribution, ...] | Mapping[str, Distribution]) -> None:
         self._parts = parts
 
+    @property
+    def parts(self) -> tuple[Distribution, ...] | Mapping[str, Distribution]:
+        """The distributions, as they were given."""
+        return self._parts
+
     def sample(self, rng: np.random.Generator) -> Nest:
         """Draw from each part."""
         return map_nest(lambda part: part.sample(rng), self._parts)

@@ -12,7 +12,7 @@ from parl_algos._base.importing import import_named
 from parl_algos._envs.space_limits import check_one_hot_width
 from parl_algos._envs.spaces import space_to_json
 from parl_algos._paddle.device import place_of
-from parl_algos._recipes.base import Recipe, common_setting
+from parl_algos._recipes.base import Recipe, check_number_of_agents, common_setting
 from parl_algos._runs.code_names import is_code
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
@@ -39,6 +39,7 @@ def build_agent(
 ) -> PolicyAgent:
     """Build the agent on Paddle's current device, around the user's model or the ready one."""
     spaces = observation_space, action_space
+    check_number_of_agents(recipe, observation_space)
     recipe.check_spaces(*spaces)
     space_to_json(observation_space)  # Refuses the spaces that a run could not save.
     if model is None:

@@ -9,6 +9,7 @@ from parl_algos._base.nest import named_leaves
 from parl_algos._base.state_files import State
 from parl_algos._base.tuning import release_free_memory
 from parl_algos._envs.spaces import space_to_json
+from parl_algos._envs.team_spaces import AGENT_RETURNS
 from parl_algos._runs.writer import RunWriter
 from parl_algos.collect import Feed
 from parl_algos.errors import NonFiniteError
@@ -47,6 +48,7 @@ class Evaluation(Callback):
         if scores is None:
             return
         numbers = {name: scores[name] for name in _SCORES if name in scores}
+        numbers |= {f"return/{name}": mean for name, mean in scores.get(AGENT_RETURNS, {}).items()}
         self._writer.offer_best(state, scores["mean_return"])
         scalars = {f"eval/{name}": numbers[name] for name in numbers if name != "std_return"}
         self._writer.scalars.add(run.step, scalars)

@@ -11,6 +11,7 @@ import numpy as np
 
 from parl_algos._base.notices import warn
 from parl_algos._base.types import State
+from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._runs.writer import RunWriter
 from parl_algos.collect import Episode
 from parl_algos.run._loop import Callback, Run
@@ -40,6 +41,7 @@ class Curves(Callback):
 
     def on_start(self, run: Run) -> None:
         self._since = run.step, run.seconds
+        self._has_team = is_team(run.agent.observation_space)
         self._unseen_keys = list(run.settings.log_info)
         self._writer.episodes.add_columns(f"info/{key}" for key in run.settings.log_info)
 
@@ -68,6 +70,10 @@ class Curves(Callback):
         if SUCCESS in episode.info or SUCCESS in self._writer.episodes.columns:
             row[SUCCESS] = int(is_success(episode))
             self._unreported["episode/success_rate"].append(row[SUCCESS])
+        if self._has_team:
+            for name, score in episode.info[AGENT_RETURNS].items():
+                row[f"return/{name}"] = score
+                self._unreported[f"episode/return/{name}"].append(score)
         for key in run.settings.log_info:
             value = _info_value(episode.info, key)
             row[f"info/{key}"] = value

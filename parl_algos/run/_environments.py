@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from parl_algos._envs.source import EnvLike, Source, resolve
+from parl_algos._envs.source import EnvLike, Source, imports_users_code, resolve
 from parl_algos._envs.wrappers import WrapperLike, wrap
 from parl_algos._runs.code_names import is_code, may_be_same, name_code
 from parl_algos.errors import InputError
@@ -45,7 +45,7 @@ def warn_of_other_wrappers(recorded: Sequence[str], given: Sequence[WrapperLike]
 
 def stored_eval_env(recorded: str | None, where: str) -> str | None:
     """Return the id that a file names for evaluations, unless using it would import something."""
-    if recorded is not None and (is_code(recorded) or ":" in recorded):
+    if recorded is not None and (is_code(recorded) or imports_users_code(recorded)):
         name = "module:name" if is_code(recorded) else recorded
         raise InputError(
             f"{where} was evaluated on {recorded}, and nothing is imported because a file says "

@@ -21,6 +21,7 @@ from parl_algos._base.types import Nest
 from parl_algos._envs.copies import OneCopyError
 from parl_algos._envs.masks import choice_sizes
 from parl_algos._envs.source import EnvLike
+from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
 from parl_algos._paddle.modes import training_modes
@@ -84,6 +85,7 @@ def evaluate(
     Returns:
         ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``. If the
         last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
+        With several agents, a return is the mean of theirs, and ``agent_returns`` has each one's.
 
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
@@ -199,6 +201,9 @@ def _play(
     }
     if any(SUCCESS in episode.info for episode in played):
         result["success_rate"] = sum(map(is_success, played)) / len(played)
+    if is_team(env.single_observation_space):
+        whole = [episode.info[AGENT_RETURNS] for episode in played if episode.info]
+        result[AGENT_RETURNS] = map_nest(lambda *each: float(np.mean(each)), *whole or [{}])
     return result
 
 

@@ -12,8 +12,9 @@ from parl_algos._base.nest import named_leaves
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._envs.atari_ids import find_game, lacks_version
 from parl_algos._envs.copies import innermost
-from parl_algos._envs.source import EnvLike, Source, resolve
+from parl_algos._envs.source import EnvLike, Source, imports_users_code, resolve
 from parl_algos._envs.spaces import space_to_json
+from parl_algos._envs.team_spaces import is_team
 from parl_algos._runs.code_names import is_code, may_be_same, name_code
 from parl_algos.errors import InputError
 
@@ -64,6 +65,12 @@ def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:
 
 def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None:
     """Compare two pairs of an observation space and an action space."""
+    if is_team(trained[0]) != is_team(given[0]):
+        one, other = ("several agents", "one") if is_team(trained[0]) else ("one agent", "several")
+        raise InputError(
+            f"the policy is for {one}, and this environment has {other}; use the environment "
+            "that it was trained on"
+        )
     for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
         if _layout(first) != _layout(second):
             raise InputError(
@@ -102,7 +109,7 @@ def _described(space: Space) -> list[object]:
 
 
 def _is_users_own(name: str) -> bool:
-    return is_code(name) or ":" in name  # Resolving such a name would import what a file says.
+    return is_code(name) or imports_users_code(name)
 
 
 def _identity(env_id: str) -> object:

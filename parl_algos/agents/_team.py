@@ -1,0 +1,134 @@
+"""What the agents that control a whole team share: acting by agent, and the global state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+from parl_algos._acting.observations import Observations
+from parl_algos._base.nest import leaves, map_nest
+from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.masks import MASK, MaskLayout
+from parl_algos._envs.team_spaces import AGENTS, REWARDS, blank, global_state, is_team
+from parl_algos.agents.policy import PolicyAgent
+from parl_algos.core import Algorithm
+from parl_algos.data import Experience
+from parl_algos.errors import InputError, InputTypeError
+
+
+class TeamAgent(PolicyAgent):
+    """Its actor sees only the agents' own observations. The rest of a team's is for learning."""
+
+    observation_space: Any
+    action_space: Any
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        observation_space: spaces.Dict,
+        action_space: spaces.Dict,
+        **options: Any,
+    ) -> None:
+        if not is_team(observation_space):
+            raise InputError(
+                "observation_space must be a team's, as make_env gives it for a PettingZoo "
+                f"environment, got {observation_space!s:.200}"
+            )
+        super().__init__(algorithm, observation_space[AGENTS], action_space, **options)
+        self.observation_space = observation_space
+        self._states = Observations(
+            global_state(observation_space),
+            normalize=options.get("normalize_obs", False),
+            keep_uint8=bool(getattr(algorithm.model, "accepts_uint8", False)),
+            image_parts=getattr(algorithm.model, "state_image_parts", ()),
+        )
+
+    def act(self, obs: Any, action_mask: np.ndarray | None = None) -> Any:
+        """Return training actions, by agent, for a team's observations ``[N, ...]``."""
+        return super().act(obs[AGENTS], action_mask)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that acting and learning depend on, the global state's statistics included."""
+        return {**super().state_dict(), "global_states": self._states.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned."""
+        super().load_state_dict(state)
+        self._states.load_state_dict(state["global_states"])
+
+    def _state_tensors(self, states: Nest) -> Nest:
+        return self._states.tensors(states, self._own_actor.place)
+
+    def _measure(self, obs: Any) -> None:
+        super()._measure(obs[AGENTS])
+        self._states.measure(global_state(obs))
+
+    def _measure_rewards(self, step: Experience, first_copy: int = 0) -> None:
+        # Each agent's own: where one wins what another loses, the mean is always 0.
+        if self._rewards:
+            rewards = step.next_obs[REWARDS]
+            agents = rewards.shape[1]
+            self._rewards.update(rewards.ravel(), step.last.repeat(agents), first_copy * agents)
+
+    def _choose(
+        self, obs: Any, state: ArrayLike | None, mask: Any, rng: np.random.Generator | None
+    ) -> Any:
+        """Act for the agents that ``obs`` has, and take the others to be away."""
+        given = self._by_name("obs", obs[AGENTS] if is_team(obs) else obs)
+        if not given:
+            raise InputError("obs must hold the observation of at least one agent, got none")
+        outer = self._batch_shape(given)
+        everyone = {
+            name: given[name] if name in given else _repeated(blank(space), outer)
+            for name, space in self.observation_space[AGENTS].items()
+        }
+        if mask is None or isinstance(mask, Mapping):
+            mask = self._team_mask(given, self._by_name("action_mask", mask or {}), outer)
+        chosen = super()._choose(everyone, state, mask, rng)
+        actions = chosen[0] if self.state_size else chosen
+        asked = {agent: actions[str(agent)] for agent in (given if is_team(obs) else obs)}
+        return (asked, chosen[1]) if self.state_size else asked
+
+    def _by_name(self, argument: str, by_agent: object) -> dict[str, Any]:
+        names = list(self.action_space)
+        if not isinstance(by_agent, Mapping):
+            raise InputTypeError(
+                f"{argument} must be a dict by agent, of {names!s:.200}, got {by_agent!r:.80}"
+            )
+        for agent in by_agent:
+            if str(agent) not in names:
+                raise InputError(
+                    f"{argument} holds the agent {agent!r}, which was not declared: the policy has "
+                    f"{names!s:.200}. Leave it out, or train with it in possible_agents"
+                )
+        return {str(agent): value for agent, value in by_agent.items()}
+
+    def _batch_shape(self, given: Mapping[str, NestLike]) -> tuple[int, ...]:
+        """Return ``(B,)`` for a batch, and ``()`` for one observation."""
+        name, obs = next(iter(given.items()))
+        first, expected = leaves(obs)[0], leaves(blank(self.observation_space[AGENTS][name]))[0]
+        return np.shape(first)[:1] if np.ndim(first) > np.ndim(expected) else ()
+
+    def _team_mask(
+        self, obs: Mapping[str, NestLike], masks: dict[str, Any], outer: tuple[int, ...]
+    ) -> np.ndarray | None:
+        """Join the agents' masks. Without one, all of an agent's actions are legal."""
+        for name, its_obs in obs.items():
+            if self.trained_with_masks and isinstance(its_obs, Mapping) and MASK in its_obs:
+                masks.setdefault(name, its_obs[MASK])
+        if not masks:
+            return None
+        flags = []
+        for name, space in self.action_space.items():
+            layout = MaskLayout(space)
+            if name in masks:
+                flags.append(layout.read(f"the action mask of {name!r}", masks[name], outer))
+            else:
+                flags.append(np.ones((*outer, layout.size), bool))
+        return np.concatenate(flags, axis=-1)
+
+
+def _repeated(obs: Nest, outer: tuple[int, ...]) -> Nest:
+    return map_nest(lambda leaf: np.broadcast_to(leaf, (*outer, *np.shape(leaf))), obs)

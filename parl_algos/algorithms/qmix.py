@@ -1,0 +1,284 @@
+"""QMIX (Rashid et al., 2018): a team's Q value that rises with each agent's own."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from gymnasium import spaces
+from paddle import Tensor
+
+from parl_algos._base.checks import check_count, check_model_method, check_number
+from parl_algos._base.nest import leaves, map_nest
+from parl_algos._base.types import Nest, TensorLike
+from parl_algos._envs.masks import NEXT_MASK
+from parl_algos._paddle.device import place_of
+from parl_algos._paddle.tensors import as_tensor, constant_like
+from parl_algos._paddle.transfers import moved, read
+from parl_algos.algorithms._base import ReplayAlgorithm, Update
+from parl_algos.algorithms._changes import check_optimizers
+from parl_algos.core import Adam, Model, Optimizer, RMSProp
+from parl_algos.data import Experience
+from parl_algos.errors import InputError
+from parl_algos.ops import select_values, value_of_best
+
+
+class _Episodes(NamedTuple):
+    """B episodes, padded to T steps."""
+
+    action: Tensor  # [B, T, agents]
+    reward: Tensor  # [B, T], as are the next two.
+    discount: Tensor
+    is_step: Tensor
+    state: Nest
+    next_state: Nest
+    next_legal: Tensor  # [B, T, agents, A]
+    present: Tensor | float = 1.0  # [B, T, agents], as is the next.
+    next_present: Tensor | float = 1.0
+
+
+class _Networks(Model):
+    def __init__(self, agent_model: paddle.nn.Layer, qmixer_model: paddle.nn.Layer) -> None:
+        super().__init__()
+        self.agent_model, self.qmixer_model = agent_model, qmixer_model
+
+
+class QMIX(ReplayAlgorithm):
+    """QMIX, with PARL's arguments. ``.model`` holds both networks.
+
+    Args:
+        agent_model: All agents share it. ``init_hidden()`` gives ``[1, H]``, and
+            ``forward(obs, hidden_state)`` gives Q values ``[rows, A]`` and the next hidden state.
+        qmixer_model: It has ``n_agents``, and maps Q values ``[B, T, agents]`` and states
+            ``[B, T, ...]`` to ``[B, T, 1]``.
+        double_q: Whether the model chooses the next actions that the target values.
+        gamma: The discount.
+        lr: RMSProp's learning rate.
+        clip_grad_norm: If given, gradients are scaled down to this global norm.
+
+    Raises:
+        InputTypeError: A network lacks a method.
+        InputError: A number is out of range.
+    """
+
+    def __init__(
+        self,
+        agent_model: paddle.nn.Layer,
+        qmixer_model: paddle.nn.Layer,
+        double_q: bool = True,
+        gamma: float = 0.99,
+        lr: float = 0.0005,
+        clip_grad_norm: float | None = None,
+    ) -> None:
+        check_model_method(agent_model, "init_hidden()", "QMIX")
+        check_model_method(agent_model, "forward(obs, hidden_state)", "QMIX")
+        check_model_method(qmixer_model, "forward(agent_qs, states)", "QMIX")
+        super().__init__(_Networks(agent_model, qmixer_model), gamma, tau=1.0, seed=0)
+        self.n_agents = check_count(
+            "qmixer_model.n_agents", getattr(qmixer_model, "n_agents", None)
+        )
+        self.double_q = double_q
+        self.optimizer = self._optimizer(check_number("lr", lr, 0), clip_grad_norm or None)
+
+    @property
+    def agent_model(self) -> paddle.nn.Layer:
+        """The agents' network."""
+        return self.model.agent_model
+
+    @property
+    def qmixer_model(self) -> paddle.nn.Layer:
+        """The mixer."""
+        return self.model.qmixer_model
+
+    @property
+    def target_agent_model(self) -> paddle.nn.Layer:
+        """The agents' target network."""
+        return self.target_model.agent_model
+
+    @property
+    def target_qmixer_model(self) -> paddle.nn.Layer:
+        """The mixer's."""
+        return self.target_model.qmixer_model
+
+    def predict_local_q(self, obs: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return Q values ``[rows, A]`` and the next hidden state, for a row of each agent."""
+        return self.agent_model(obs, hidden_state)
+
+    def learn(
+        self,
+        state_batch: TensorLike,
+        actions_batch: TensorLike,
+        reward_batch: TensorLike,
+        terminated_batch: TensorLike,
+        obs_batch: TensorLike,
+        available_actions_batch: TensorLike,
+        filled_batch: TensorLike,
+    ) -> tuple[float, float]:
+        """Take one step on B padded episodes, and return the loss and the mean TD error.
+
+        The last of the T rows is only a successor. Only :meth:`sync_target` moves the targets.
+
+        Args:
+            state_batch: ``[B, T, ...]``.
+            actions_batch: Whole numbers ``[B, T, agents]``.
+            reward_batch: ``[B, T, 1]``.
+            terminated_batch: ``[B, T, 1]``: 1 on a terminal step.
+            obs_batch: ``[B, T, agents, D]``.
+            available_actions_batch: ``[B, T, agents, A]``: 1 for a legal action.
+            filled_batch: ``[B, T, 1]``: 1 on padding.
+
+        Raises:
+            InputError: A shape does not fit.
+            NonFiniteError: The loss is NaN or infinite. The weights have not changed.
+        """
+        obs = as_tensor("obs_batch", obs_batch, place=place_of(self.model))
+        if obs.ndim != 4 or obs.shape[1] < 2 or obs.shape[2] != self.n_agents:
+            raise InputError(
+                f"obs_batch must have shape [B, T, {self.n_agents}, D] with T >= 2, "
+                f"got {list(obs.shape)}"
+            )
+
+        def checked(name: str, given: TensorLike, *inner: int) -> Tensor:
+            tensor, leading = as_tensor(name, given, like=obs), [*obs.shape[:2], *inner]
+            if list(tensor.shape[: len(leading)]) != leading:
+                raise InputError(f"{name} must have the axes {leading}, got {list(tensor.shape)}")
+            return tensor
+
+        state = checked("state_batch", state_batch)
+        legal = checked("available_actions_batch", available_actions_batch, self.n_agents) > 0
+        episodes = _Episodes(
+            action=checked("actions_batch", actions_batch, self.n_agents)[:, :-1],
+            reward=checked("reward_batch", reward_batch, 1)[:, :-1, 0],
+            discount=1 - checked("terminated_batch", terminated_batch, 1)[:, :-1, 0],
+            is_step=1 - checked("filled_batch", filled_batch, 1)[:, :-1, 0],
+            state=state[:, :-1],
+            next_state=state[:, 1:],
+            next_legal=legal[:, 1:],
+        )
+        loss, td_error = read(self._step(obs, obs, episodes))
+        return loss.item(), td_error.item()
+
+    def _optimizer(self, lr: float, max_grad_norm: float | None) -> Optimizer:
+        parameters = self.model.parameters()
+        return RMSProp(
+            parameters, lr, epsilon=1e-5, epsilon_in_root=True, max_grad_norm=max_grad_norm
+        )
+
+    def _step(self, inputs: Tensor, target_inputs: Tensor, episodes: _Episodes) -> list[Tensor]:
+        """Regress the team's Q value on its target (equation 6); return loss and mean TD error."""
+        shape = episodes.action.shape
+        q = self._unroll(self.agent_model, inputs)
+        with paddle.no_grad():
+            next_q = _rows(self._unroll(self.target_agent_model, target_inputs)[:, 1:])
+            scores = _rows(q[:, 1:]) if self.double_q else next_q
+            best = value_of_best(next_q, scores, _rows(episodes.next_legal)).reshape(shape)
+            next_total = self.target_qmixer_model(best * episodes.next_present, episodes.next_state)
+            target = episodes.reward + self.gamma * episodes.discount * next_total.squeeze(2)
+        chosen = select_values(_rows(q[:, :-1]), episodes.action.flatten()).reshape(shape)
+        total = self.qmixer_model(chosen * episodes.present, episodes.state).squeeze(2)
+        td_error, steps = (target - total) * episodes.is_step, episodes.is_step.sum()
+        loss = td_error.square().sum() / steps
+        check_optimizers(self, "optimizer")
+        self.optimizer.minimize(loss)
+        return [loss, td_error.detach().sum() / steps]
+
+    def _unroll(self, agent_model: paddle.nn.Layer, inputs: Tensor) -> Tensor:
+        """Map whole episodes ``[B, T, agents, D]`` to Q values ``[B, T, agents, A]``."""
+        count = len(inputs)
+        first = moved(agent_model.init_hidden(), inputs.place)
+        hidden_state = first.unsqueeze(0).expand([count, self.n_agents, -1])
+        steps = []
+        for step in inputs.unbind(axis=1):
+            q, hidden_state = agent_model(_rows(step), hidden_state)
+            steps.append(q.reshape([count, self.n_agents, -1]))
+        return paddle.stack(steps, axis=1)
+
+
+class TeamQMIX(QMIX):
+    """QMIX as a :class:`~parl_algos.agents.TeamReplayAgent` drives it, with Adam.
+
+    Args:
+        model: Like a :class:`~parl_algos.models.TeamQNetwork`.
+        action_space: A ``Discrete`` space for each agent, by name.
+        target_every: :meth:`update` copies the model to the targets once in this many calls.
+        **options: Those of :class:`QMIX`, as are the errors.
+
+    Attributes:
+        state_size: The width of all agents' hidden states, side by side.
+    """
+
+    counters = ("updates",)
+    learns_from_episodes = True
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        action_space: spaces.Dict,
+        *,
+        target_every: int = 200,
+        **options: float | None,
+    ) -> None:
+        if not (hasattr(model, "agent_model") and hasattr(model, "qmixer_model")):
+            raise InputError("QMIX needs a model with the parts agent_model and qmixer_model")
+        check_model_method(model.agent_model, "inputs(obs)", "QMIX")
+        super().__init__(model.agent_model, model.qmixer_model, **options)  # type: ignore[arg-type]
+        for hint in ("accepts_uint8", "image_parts", "state_image_parts"):
+            setattr(self.model, hint, getattr(model, hint, ()))
+        self.target_every = check_count("target_every", target_every)
+        self.state_size = self.n_agents * self.agent_model.init_hidden().shape[-1]
+        self.updates = 0
+        # Each agent has as many Q values as any has actions. These say which of them are real.
+        sizes = np.array([spaces.flatdim(action_space[name]) for name in sorted(action_space)])
+        self._is_action = np.arange(sizes.max()) < sizes[:, None]
+
+    def predict(self, obs: Mapping[str, Nest], state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return all agents' Q values side by side, ``[B, width]``, and their next states."""
+        hidden_state = state.reshape([-1, self.state_size // self.n_agents])
+        q, hidden_state = self.agent_model(_rows(self.agent_model.inputs(obs)), hidden_state)
+        real = constant_like(np.flatnonzero(self._is_action), q)
+        scores = paddle.gather(q.reshape([-1, self._is_action.size]), real, axis=1)
+        return scores, hidden_state.reshape([-1, self.state_size])
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Take one step on padded episodes, ``[B * T, ...]``, and now and then move the targets."""
+        is_step = batch.extras["is_step"]
+
+        def by_episode(rows: Tensor) -> Tensor:
+            return rows.reshape([*is_step.shape, *rows.shape[1:]])
+
+        def inputs_of(agent_model: paddle.nn.Layer) -> Tensor:
+            first_obs = map_nest(lambda rows: by_episode(rows)[:, 0], batch.obs)
+            first = agent_model.inputs(first_obs).unsqueeze(1)
+            return paddle.concat([first, by_episode(agent_model.inputs(batch.next_obs))], axis=1)
+
+        episodes = _Episodes(
+            action=by_episode(paddle.stack(leaves(batch.action), axis=1)),
+            reward=by_episode(batch.reward),
+            discount=by_episode(batch.discount),
+            is_step=is_step,
+            state=batch.extras["state"],
+            next_state=batch.extras["next_state"],
+            next_legal=by_episode(self._padded(batch.extras[NEXT_MASK])),
+            present=by_episode(batch.extras["present"]),
+            next_present=by_episode(batch.extras["next_present"]),
+        )
+        inputs, target_inputs = inputs_of(self.agent_model), inputs_of(self.target_agent_model)
+        loss, td_error = self._step(inputs, target_inputs, episodes)
+        self.updates += 1
+        if self.updates % self.target_every == 0:
+            self.sync_target()
+        return Update({"loss": loss, "td_error": td_error})
+
+    def _optimizer(self, lr: float, max_grad_norm: float | None) -> Optimizer:
+        return Adam(self.model.parameters(), lr, max_grad_norm=max_grad_norm)
+
+    def _padded(self, mask: Tensor) -> Tensor:
+        """Map the agents' masks, side by side, to bool ``[rows, agents, A]``."""
+        columns = self._is_action.ravel().cumsum() - 1
+        flags = paddle.gather(mask.astype("float32"), constant_like(columns, mask), axis=1)
+        is_action = constant_like(self._is_action.astype(np.float32), mask)
+        return flags.reshape([-1, *self._is_action.shape]) * is_action > 0
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape([-1, tensor.shape[-1]])
