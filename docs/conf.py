@@ -1,6 +1,5 @@
 """Sphinx settings, and the parts of the manual that are derived from the code."""
 
-import dataclasses
 import json
 import re
 from typing import Any
@@ -9,6 +8,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 import parl_algos
+from parl_algos._recipes.base import offered_settings
 from parl_algos._recipes.ranges import declared_space
 from parl_algos._recipes.registry import recipes
 from parl_algos.cli._main import build_parser
@@ -37,7 +37,7 @@ def _settings(names: list[str]) -> str:
     """Return a table of these algorithms' settings."""
     known = recipes()
     chosen = {name: known[name] for name in names}
-    fields = {name: {f.name: f for f in dataclasses.fields(r)} for name, r in chosen.items()}
+    fields = {name: {f.name: f for f in offered_settings(r)} for name, r in chosen.items()}
     rows = ["| flag | meaning | default |", "|---|---|---|"]
     for name, field in {k: v for each in fields.values() for k, v in each.items()}.items():
         having = [algo for algo in names if name in fields[algo]]

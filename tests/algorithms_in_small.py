@@ -1,12 +1,12 @@
 """A tiny run of any ready algorithm, so that one which is added joins the tests by itself."""
 
-import dataclasses
-
 import gymnasium
 import numpy as np
 
+from parl_algos._recipes.base import offered_settings
 from parl_algos._recipes.registry import _READY, recipes
 from parl_algos.errors import InputError
+from tests.teams.toys import RelayWithState
 
 ALGORITHMS = _READY
 SMALL = {
@@ -24,8 +24,11 @@ SMALL = {
 def small_run(algo, folder):
     """Return an environment that the algorithm takes, and settings that learn within 40 steps."""
     kind = recipes()[algo]
-    names = {field.name for field in dataclasses.fields(kind)}
+    names = {field.name for field in offered_settings(kind)}
     settings = {name: value for name, value in SMALL.items() if name in names}
+    if algo in ("mappo", "maddpg", "qmix"):
+        settings |= {} if algo == "mappo" else {"updates_per_step": 0.25}
+        return RelayWithState, {**settings, "env_kwargs": {"masked": False}}
     for env_id in ("CartPole-v1", "Pendulum-v1"):
         env = gymnasium.make(env_id)
         try:

@@ -58,5 +58,9 @@ def test_experiment(tmp_path):
     assert (tmp_path / "w" / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_qmix_finds_the_payoff_of_8_from_the_last_reward_alone(tmp_path):
+    assert run(tmp_path, "team_two_step.py", "").stdout.split()[-1] == "8"
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))

@@ -83,7 +83,7 @@ class Team(gymnasium.Env):
         super().reset(seed=seed)
         result = self.parallel_env.reset(seed=int(self.np_random.integers(2**31)), options=options)
         obs, infos = self._by_agent("reset", result, "observations", "infos")
-        self._returns[:] = 0
+        self._returns[:], self._present[:] = 0, False
         nothing = np.zeros(len(self._ids))
         observed = self._observe(obs, nothing, nothing)
         if not self._present.any():
@@ -163,15 +163,20 @@ class Team(gymnasium.Env):
         terminated: np.ndarray,
         ended: np.ndarray | np.bool_ = np.False_,
     ) -> dict[str, Any]:
-        listed = set(self._agents())
+        listed, acted = set(self._agents()), self._present
         self._present = np.array([id in listed for id in self._ids.values()]) & ~ended
         for id, acts in zip(self._ids.values(), self._present, strict=True):
             if acts and id not in obs:
                 raise InputError(f"the agent {id!r} is in env.agents, but has no observation")
+        # One that has just left keeps its final observation, to bootstrap from.
+        own = dict(self._blanks)
+        for (name, id), is_seen in zip(self._ids.items(), acted | self._present, strict=True):
+            if is_seen and id in obs:
+                own[name] = obs[id]
         observed = {
-            AGENTS: {name: obs.get(id, self._blanks[name]) for name, id in self._ids.items()},
+            AGENTS: own,
             PRESENT: self._present.astype(np.int8),
-            REWARDS: reward.astype(np.float32),
+            REWARDS: (reward * acted).astype(np.float32),
             TERMINATED: terminated.astype(np.int8),
         }
         if self._state_space is not None:

@@ -30,7 +30,7 @@ class CQLRecipe(SACRecipe):
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         **SACRecipe.defaults,
-        "classic": {"hidden_sizes": (64, 64)},
+        "classic": {"steps": 10_000, "hidden_sizes": (64, 64)},
         "mujoco": {
             **SACRecipe.defaults["mujoco"],
             "hidden_sizes": (256, 256, 256),

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from parl_algos._recipes.base import offered_settings
 from parl_algos._recipes.registry import find_recipe, read_settings
 from parl_algos._recipes.values import flag
 from parl_algos.errors import InputError, UserError
@@ -30,7 +31,7 @@ SearchSpace = dict[str, Range | list[Any]]
 
 def declared_space(algo: str) -> dict[str, object]:
     """Return what a recipe's settings declare as their ``search``."""
-    fields = dataclasses.fields(find_recipe(algo))
+    fields = offered_settings(find_recipe(algo))
     return {field.name: field.metadata["search"] for field in fields if field.metadata["search"]}
 
 

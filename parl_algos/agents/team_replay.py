@@ -126,7 +126,9 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
 
     def _as_tensors(self, rows: Experience) -> Experience:
         obs, next_obs, tensor = rows.obs, rows.next_obs, self._own_actor.tensor
-        batch = super()._as_tensors(rows._replace(obs=obs[AGENTS], next_obs=next_obs[AGENTS]))
+        reward = next_obs[REWARDS].mean(axis=1)  # Without what is paid to agents that are away.
+        own = rows._replace(obs=obs[AGENTS], reward=reward, next_obs=next_obs[AGENTS])
+        batch = super()._as_tensors(own)
         present = obs[PRESENT] > 0
         # An agent that was cut off by a time limit is no longer present, but has a future.
         next_present = (next_obs[PRESENT] > 0) | (present & (next_obs[TERMINATED] == 0))

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parl_algos
-from parl_algos._base.nest import leaves
+from parl_algos._base.nest import leaves, map_nest
 from parl_algos.algorithms import TD3
 from parl_algos.cli import main
 from parl_algos.errors import InputError
@@ -64,7 +64,9 @@ def test_an_algorithm_trains_resumes_evaluates_and_exports_as_on_the_cpu(algo, t
     assert places(resumed) == {"mock:1"}
     obs = resumed.observation_space.sample()
     from_file = parl_algos.load(tmp_path / "policy.safetensors", device="cpu")
-    found, on_device, expected = (leaves(each.predict(obs)) for each in (from_file, resumed, cpu))
+    found, on_device, expected = (
+        leaves(map_nest(np.ravel, each.predict(obs))) for each in (from_file, resumed, cpu)
+    )
     assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-3)
     assert_allclose(np.hstack(on_device), np.hstack(expected), atol=1e-3)
 

@@ -1,0 +1,226 @@
+"""Runs with several agents do all that a run with one does."""
+
+import csv
+import functools
+import json
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import parl_algos
+from parl_algos._base.nest import named_leaves
+from parl_algos.cli import main
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.run import _collectors, export
+from tests.algorithms_in_small import small_run
+from tests.collect.test_processes import InProcessWorker
+from tests.tasks import Crash, crash_at, train
+from tests.teams.toys import Relay, RelayWithState
+
+TEAMS = ("mappo", "maddpg", "qmix")
+RETURNS = {"early": 4.0, "late": -9.0, "steady": 5.0}
+
+
+def run(algo, folder, env=RelayWithState, **settings):
+    defaults = {**small_run(algo, folder)[1], "steps": 64, "normalize_obs": True}
+    defaults["env_kwargs"] = {"continuous": algo != "qmix"}
+    return train(algo, env, folder, **{**defaults, **settings})
+
+
+def table(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module", params=TEAMS)
+def agent(request, tmp_path_factory):
+    return run(request.param, tmp_path_factory.mktemp(request.param), eval_every=64)
+
+
+def act(agent, obs, **options):
+    chosen = agent.predict(obs, **options)
+    return chosen[0] if agent.state_size else chosen
+
+
+def test_curves_and_evaluations_have_the_mean_and_each_agents_return(agent, tmp_path):
+    episodes, (evaluation,) = (table(agent.run_dir / n) for n in ("metrics.csv", "evaluations.csv"))
+    assert len(episodes) == 12
+    for row in [*episodes, evaluation]:
+        assert {name: float(row[f"return/{name}"]) for name in RETURNS} == RETURNS
+        assert float(row.get("episode_return") or row["mean_return"]) == pytest.approx(0, abs=1e-9)
+    options = {"env_kwargs": agent.run_config["env_kwargs"], "video": tmp_path / "game.gif"}
+    for deterministic in (True, False):
+        scores = parl_algos.evaluate(agent, RelayWithState, 3, 0, deterministic, **options)
+        assert scores["agent_returns"] == RETURNS
+    assert options["video"].stat().st_size
+
+
+def test_predict_acts_for_the_agents_that_it_is_given(agent):
+    rng = np.random.default_rng(0)
+    obs = {name: rng.uniform(1, 3, (50, 4 if name == "late" else 2)) for name in RETURNS}
+    masks = {"steady": np.tile([0, 0, 1], (50, 1))}
+    actions = act(agent, obs, action_mask=masks)
+    assert (actions["steady"] == 2).all()
+    alone = act(agent, {"late": obs["late"][7]})
+    assert list(alone) == ["late"]
+    assert_allclose(alone["late"], actions["late"][7], atol=1e-5)
+    with pytest.raises(InputError, match="'stranger', which was not declared"):
+        agent.predict({"stranger": obs["late"]})
+    with pytest.raises(InputTypeError, match="dict by agent"):
+        agent.predict(obs["late"])
+
+
+def test_exports_act_on_the_agents_own_observations(agent, tmp_path):
+    rng = np.random.default_rng(0)
+    obs = {n: rng.uniform(1, 3, (5, 4 if n == "late" else 2)).astype("float32") for n in RETURNS}
+    expected = act(agent, obs)
+    export(agent, tmp_path / "policy.safetensors")
+    assert b"/moments/mean." not in (tmp_path / "policy.safetensors").read_bytes()
+    from_file = act(parl_algos.load(tmp_path / "policy.safetensors"), obs)
+
+    inputs = {f"obs.{name}": value for name, value in obs.items()}
+    if agent.state_size:
+        inputs["state"] = np.zeros((5, agent.state_size), np.float32)
+    inputs["action_mask"] = np.ones((5, agent.as_actor().head.mask_size), bool)
+    export(agent, tmp_path / "graph")
+    graphs = [paddle.jit.load(str(tmp_path / "graph"))(*map(paddle.to_tensor, inputs.values()))]
+    if sys.version_info < (3, 13):
+        import onnxruntime
+
+        export(agent, tmp_path / "graph.onnx")
+        graphs.append(onnxruntime.InferenceSession(tmp_path / "graph.onnx").run(None, inputs))
+    for i, name in enumerate(RETURNS):
+        assert_array_equal(from_file[name], expected[name])
+        for outputs in graphs:
+            assert_allclose(outputs[i], expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("collectors", [0, 2])
+@pytest.mark.parametrize("algo", TEAMS)
+def test_a_killed_run_resumes_bit_for_bit_with_every_optimiser(
+    algo, collectors, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_collectors, "ProcessWorker", InProcessWorker)
+    settings = {"checkpoint_every": 24, "collectors": collectors, "normalize_reward": True}
+    settings |= {"max_policy_lag": 8} if collectors and algo != "mappo" else {}
+    unbroken = run(algo, tmp_path / "a", Relay, **settings)
+    with pytest.raises(Crash):
+        run(algo, tmp_path / "b", Relay, callbacks=[crash_at(40)], **settings)
+    resumed = run(algo, tmp_path / "b", Relay, resume=True, **settings)
+    found, expected = (dict(named_leaves(each.state_dict())) for each in (resumed, unbroken))
+    assert found.keys() == expected.keys()
+    for name in found:
+        assert_array_equal(found[name], expected[name], name)
+    counts = [value for name, value in found.items() if name.endswith(".counts")]
+    assert len(counts) == (6 if algo == "maddpg" else 1)
+    assert all(min(each) > 0 for each in counts)
+
+
+@pytest.mark.parametrize("algo", TEAMS)
+def test_an_agent_that_has_left_adds_nothing_to_any_loss(algo, tmp_path):
+    class Haunted(Relay):
+        """Goes on reporting a reward and an observation for the agent that has left."""
+
+        def step(self, actions):
+            obs, rewards, *rest = super().step(actions)
+            if self.steps > 2:
+                obs["early"], rewards["early"] = np.float32([3, 1.5]), 50.0
+            return obs, rewards, *rest
+
+    plain, haunted = (
+        run(algo, tmp_path / env.__name__, env, normalize_reward=True) for env in (Relay, Haunted)
+    )
+    for name, weight in plain.get_weights().items():
+        assert_array_equal(haunted.get_weights()[name], weight, name)
+
+
+def test_mappo_bootstraps_each_agent_by_its_own_ending(tmp_path, monkeypatch):
+    batches = []
+
+    def note(self, batch):
+        batches.append(batch)
+        return parl_algos.algorithms.Update({})
+
+    monkeypatch.setattr(parl_algos.algorithms.MAPPO, "update", note)
+    monkeypatch.setattr(
+        parl_algos.algorithms.MAPPO,
+        "value",
+        lambda _, obs, state: 0 * state[:, :1] + paddle.full([1, 3], 8.0),
+    )
+    settings = {"num_envs": 1, "rollout_steps": 5, "gamma": 0.5, "gae_lambda": 1.0}
+    run("mappo", tmp_path, steps=5, normalize_reward=False, **settings)
+    # Turns go by step, then by name. Early terminates; the others bootstrap from 8 at the limit.
+    early, late, steady = [3, 2], [-4.25, -2.5, 1], [2.1875, 2.375, 2.75, 3.5, 5]
+    expected = [turn for pair in zip([*early, *late], steady, strict=True) for turn in pair]
+    assert_allclose(batches[0].returns, expected)
+
+
+def test_mappo_shares_weights_among_equal_agents_and_can_keep_its_critics_local(tmp_path):
+    obs = {name: paddle.ones([1, 4 if name == "late" else 2]) for name in RETURNS}
+    for central in (True, False):
+        model = run("mappo", tmp_path / str(central), steps=8, central_critic=central).alg.model
+        assert [group.names for group in model.groups] == [["early", "steady"], ["late"]]
+        first, second = (model.value(obs, paddle.full([1, 2], x)).numpy() for x in (0.0, 1.0))
+        assert (first != second).all() if central else (first == second).all()
+
+
+def test_the_commands_take_a_module_of_pettingzoo(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("mpe2")
+    monkeypatch.chdir(tmp_path)
+    env = "mpe2.simple_speaker_listener_v4"
+    flags = "--steps 50 --num-envs 2 --rollout-steps 25 --eval-episodes 1"
+    for seed in (0, 1):
+        assert main(f"train mappo {env} {flags} --seed {seed} --run-dir seed-{seed}".split()) == 0
+    assert main(["eval", "run/seed-1", "--episodes", "1", "--video", "game.gif"]) == 0
+    assert "speaker_0 -" in capsys.readouterr().out
+    assert main(["compare", "run", "--json"]) == 0
+    (group,) = json.loads(capsys.readouterr().out)
+    assert (group["env"], group["runs"]) == (env, 2)
+
+
+def test_a_users_module_is_never_imported_because_a_file_says_so(tmp_path, monkeypatch, capsys):
+    (tmp_path / "my_game.py").write_text("from tests.teams.toys import Relay as parallel_env")
+    monkeypatch.syspath_prepend(tmp_path)
+    train("mappo", "my_game", tmp_path / "run", steps=8, num_envs=1, rollout_steps=8)
+    del sys.modules["my_game"]
+    assert main(["eval", str(tmp_path / "run")]) == 2
+    assert "--env my_game" in capsys.readouterr().err
+    assert "my_game" not in sys.modules
+
+
+class Stranger(Relay):
+    possible_agents = ("steady", "early")
+
+
+class OneReward(Relay):
+    def step(self, actions):
+        obs, _, *rest = super().step(actions)
+        return obs, {"steady": 1.0}, *rest
+
+
+class Turns(Relay):
+    unwrapped = property(lambda self: self)
+
+    def agent_iter(self):
+        yield from self.agents
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "settings", "message"),
+    [
+        ("mappo", Turns, {}, "Turns is turn-based.*aec_to_parallel"),
+        ("ppo", Relay, {}, "several agents.*Use mappo, maddpg or qmix"),
+        ("dqn", Relay, {}, "several agents.*Use mappo, maddpg or qmix"),
+        ("maddpg", "CartPole-v1", {}, "needs a PettingZoo environment.*use ppo"),
+        ("qmix", functools.partial(Relay, continuous=True), {}, "'late' has Box.*maddpg"),
+        ("mappo", Stranger, {}, "'late', which was not declared; add it to possible_agents"),
+        ("mappo", OneReward, {}, "rewards must hold one number for each agent.*'early'"),
+        ("maddpg", Relay, {"n_step": 3}, "no use for n_step=3"),
+    ],
+)
+def test_bad_input(tmp_path, algo, env, settings, message):
+    with pytest.raises(InputError, match=message):
+        train(algo, env, tmp_path, **settings)
