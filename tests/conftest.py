@@ -12,6 +12,7 @@ SLOW_FILES = (
     "test_examples.py",
     "test_train.py",
     "test_processes.py",
+    "test_mock_device.py",
 )
 
 

@@ -57,7 +57,9 @@ def make_env(
             also name a factory in it; an Atari game in any letter case (``"pong"``,
             ``"PongNoFrameskip-v4"``, or ``"ALE/Pong-v5"`` for sticky actions); or a function that
             returns a new Gymnasium or gym environment. Atari games give uint8 observations
-            ``[num_envs, 4, 84, 84]`` and ``info["lives"]``, and end after 108,000 frames.
+            ``[num_envs, 4, 84, 84]`` and ``info["lives"]``, and end after 108,000 frames. A
+            PettingZoo parallel environment, or a module that has ``parallel_env``, becomes a team:
+            its actions are a dict by agent, as is ``obs["agents"]``, and its reward is their mean.
         num_envs: The number of copies.
         seed: Seeds the action spaces and the first ``reset()``. Later resets go on with new starts.
         env_kwargs: Passed to the environment's constructor, the factory, or ALE's

@@ -174,9 +174,9 @@ def test_the_commands_take_a_module_of_pettingzoo(tmp_path, capsys, monkeypatch)
     flags = "--steps 50 --num-envs 2 --rollout-steps 25 --eval-episodes 1"
     for seed in (0, 1):
         assert main(f"train mappo {env} {flags} --seed {seed} --run-dir seed-{seed}".split()) == 0
-    assert main(["eval", "run/seed-1", "--episodes", "1", "--video", "game.gif"]) == 0
+    assert main(["eval", "seed-1", "--episodes", "1", "--video", "game.gif"]) == 0
     assert "speaker_0 -" in capsys.readouterr().out
-    assert main(["compare", "run", "--json"]) == 0
+    assert main(["compare", "seed-0", "seed-1", "--json"]) == 0
     (group,) = json.loads(capsys.readouterr().out)
     assert (group["env"], group["runs"]) == (env, 2)
 
