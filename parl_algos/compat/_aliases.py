@@ -33,6 +33,8 @@ def become_parl() -> None:
     old_paddle = importlib.import_module("parl_algos.compat._old_paddle")
     old_paddle.accept_old_scalars()
     old_paddle.accept_old_loader()
+    # Again here, for the program's workers, which never pass through run_script.
+    importlib.import_module("parl_algos.compat._old_numpy").accept_old_numpy()
 
 
 def become_gym() -> None:

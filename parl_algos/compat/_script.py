@@ -9,12 +9,10 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from parl_algos._base.tuning import tune_process
-from parl_algos._envs.legacy_gym import restore_numpy_aliases
 from parl_algos.compat._aliases import GYM_FOLDER, PARL_FOLDER, is_parl_alias
 from parl_algos.compat._gym_hint import HINT, old_gym_would_help
+from parl_algos.compat._old_numpy import accept_old_numpy
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 
 
@@ -47,9 +45,7 @@ def run_script(
     _check_imports(legacy_gym)
     tune_process()  # The program may import Paddle before it imports parl.
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle's advice to its own builders.
-    restore_numpy_aliases()
-    for builtin in (float, int, object):  # np.float and the like, which NumPy 1.24 dropped.
-        vars(np).setdefault(builtin.__name__, builtin)
+    accept_old_numpy()
     folders = [PARL_FOLDER] if legacy_gym else [PARL_FOLDER, GYM_FOLDER]
     sys.path[:0] = [*folders, str(script.resolve().parent)]
     argv, sys.argv = sys.argv, [os.path.abspath(path), *map(str, args)]

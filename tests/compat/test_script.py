@@ -66,6 +66,7 @@ def test_parl_is_this_package_and_paddles_scalars_are_as_they_were(tmp_path):
         assert loss.numpy()[0] == float(loss) == float(loss.numpy()) == loss.numpy() == 2.5
         assert f"{loss.numpy():.2f}" == "2.50" and paddle.to_tensor(loss.numpy()).shape == []
         assert float(paddle.ones([1])) == int(paddle.ones([1, 1])) == np.float(1)
+        assert np.zeros(None).shape == () and np.zeros(shape=2, dtype=int).tolist() == [0, 0]
         with pytest.raises(IndexError):
             loss.numpy()[1]
 
