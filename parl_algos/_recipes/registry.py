@@ -15,7 +15,7 @@ from parl_algos.errors import InputError, InputTypeError
 _RecipeClass = TypeVar("_RecipeClass", bound=type[Recipe])
 _READY = (
     *("ppo", "a2c", "impala", "reinforce"),
-    *("dqn", "ddpg", "td3", "sac", "oac", "cql"),
+    *("dqn", "ddpg", "td3", "td7", "sac", "oac", "cql"),
     *("mappo", "maddpg", "qmix"),
 )
 _REGISTERED: dict[str, type[Recipe]] = {}

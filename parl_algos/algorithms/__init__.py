@@ -17,6 +17,7 @@ from parl_algos.algorithms.ppo import PPO
 from parl_algos.algorithms.qmix import QMIX, TeamQMIX
 from parl_algos.algorithms.sac import SAC
 from parl_algos.algorithms.td3 import TD3
+from parl_algos.algorithms.td7 import TD7
 
 __all__ = [
     "A2C",
@@ -32,6 +33,7 @@ __all__ = [
     "QMIX",
     "SAC",
     "TD3",
+    "TD7",
     "OffPolicyAlgorithm",
     "PolicyGradient",
     "ReplayAlgorithm",

@@ -5,6 +5,7 @@ from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.actor_q import ActorQCritic
 from parl_algos.models.atari import NatureCNN
 from parl_algos.models.content_memory import ContentMemory
+from parl_algos.models.embedding_actor_q import EmbeddingActorQCritic
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
 from parl_algos.models.q_network import QNetwork
@@ -17,6 +18,7 @@ __all__ = [
     "ActorCritic",
     "ActorQCritic",
     "ContentMemory",
+    "EmbeddingActorQCritic",
     "NatureCNN",
     "ObservationEncoder",
     "QNetwork",

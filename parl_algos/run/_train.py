@@ -55,8 +55,8 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
     The run has gradients and float32, whichever modes Paddle is in around it.
 
     Args:
-        algo: ``ppo``, ``a2c``, ``impala``, ``reinforce``, ``dqn``, ``ddpg``, ``td3``, ``sac``,
-            ``oac`` or ``cql``; for several agents ``mappo``, ``maddpg`` or ``qmix``; or a
+        algo: ``ppo``, ``a2c``, ``impala``, ``reinforce``, ``dqn``, ``ddpg``, ``td3``, ``td7``,
+            ``sac``, ``oac`` or ``cql``; for teams ``mappo``, ``maddpg`` or ``qmix``; or a
             :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
             its registered name.
         env: An id or a factory, as :func:`~parl_algos.env.make_env` takes it.

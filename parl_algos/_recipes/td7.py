@@ -1,0 +1,68 @@
+"""The recipe of TD7."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parl_algos._recipes.base import setting
+from parl_algos._recipes.registry import register_recipe
+from parl_algos._recipes.replay import DeterministicRecipe
+from parl_algos._recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.algorithms import OffPolicyAlgorithm
+
+
+@register_recipe("td7")
+@dataclass(frozen=True, kw_only=True)
+class TD7Recipe(DeterministicRecipe):
+    """TD3 with learned embeddings and priorities, for bounded continuous actions."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **DeterministicRecipe.defaults,
+        "any": {
+            **DeterministicRecipe.defaults["any"],
+            "actor_lr": 3e-4,
+            "critic_lr": 3e-4,
+            "priority_exponent": 0.4,
+        },
+        "classic": {"hidden_sizes": (64, 64)},
+        "mujoco": {**DeterministicRecipe.defaults["mujoco"], "warmup_steps": 25_000},
+    }
+    _unused: ClassVar[tuple[str, ...]] = ("tau", "importance_exponent", "any_image_layout")
+
+    embedding_lr: float = setting(
+        3e-4, "The embeddings' learning rate.", POSITIVE, search=LEARNING_RATES
+    )
+    policy_noise: float = setting(0.2, "The noise on the target's action.", NOT_NEGATIVE)
+    noise_clip: float = setting(0.5, "That noise is clipped to this size.", NOT_NEGATIVE)
+    policy_freq: int = setting(2, "Critic updates for each actor update.", count())
+    target_every: int = setting(250, "Updates between renewals of targets and embeddings.", count())
+
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        from parl_algos.models import EmbeddingActorQCritic
+
+        sizes = (256, 256) if self.hidden_sizes is None else self.hidden_sizes
+        return EmbeddingActorQCritic(observation_space, action_space, sizes, seed=rng)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        from parl_algos.algorithms import TD7
+
+        return TD7(
+            model,
+            gamma=self.gamma,
+            actor_lr=self.actor_lr,
+            critic_lr=self.critic_lr,
+            embedding_lr=self.embedding_lr,
+            policy_noise=self.policy_noise,
+            noise_clip=self.noise_clip,
+            policy_freq=self.policy_freq,
+            target_every=self.target_every,
+            seed=int(rng.integers(2**63)),
+        )

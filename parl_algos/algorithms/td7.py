@@ -1,0 +1,126 @@
+"""TD7 (Fujimoto et al., 2023): TD3 with learned state-action embeddings and priorities."""
+
+import paddle
+from paddle import Tensor
+
+from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.types import Seed
+from parl_algos._paddle.transfers import read, read_along
+from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.core import Adam
+from parl_algos.data import Experience
+from parl_algos.errors import InputTypeError
+from parl_algos.ops import huber_loss, smoothed_action
+
+
+class TD7(OffPolicyAlgorithm):
+    """TD7, without the paper's policy checkpoints.
+
+    Args:
+        model: Like an :class:`~parl_algos.models.EmbeddingActorQCritic`.
+        gamma: The discount, from 0 to 1.
+        actor_lr: The actor's learning rate.
+        critic_lr: The critics'.
+        embedding_lr: The embeddings'.
+        policy_noise: The standard deviation of the noise on the target's action.
+        noise_clip: That noise is clipped to this size.
+        policy_freq: The actor is updated once in this many calls.
+        target_every: The targets, and the fixed embeddings, are renewed once in this many.
+        seed: For ``.rng``, which draws that noise. By default Paddle's generator gives one.
+
+    Raises:
+        InputTypeError: The model lacks a part.
+        InputError: A number is out of range.
+    """
+
+    counters = ("updates", "seen_range", "target_range")
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        gamma: float = 0.99,
+        actor_lr: float = 3e-4,
+        critic_lr: float = 3e-4,
+        embedding_lr: float = 3e-4,
+        *,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        policy_freq: int = 2,
+        target_every: int = 250,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__(model, gamma, 1.0, actor_lr, critic_lr, seed=seed)
+        if not (hasattr(model, "embeddings") and hasattr(model, "fixed_embeddings")):
+            raise InputTypeError("TD7 needs a model with embeddings and fixed_embeddings")
+        self.embedding_optimizer = Adam(
+            model.embeddings.parameters(),
+            check_number("embedding_lr", embedding_lr, 0),
+            name="embedding loss",
+        )
+        self.policy_noise = check_number("policy_noise", policy_noise, 0)
+        self.noise_clip = check_number("noise_clip", noise_clip, 0)
+        self.policy_freq = check_count("policy_freq", policy_freq)
+        self.target_every = check_count("target_every", target_every)
+        self.updates = 0
+        self.seen_range: list[float] = []  # The lowest and the highest of all TD targets so far.
+        self.target_range = [0.0, 0.0]  # That, as of the latest renewal.
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Step the embeddings, both critics and, at times, the actor and the targets.
+
+        ``weights`` are not used: Huber's loss stands in for them. No TD error is reported below 1.
+        """
+        check_actor_critic(self)
+        self.updates += 1
+        losses = {"embedding_loss": self._embedding_loss(batch)}
+        self.embedding_optimizer.minimize(losses["embedding_loss"])
+
+        with paddle.no_grad():
+            target = self._critics_target(batch)
+            embedding = self.model.fixed_embeddings.of_state(batch.obs)
+        q1, q2 = (q.flatten() for q in self.model.value(batch.obs, batch.action, embedding))
+        losses["critic_loss"] = huber_loss(q1, target) + huber_loss(q2, target)
+        read_along(losses["critic_loss"], [target])
+        self.critic_optimizer.minimize(losses["critic_loss"])
+        self._widen_seen_range(target)
+
+        if self.updates % self.policy_freq == 0:
+            with self.critic_optimizer.frozen(but=self.actor_optimizer):
+                action = self.model.policy(batch.obs, embedding)
+                values = self.model.value(batch.obs, action, embedding)
+                losses["actor_loss"] = -paddle.concat(list(values)).mean()
+                self.actor_optimizer.minimize(losses["actor_loss"])
+        if self.updates % self.target_every == 0:
+            self._renew_targets()
+        error = paddle.maximum((target - q1.detach()).abs(), (target - q2.detach()).abs())
+        return Update(losses, error.clip(min=1.0))
+
+    def _embedding_loss(self, batch: Experience) -> Tensor:
+        """Have the embedding of a state and an action predict that of the next state."""
+        embeddings = self.model.embeddings
+        with paddle.no_grad():
+            following = embeddings.of_state(batch.next_obs)
+        predicted = embeddings.of_pair(embeddings.of_state(batch.obs), batch.action)
+        return (predicted - following).square().mean()
+
+    def _critics_target(self, batch: Experience) -> Tensor:
+        """Return TD3's target, with the next value clipped to the range that has been seen."""
+        model = self.target_model
+        embedding = model.fixed_embeddings.of_state(batch.next_obs)
+        action = model.policy(batch.next_obs, embedding)
+        noise = self.normal_noise(action)
+        action = smoothed_action(action, noise, self.policy_noise, self.noise_clip)
+        next_q = paddle.minimum(*model.value(batch.next_obs, action, embedding))
+        return self.td_target(batch, next_q.clip(*self.target_range))
+
+    def _widen_seen_range(self, target: Tensor) -> None:
+        (values,) = read([target])
+        ends = [*self.seen_range, float(values.min()), float(values.max())]
+        self.seen_range = [min(ends), max(ends)]
+
+    def _renew_targets(self) -> None:
+        # In this order, the target critics keep the embeddings that they were trained on.
+        self.sync_target()
+        self.model.embeddings.sync_weights_to(self.model.fixed_embeddings)
+        self.target_range = self.seen_range
