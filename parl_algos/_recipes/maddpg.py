@@ -26,7 +26,7 @@ class MADDPGRecipe(TeamReplayRecipe):
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {
-            "steps": 300_000,
+            "steps": 200_000,
             "num_envs": 8,
             "hidden_sizes": (64, 64),
             "gamma": 0.95,

@@ -27,7 +27,7 @@ class MAPPORecipe(PPORecipe):
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {
-            "steps": 400_000,
+            "steps": 200_000,
             "num_envs": 16,
             "rollout_steps": 64,
             "hidden_sizes": (64, 64),

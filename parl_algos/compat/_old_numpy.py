@@ -20,4 +20,4 @@ def accept_old_numpy() -> None:
     def zeros_of_any_shape(shape: Any, *args: Any, **kwargs: Any) -> np.ndarray:
         return zeros(() if shape is None else shape, *args, **kwargs)
 
-    np.zeros = zeros_of_any_shape
+    vars(np)["zeros"] = zeros_of_any_shape
