@@ -45,6 +45,9 @@ class QMIXRecipe(TeamReplayRecipe):
     batch_size: int = setting(32, "Episodes in one update.", count(), search=(16, 32, 64))
     mixer_size: int = setting(32, "The width of the ready mixer.", count(1, 4096))
     double_q: bool = setting(True, "Let the model choose the actions that the target values.")
+    td_lambda: float = setting(
+        0.7, "The targets are λ-returns with this λ.", SHARE, search=(0.0, 0.4, 0.7, 0.9)
+    )
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     max_grad_norm: float | None = setting(
         10.0, "Clip gradients to this global norm.", optional(POSITIVE)
@@ -94,6 +97,7 @@ class QMIXRecipe(TeamReplayRecipe):
             lr=self.lr,
             clip_grad_norm=self.max_grad_norm,
             target_every=self.target_every,
+            td_lambda=self.td_lambda,
         )
 
     def build_exploration(self) -> Exploration:

@@ -20,7 +20,7 @@ from parl_algos.algorithms._changes import check_optimizers
 from parl_algos.core import Adam, Model, Optimizer, RMSProp
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
-from parl_algos.ops import select_values, value_of_best
+from parl_algos.ops import gae, select_values, value_of_best
 
 
 class _Episodes(NamedTuple):
@@ -173,7 +173,7 @@ class QMIX(ReplayAlgorithm):
             scores = _rows(q[:, 1:]) if self.double_q else next_q
             best = value_of_best(next_q, scores, _rows(episodes.next_legal)).reshape(shape)
             next_total = self.target_qmixer_model(best * episodes.next_present, episodes.next_state)
-            target = episodes.reward + self.gamma * episodes.discount * next_total.squeeze(2)
+            target = self._targets(episodes, next_total.squeeze(2))
         chosen = select_values(_rows(q[:, :-1]), episodes.action.flatten()).reshape(shape)
         total = self.qmixer_model(chosen * episodes.present, episodes.state).squeeze(2)
         td_error, steps = (target - total) * episodes.is_step, episodes.is_step.sum()
@@ -181,6 +181,9 @@ class QMIX(ReplayAlgorithm):
         check_optimizers(self, "optimizer")
         self.optimizer.minimize(loss)
         return [loss, td_error.detach().sum() / steps]
+
+    def _targets(self, episodes: _Episodes, next_value: Tensor) -> Tensor:
+        return episodes.reward + self.gamma * episodes.discount * next_value
 
     def _unroll(self, agent_model: paddle.nn.Layer, inputs: Tensor) -> Tensor:
         """Map whole episodes ``[B, T, agents, D]`` to Q values ``[B, T, agents, A]``."""
@@ -201,6 +204,7 @@ class TeamQMIX(QMIX):
         model: Like a :class:`~parl_algos.models.TeamQNetwork`.
         action_space: A ``Discrete`` space for each agent, by name.
         target_every: :meth:`update` copies the model to the targets once in this many calls.
+        td_lambda: The targets are λ-returns with this λ. At 0 they are the paper's, of one step.
         **options: Those of :class:`QMIX`, as are the errors.
 
     Attributes:
@@ -216,6 +220,7 @@ class TeamQMIX(QMIX):
         action_space: spaces.Dict,
         *,
         target_every: int = 200,
+        td_lambda: float = 0.0,
         **options: float | None,
     ) -> None:
         if not (hasattr(model, "agent_model") and hasattr(model, "qmixer_model")):
@@ -225,6 +230,7 @@ class TeamQMIX(QMIX):
         for hint in ("accepts_uint8", "image_parts", "state_image_parts"):
             setattr(self.model, hint, getattr(model, hint, ()))
         self.target_every = check_count("target_every", target_every)
+        self.td_lambda = check_number("td_lambda", td_lambda, 0, 1)
         self.state_size = self.n_agents * self.agent_model.init_hidden().shape[-1]
         self.updates = 0
         # Each agent has as many Q values as any has actions. These say which of them are real.
@@ -271,6 +277,17 @@ class TeamQMIX(QMIX):
 
     def _optimizer(self, lr: float, max_grad_norm: float | None) -> Optimizer:
         return Adam(self.model.parameters(), lr, max_grad_norm=max_grad_norm)
+
+    def _targets(self, episodes: _Episodes, next_value: Tensor) -> Tensor:
+        """Return Peng's Q(λ): the λ-returns of the greedy values."""
+        zeros = paddle.zeros_like(next_value[:, :1])
+        # The first step's own value cancels out of its return, so any will do.
+        value = paddle.concat([zeros, next_value[:, :-1]], axis=1)
+        has_successor = paddle.concat([episodes.is_step[:, 1:], zeros], axis=1)
+        terminated, truncated = 1 - episodes.discount, 1 - has_successor
+        time_first = [x.T for x in (episodes.reward, value, next_value, terminated, truncated)]
+        _, returns = gae(*time_first, gamma=self.gamma, lam=self.td_lambda)  # type: ignore[misc]
+        return returns.T
 
     def _padded(self, mask: Tensor) -> Tensor:
         """Map the agents' masks, side by side, to bool ``[rows, agents, A]``."""

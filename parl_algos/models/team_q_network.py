@@ -93,7 +93,8 @@ class _Mixer(Model):
         super().__init__()
         self.n_agents, self._size = agents, size
         self.encoder = encoder_of(space, rng)
-        inputs = self.encoder.size
+        inputs = _HYPERNETWORK_SIZE
+        self.body = MLP([self.encoder.size, inputs], seed=rng)
         self.first_weights = MLP([inputs, _HYPERNETWORK_SIZE, agents * size], seed=rng)
         self.first_bias = MLP([inputs, size], seed=rng)
         self.second_weights = MLP([inputs, _HYPERNETWORK_SIZE, size], seed=rng)
@@ -101,6 +102,9 @@ class _Mixer(Model):
 
     def forward(self, agent_qs: Tensor, states: Nest) -> Tensor:
         code = self.encoder(states).reshape([-1, self.encoder.size])
+        # At a time limit the target is the value of a state that no update ever corrects. Were
+        # values free to grow with the state, they could feed on that and diverge.
+        code = functional.relu(functional.layer_norm(self.body(code), _HYPERNETWORK_SIZE))
         weights = self.first_weights(code).abs().reshape([-1, self.n_agents, self._size])
         mixed = (agent_qs.reshape([-1, self.n_agents, 1]) * weights).sum(axis=1)
         hidden = functional.elu(mixed + self.first_bias(code))
