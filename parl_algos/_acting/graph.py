@@ -5,6 +5,7 @@ from paddle import Tensor
 
 from parl_algos._acting.actor import Actor
 from parl_algos._acting.network import Outputs
+from parl_algos._acting.observations import check_names_differ
 from parl_algos._base.nest import leaves, named_leaves
 from parl_algos._base.types import Nest
 
@@ -21,6 +22,7 @@ class PredictGraph:
         self._actor = actor
         self.inputs = {p.name: ((None, *p.shape), p.dtype) for p in actor.observations.parts}
         self.outputs = [name for name, _ in named_leaves(actor.head.spec, "action")]
+        check_names_differ([*(part.name for part in actor.observations.parts), *self.outputs])
         if actor.state_size:
             self.inputs["state"] = ((None, actor.state_size), "float32")
             self.outputs.append("next_state")

@@ -1,6 +1,7 @@
 """From an environment's observations to a model's inputs."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,13 @@ class Part:
         )
 
 
+def check_names_differ(names: Sequence[str]) -> None:
+    """Refuse parts that go by one name, as the key ``a.b`` and the key ``b`` inside ``a`` do."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"two parts of a space are named {name}; rename the key with a dot")
+
+
 class Observations:
     """Checks, casts and optionally normalises the observations of one space.
 
@@ -72,6 +80,7 @@ class Observations:
         ]
         self.spec = pack(self.structure, [ArraySpec(p.shape, p.dtype) for p in self.parts])
         self._nested = isinstance(self.structure, tuple | dict)
+        check_names_differ([part.name for part in self.parts if part.moments])
         self._measured = {part.name: part.moments for part in self.parts if part.moments}
         self.normalizes = bool(self._measured)
 

@@ -200,7 +200,8 @@ class ActionMasks(gymnasium.Wrapper):
         elif self._reports and MASK in info:
             raise InputError(
                 f"copy {self._copy_number()} gives info[{MASK!r}] at step {self._step}, but gave "
-                "none when it was reset; give it there too, or pass --no-action-masks"
+                "none when it was reset; give one there too, even if it allows all, or pass "
+                "--no-action-masks"
             )
         return obs, reward, terminated, truncated, info
 

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -211,12 +212,24 @@ def _parallel_env_of(name: str) -> Source | None:
         require(name.partition(".")[0], "pettingzoo", name)
     if not (_is_module_name(name) and importlib.util.find_spec(name.partition(".")[0])):
         return None
+    package, _, stem = name.rpartition(".")
+    if package and (others := _other_versions(package, stem)):
+        newest = f"{package}.{others[-1]}"
+        raise InputError(f"there is no environment {name!r}. Did you mean {newest!r}?")
     module = _import(name, name)
     if callable(getattr(module, "parallel_env", None)):
         return Source(name, module.parallel_env)
     if callable(getattr(module, "env", None)):
         raise InputError(TURN_BASED.format(name))
     return None
+
+
+def _other_versions(package: str, stem: str) -> list[str]:
+    """Return a package's modules such as ``stem_v4``, unless it has ``stem`` itself."""
+    folders = getattr(_import(package, package), "__path__", [])
+    modules = sorted(module.name for module in pkgutil.iter_modules(folders))
+    versioned = re.compile(re.escape(re.sub(r"_v\d+$", "", stem)) + r"_v\d+")
+    return [] if stem in modules else [name for name in modules if versioned.fullmatch(name)]
 
 
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
@@ -240,8 +253,9 @@ def _advice(unknown_name: str) -> str:
     if close:
         return f"Did you mean {known[close[0]]!r}?"
     return (
-        "Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', or "
-        "'module:id' for an environment that a module registers."
+        "Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', a PettingZoo "
+        "module such as 'mpe2.simple_spread_v4', or 'module:id' for an environment that a "
+        "module registers."
     )
 
 

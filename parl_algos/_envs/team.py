@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base import notices
 from parl_algos._base.types import Nest
 from parl_algos._envs.legacy_gym import convert_space
 from parl_algos._envs.masks import MASK, choice_sizes
@@ -28,8 +29,8 @@ from parl_algos.errors import InputError
 
 _SUCCESS = "is_success"
 TURN_BASED = (
-    "{} is turn-based, and agents must act at once. Give its parallel_env or, if all move in each "
-    "round, convert it with pettingzoo.utils.aec_to_parallel"
+    "{} is turn-based, and agents must act at once. Give its parallel_env, if it has one. If all "
+    "move in each round, convert it with pettingzoo.utils.aec_to_parallel"
 )
 
 
@@ -48,6 +49,11 @@ class Team(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         if hasattr(type(env), "agent_iter"):
             raise InputError(TURN_BASED.format(type(env.unwrapped).__name__))
+        if not callable(getattr(env, "observation_space", None)):
+            raise InputError(
+                "with several agents, observation_space must be a method that takes an agent, as "
+                f"action_space is, got {brief(getattr(env, 'observation_space', None))}"
+            )
         self.parallel_env = env
         self.metadata = dict(getattr(env, "metadata", {}))
         self._ids = _ids_by_name(env)
@@ -59,8 +65,10 @@ class Team(gymnasium.Env):
         self._blanks = {name: blank(space) for name, space in own.items()}
         self._mask_sizes = {name: sum(choice_sizes(space)) for name, space in actions}
         self._masked: set[str] = set()
+        self._has_warned_of_pay = False
         self._present = np.zeros(len(own), bool)
         self._returns = np.zeros(len(own))
+        self._parting_infos: dict[Any, Info] = {}  # Of the agents that left during this episode.
 
     @property
     def render_mode(self) -> str | None:  # type: ignore[override]
@@ -84,6 +92,7 @@ class Team(gymnasium.Env):
         result = self.parallel_env.reset(seed=int(self.np_random.integers(2**31)), options=options)
         obs, infos = self._by_agent("reset", result, "observations", "infos")
         self._returns[:], self._present[:] = 0, False
+        self._parting_infos = {}
         nothing = np.zeros(len(self._ids))
         observed = self._observe(obs, nothing, nothing)
         if not self._present.any():
@@ -103,6 +112,10 @@ class Team(gymnasium.Env):
 
         observed = self._observe(obs, reward, terminated, terminated | truncated)
         self._returns += reward
+        self._warn_of_pay_in_absence(reward, acting)
+        for id, has_left in zip(self._ids.values(), acting & ~self._present, strict=True):
+            if has_left and infos.get(id):
+                self._parting_infos[id] = copy.copy(infos[id])
         info = self._masks(obs, infos)
         is_over = not self._present.any()
         if is_over:
@@ -156,6 +169,17 @@ class Team(gymnasium.Env):
                 column[i] = value.item()
         return column
 
+    def _warn_of_pay_in_absence(self, reward: np.ndarray, acting: np.ndarray) -> None:
+        paid = [name for name, pay in zip(self._ids, reward * ~acting, strict=True) if pay]
+        if paid and not self._has_warned_of_pay:
+            self._has_warned_of_pay = True
+            notices.warn(
+                "reward in absence",
+                f"The agent {paid[0]!r} got a reward for a step in which it did not act. That "
+                "counts in returns, but nothing learns from it. Pay it at the agent's last step, "
+                "or keep the agent in env.agents until then.",
+            )
+
     def _observe(
         self,
         obs: Mapping[Any, Nest],
@@ -165,9 +189,15 @@ class Team(gymnasium.Env):
     ) -> dict[str, Any]:
         listed, acted = set(self._agents()), self._present
         self._present = np.array([id in listed for id in self._ids.values()]) & ~ended
-        for id, acts in zip(self._ids.values(), self._present, strict=True):
-            if acts and id not in obs:
+        is_cut_off = acted & ~self._present & (terminated == 0)
+        for i, id in enumerate(self._ids.values()):
+            if self._present[i] and id not in obs:
                 raise InputError(f"the agent {id!r} is in env.agents, but has no observation")
+            if is_cut_off[i] and id not in obs:
+                raise InputError(
+                    f"the agent {id!r} left without terminating, so its return goes on from its "
+                    "final observation, but step gave none. Return one for each agent that acted"
+                )
         # One that has just left keeps its final observation, to bootstrap from.
         own = dict(self._blanks)
         for (name, id), is_seen in zip(self._ids.items(), acted | self._present, strict=True):
@@ -198,6 +228,7 @@ class Team(gymnasium.Env):
         return {MASK: masks} if self._masked else {}
 
     def _last_info(self, infos: Mapping[Any, Info]) -> Info:
+        infos = {**infos, **{id: it for id, it in self._parting_infos.items() if not infos.get(id)}}
         info: Info = {str(agent): its_info for agent, its_info in infos.items()}
         reports = [each for each in infos.values() if isinstance(each, Mapping)]
         if successes := [report[_SUCCESS] for report in reports if _SUCCESS in report]:
@@ -230,6 +261,14 @@ def _state_space(env: Any) -> gymnasium.Space | None:
         state = env.state()
     except NotImplementedError:
         return None
+    except TypeError:
+        # PettingZoo's wrappers call state() even on a game that keeps data under that name.
+        game = getattr(env, "unwrapped", env)
+        if hasattr(game, "state") and not callable(game.state):
+            return None
+        raise
     if hasattr(env, "state_space"):
         return _checked(env.state_space)
+    if isinstance(state, Mapping):
+        raise InputError("state() gives a dict, so declare its space as env.state_space")
     return spaces.Box(-np.inf, np.inf, np.shape(state))

@@ -61,6 +61,13 @@ def resolve_device(name: str) -> str:
     return device
 
 
+def check_device_is_there(name: str) -> None:
+    """Raise as :func:`resolve_device` does for a missing device, but take none of its memory."""
+    name = str(name).strip().lower()
+    if name not in ("auto", "cpu"):
+        _find_accelerator(name)
+
+
 def _first_working_device() -> str:
     device = next(iter(accelerators()), None)
     if device is None:
@@ -75,7 +82,7 @@ def _first_working_device() -> str:
 
 def _find_accelerator(name: str) -> str:
     match = re.fullmatch(r"([a-z]\w*)(?::([0-9]{1,9}))?", name)
-    if not match:
+    if not match or match[1] == "cpu":
         raise InputError(
             f"device must be auto, cpu, or a device such as gpu, xpu or npu:1, got {name!r:.80}"
         )

@@ -56,11 +56,11 @@ class IMPALARecipe(RolloutRecipe):
     }
 
     rollout_steps: int = setting(
-        16, "Steps of each copy in one update: a fragment.", count(), search=(8, 16, 32, 64)
+        16, "Steps of each copy in a fragment; at least 2.", count(), search=(8, 16, 32, 64)
     )
     gae_lambda: float = setting(1.0, "Must be 1: V-trace's ratios cut the trace.", number(1, 1))
     max_policy_lag: int = setting(
-        3, "With collectors: the most updates that their weights may lack.", count(1, 64)
+        3, "With collectors: the most updates that their weights lack; 1 to 64.", count(1, 64)
     )
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")

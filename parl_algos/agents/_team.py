@@ -107,9 +107,16 @@ class TeamAgent(PolicyAgent):
 
     def _batch_shape(self, given: Mapping[str, NestLike]) -> tuple[int, ...]:
         """Return ``(B,)`` for a batch, and ``()`` for one observation."""
-        name, obs = next(iter(given.items()))
-        first, expected = leaves(obs)[0], leaves(blank(self.observation_space[AGENTS][name]))[0]
-        return np.shape(first)[:1] if np.ndim(first) > np.ndim(expected) else ()
+        shapes = {}
+        for name, obs in given.items():
+            first, one = leaves(obs)[0], leaves(blank(self.observation_space[AGENTS][name]))[0]
+            shapes[name] = np.shape(first)[:1] if np.ndim(first) > np.ndim(one) else ()
+        if len(set(shapes.values())) > 1:
+            raise InputError(
+                "obs must hold one observation for each agent, or batches of one size, got the "
+                f"batch shapes {shapes!s:.200}"
+            )
+        return next(iter(shapes.values()))
 
     def _team_mask(
         self, obs: Mapping[str, NestLike], masks: dict[str, Any], outer: tuple[int, ...]

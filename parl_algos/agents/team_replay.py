@@ -1,5 +1,6 @@
 """The agent of MADDPG and QMIX."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from parl_algos.algorithms import ReplayAlgorithm
 from parl_algos.data import Experience
 from parl_algos.data.specs import SpecNest
 from parl_algos.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 
 class TeamReplayAgent(TeamAgent, ReplayAgent):
@@ -53,6 +56,7 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         self.state_size = self._own_actor.state_size
         self._state: Tensor | None = None  # Of each copy that is being trained on.
         self._has_episode = False
+        self._has_warned_of_memory = False
 
     @staticmethod
     def check_action_space(space: spaces.Space, algorithm: str) -> None:
@@ -91,8 +95,12 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         if not self._has_episode:
             return {}
         self.alg.progress = progress
-        rows = _padded(self._memory().sample_episodes(self._batch_size))
-        return self._update(self._from_stored(rows))[0]
+        try:
+            episodes = self._memory().sample_episodes(self._batch_size)
+        except InputError:  # Each episode has lost its start, or is still under way.
+            self._warn_of_small_memory()
+            return {}
+        return self._update(self._from_stored(_padded(episodes)))[0]
 
     def restart(self) -> None:
         """Drop the recurrent state."""
@@ -117,6 +125,14 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         super().load_state_dict(state)
         self.load_acting_state(state)
         self._has_episode = state["has_episode"]
+
+    def _warn_of_small_memory(self) -> None:
+        if not self._has_warned_of_memory:
+            self._has_warned_of_memory = True
+            _log.warning(
+                "Updates are skipped while the memory holds no whole episode. Keep memory_size / "
+                "num_envs at twice an episode's length or more."
+            )
 
     def _build_actor(self, observations: Observations, head: ActionHead) -> TeamActor:
         return TeamActor(self.alg, observations, head)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from parl_algos._base.tuning import cpu_name, default_threads, tune_process
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import versions
 from parl_algos.cli._train import DEVICE_HELP, ENV_HELP, add_env_kwargs, add_wrappers
-from parl_algos.errors import InputError
+from parl_algos.errors import InputError, MissingPackageError
 
 
 def add_commands(commands: Any) -> None:
@@ -41,6 +42,8 @@ def add_commands(commands: Any) -> None:
 def _run(script: str, args: list[str], legacy_gym: bool) -> Callable[[], Any]:
     if not Path(script).is_file():
         raise InputError(f"there is no script at {script}; check the path")
+    if legacy_gym and importlib.util.find_spec("gym") is None:
+        raise MissingPackageError("--legacy-gym needs gym. Run: pip install gym==0.25.2")
     from parl_algos.compat import run_script
 
     return functools.partial(run_script, script, args, legacy_gym=legacy_gym)

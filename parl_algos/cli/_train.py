@@ -13,7 +13,7 @@ from parl_algos._recipes.values import count, optional_flag
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
-ENV_HELP = "A Gymnasium id, module:id, or an Atari game such as pong."
+ENV_HELP = "A Gymnasium id, module:id, an Atari game such as pong, or a PettingZoo module."
 DEVICE_HELP = "auto, cpu, or a device such as gpu, xpu or npu:1. [auto]"
 MODEL_HELP = "Your own network: a class or function of (observation_space, action_space)."
 

@@ -72,6 +72,5 @@ def _check_imports(legacy_gym: bool) -> None:
         )
     if legacy_gym and importlib.util.find_spec("gym") is None:
         raise MissingPackageError(
-            "--legacy-gym needs the package 'gym'. In the parl-algos folder, run: "
-            'pip install ".[gym]"'
+            "--legacy-gym needs the package 'gym'. Run: pip install gym==0.25.2"
         )

@@ -63,7 +63,7 @@ def sample_episodes(
     if not whole.any():
         raise InputError(
             "the memory holds no whole episode; append until one ends, and keep "
-            "max_size / num_writers above an episode's length"
+            "max_size / num_writers at twice an episode's length or more"
         )
     return [
         storage.read(slots(lanes[i], starts[i] + np.arange(lengths[i])))

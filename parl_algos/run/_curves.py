@@ -135,9 +135,12 @@ def is_success(episode: Episode) -> bool:
 def _info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:
     """Return a number or a text for a key, or for a path such as ``costs.fuel``, or else None."""
     if key not in info:
-        outer, _, rest = key.partition(".")
-        inner = info.get(outer)
-        return _info_value(inner, rest) if isinstance(inner, Mapping) else None
+        for outer, inner in info.items():  # A key may have dots of its own.
+            if isinstance(inner, Mapping) and key.startswith(f"{outer}."):
+                value = _info_value(inner, key.removeprefix(f"{outer}."))
+                if value is not None:
+                    return value
+        return None
     value = info[key]
     if isinstance(value, np.ndarray | np.generic):
         value = value.item() if value.size == 1 else value.tolist()

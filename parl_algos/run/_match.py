@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium import Space, spaces
 
 from parl_algos._base.nest import named_leaves
-from parl_algos._base.spaces import nest_of_space
+from parl_algos._base.spaces import nest_of_space, parts_of
 from parl_algos._envs.atari_ids import find_game, lacks_version
 from parl_algos._envs.copies import innermost
 from parl_algos._envs.source import EnvLike, Source, imports_users_code, resolve
@@ -71,6 +71,13 @@ def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None
             f"the policy is for {one}, and this environment has {other}; use the environment "
             "that it was trained on"
         )
+    if is_team(trained[0]):
+        names, other_names = (list(parts_of(pair[1]) or ()) for pair in (trained, given))
+        if names != other_names:
+            raise InputError(
+                f"the policy is for the agents {names!s:.200}, and this environment has "
+                f"{other_names!s:.200}; use the environment that it was trained on"
+            )
     for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
         if _layout(first) != _layout(second):
             raise InputError(

@@ -37,6 +37,7 @@ class Progress(Callback):
         verb = f"Resuming at step {run.step:,}" if run.step else "Training"
         self._say(f"{verb} in {run.run_dir}")
         self._last_line = run.step, time.monotonic()
+        self._is_new = run.step == 0
         if sys.stderr.isatty() and not self._name:
             options = {"dynamic_ncols": True, "smoothing": 0.05, "mininterval": 0.5}
             bar = tqdm(total=run.settings.steps, initial=run.step, unit="step", **options)
@@ -68,6 +69,8 @@ class Progress(Callback):
         elif run.step >= run.settings.steps:
             rest = ""
         self._say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        if self._is_new and run.step >= run.settings.steps and not run.losses:
+            self._say(_no_update(run))
         if self._name:
             return
         summary = f"Trained for {datetime.timedelta(seconds=round(run.seconds))}."
@@ -110,3 +113,10 @@ class Progress(Callback):
             ["export", folder, "policy.safetensors", *policy],
         ]
         return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]
+
+
+def _no_update(run: Run) -> str:
+    warmup_steps = getattr(run.settings, "warmup_steps", 0)
+    if warmup_steps >= run.step:
+        return f"Nothing was learned: updates begin after --warmup-steps {warmup_steps}."
+    return "No update has reported a loss, so the policy may be untrained. Give it more --steps."

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from parl_algos._backend import paddle
 from parl_algos._base.atomic import StrPath
+from parl_algos._paddle.device import check_device_is_there
 from parl_algos._recipes.values import count
 from parl_algos._runs.config import read_json
 from parl_algos._runs.folder import RunFolder
@@ -80,12 +81,14 @@ def train_seeds(
     started = _started_run(folder, seeds, resume)
     # A mistake shows here, once, and before anything is written.
     if started is None:
-        plan_new_run(request, init_from)
+        config = plan_new_run(request, init_from).config
         unstarted = request
     else:
         request = request.with_settings(seed=read_json(started.config)["seed"])
-        init_from = plan_resumed_run(request, started).config.init_from
+        config = plan_resumed_run(request, started).config
+        init_from = config.init_from
         unstarted = request.over_config_file(started.config)
+    check_device_is_there(config.recipe.device)
     path = (folder or fresh_folder(request)).path
 
     todo = []

@@ -15,6 +15,7 @@ from parl_algos._base.checks import check_count, require
 from parl_algos._base.streams import forgiving_streams
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.wrappers import WrapperLike
+from parl_algos._paddle.device import check_device_is_there
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.ranges import SearchSpace, declared_space, read_space, warn_of_pairs
 from parl_algos._runs.code_names import as_argument, name_code
@@ -104,6 +105,7 @@ def tune(
         request = request.over_config(stored.fixed, path / STUDY_FILE)
         init_from = init_from or stored.fixed.get("init_from")
     planned = plan_new_run(request, init_from).config
+    check_device_is_there(planned.recipe.device)
     fixed = _fixed_content(request, planned)
     if stored is None:
         study = Study(path, fixed, _settle_space(given, space), trials, fresh_seeds)

@@ -10,6 +10,9 @@ import sys
 import time
 from logging import CRITICAL, DEBUG, ERROR, INFO, WARNING
 from pathlib import Path
+from typing import NoReturn
+
+from parl_algos._base.lacking import lacking as _lacking
 
 __all__ = [
     "CRITICAL",
@@ -96,3 +99,7 @@ def auto_set_dir(action: str | None = None) -> str:
 def get_dir() -> str | None:
     """Return the log's folder, or ``None`` if none was set."""
     return _folder
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(_lacking(f"parl.utils.logger.{name}"))

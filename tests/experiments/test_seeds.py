@@ -71,6 +71,7 @@ def test_ctrl_c_saves_every_seed(tmp_path):
         ({"seeds": [0], "seed": 1}, "not both"),
         ({"jobs": 2}, "add --seeds"),
         ({"seeds": [0], "jobs": 0}, "jobs must be"),
+        ({"seeds": [0], "device": "npu"}, "is not there"),
         ({"seeds": [0], "resume": True}, "no seed's run"),
         ({"seeds": [0], "env_kwargs": {"size": 1}}, "size"),
         (

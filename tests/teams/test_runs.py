@@ -4,10 +4,12 @@ import csv
 import functools
 import json
 import sys
+import types
 
 import numpy as np
 import paddle
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parl_algos
@@ -120,7 +122,7 @@ def test_a_killed_run_resumes_bit_for_bit_with_every_optimiser(
 
 
 @pytest.mark.parametrize("algo", TEAMS)
-def test_an_agent_that_has_left_adds_nothing_to_any_loss(algo, tmp_path):
+def test_an_agent_that_has_left_adds_nothing_to_any_loss(algo, tmp_path, caplog):
     class Haunted(Relay):
         """Goes on reporting a reward and an observation for the agent that has left."""
 
@@ -135,6 +137,7 @@ def test_an_agent_that_has_left_adds_nothing_to_any_loss(algo, tmp_path):
     )
     for name, weight in plain.get_weights().items():
         assert_array_equal(haunted.get_weights()[name], weight, name)
+    assert caplog.text.count("'early' got a reward for a step in which it did not act") == 1
 
 
 def test_mappo_bootstraps_each_agent_by_its_own_ending(tmp_path, monkeypatch):
@@ -170,6 +173,8 @@ def test_mappo_shares_weights_among_equal_agents_and_can_keep_its_critics_local(
 def test_the_commands_take_a_module_of_pettingzoo(tmp_path, capsys, monkeypatch):
     pytest.importorskip("mpe2")
     monkeypatch.chdir(tmp_path)
+    assert main(["train", "mappo", "mpe2.simple_spread_v1"]) == 2
+    assert "Did you mean 'mpe2.simple_spread_v4'?" in capsys.readouterr().err
     env = "mpe2.simple_speaker_listener_v4"
     flags = "--steps 50 --num-envs 2 --rollout-steps 25 --eval-episodes 1"
     for seed in (0, 1):
@@ -191,6 +196,65 @@ def test_a_users_module_is_never_imported_because_a_file_says_so(tmp_path, monke
     assert "my_game" not in sys.modules
 
 
+def test_an_agent_that_left_early_still_reports_its_success_and_its_info(tmp_path):
+    class Reporting(Relay):
+        def step(self, actions):
+            *rest, infos = super().step(actions)
+            for agent in actions:
+                infos[agent] |= {"is_success": agent != "early", "v1.2": {"cost": self.steps}}
+            return *rest, infos
+
+    run("mappo", tmp_path, Reporting, log_info=["early.v1.2.cost", "steady.v1.2.cost"])
+    row = table(tmp_path / "metrics.csv")[0]
+    assert row["is_success"] == "0"
+    assert (row["info/early.v1.2.cost"], row["info/steady.v1.2.cost"]) == ("2", "5")
+
+
+def test_a_game_may_keep_data_under_the_name_state(tmp_path):
+    class Wrapped(Relay):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.unwrapped = types.SimpleNamespace(state={})
+
+        def state(self):
+            return self.unwrapped.state()
+
+    assert "state" not in run("mappo", tmp_path, Wrapped).observation_space.spaces
+
+
+def test_qmix_goes_on_while_its_memory_holds_no_whole_episode(tmp_path, caplog):
+    agent = run("qmix", tmp_path, num_envs=1, memory_size=7, warmup_steps=0, updates_per_step=1)
+    assert 0 < agent.alg.updates < 50
+    assert caplog.text.count("holds no whole episode") == 1
+
+
+def test_a_run_that_ends_in_its_warm_up_says_so(tmp_path, capsys):
+    parl_algos.train("maddpg", Relay, steps=16, run_dir=tmp_path)
+    assert "learned: updates begin after --warmup-steps 10000" in capsys.readouterr().err
+
+
+def test_an_export_refuses_inputs_of_one_name(tmp_path):
+    class Clash(Relay):
+        possible_agents = ("steady", "early", "late", "a", "a.b")
+
+        def observation_space(self, agent):
+            own = super().observation_space(agent)
+            return spaces.Dict(b=own) if agent == "a" else own
+
+    agent = run("mappo", tmp_path / "run", Clash, normalize_obs=False)
+    with pytest.raises(InputError, match=r"two parts of a space are named obs\.a\.b"):
+        export(agent, tmp_path / "policy.onnx")
+    with pytest.raises(InputError, match=r"two parts of a space are named obs\.a\.b"):
+        run("mappo", tmp_path / "normalised", Clash)
+
+
+def test_a_policy_names_what_does_not_fit(agent):
+    with pytest.raises(InputError, match=r"for the agents \['early', 'late', 'steady'\], and"):
+        parl_algos.evaluate(agent, Stranger)
+    with pytest.raises(InputError, match="batches of one size"):
+        agent.predict({"steady": np.ones(2), "early": np.ones((3, 2))})
+
+
 class Stranger(Relay):
     possible_agents = ("steady", "early")
 
@@ -199,6 +263,21 @@ class OneReward(Relay):
     def step(self, actions):
         obs, _, *rest = super().step(actions)
         return obs, {"steady": 1.0}, *rest
+
+
+class NoFinalObservation(Relay):
+    def step(self, actions):
+        obs, *rest = super().step(actions)
+        return {agent: obs[agent] for agent in self.agents}, *rest
+
+
+class SpacesByAgent(Relay):
+    observation_space = dict.fromkeys(Relay.possible_agents)
+
+
+class UndeclaredState(Relay):
+    def state(self):
+        return {"steps": self.steps}
 
 
 class Turns(Relay):
@@ -218,6 +297,9 @@ class Turns(Relay):
         ("qmix", functools.partial(Relay, continuous=True), {}, "'late' has Box.*maddpg"),
         ("mappo", Stranger, {}, "'late', which was not declared; add it to possible_agents"),
         ("mappo", OneReward, {}, "rewards must hold one number for each agent.*'early'"),
+        ("mappo", NoFinalObservation, {}, "'late' left without terminating.*step gave none"),
+        ("mappo", SpacesByAgent, {}, "observation_space must be a method"),
+        ("mappo", UndeclaredState, {}, "declare its space as env.state_space"),
         ("maddpg", Relay, {"n_step": 3}, "no use for n_step=3"),
     ],
 )
