@@ -5,7 +5,7 @@ from statistics import median
 
 import gymnasium
 
-from benchmarks.speed import WORK
+from benchmarks.speed import FLAGS, WORK
 from benchmarks.timing import train
 from parl_algos._envs.boundary import Inspector
 
@@ -29,7 +29,8 @@ def measure(runs: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {"checks": [], "step": []}
     for _ in range(runs):
         seconds["checks"].append(_seconds_of_one_check(work.env))
-        training = train(work.algo, work.env, *work.ours, "--num-envs", work.num_envs)
+        flags = ["--num-envs", work.num_envs, *FLAGS[work.algo].split()]
+        training = train(work.algo, work.env, *work.ours, *flags)
         seconds["step"].append(1 / training.rate)
     return seconds
 
