@@ -33,24 +33,18 @@ class A2CRecipe(StochasticRecipe):
     """Advantage actor-critic, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        # With rollouts of 5 steps, a policy that has mastered a small task often collapses.
-        "any": {
-            "steps": 300_000,
-            "num_envs": 8,
-            "rollout_steps": 32,
-            "gae_lambda": 0.95,
-            "lr": 2e-3,
-        },
+        "any": {"steps": 300_000, "num_envs": 8},
         "continuous": {
             "steps": 1_000_000,
             "rollout_steps": 8,
             "gae_lambda": 0.9,
-            "lr": 7e-4,
             "normalize_obs": True,
             "normalize_reward": True,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
+        # On raw observations and rewards, a policy that has mastered CartPole often collapses.
+        "classic": {"normalize_obs": True, "normalize_reward": True},
         "box2d": {
             "steps": 1_000_000,
             "num_envs": 16,
@@ -67,9 +61,6 @@ class A2CRecipe(StochasticRecipe):
         "atari": {
             "steps": 10_000_000,
             "num_envs": 16,
-            "rollout_steps": 5,
-            "gae_lambda": 1.0,
-            "lr": 7e-4,
             "center_frames": True,
             "lr_decay": False,
             "adam_epsilon": 3e-3,

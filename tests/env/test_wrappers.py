@@ -129,5 +129,5 @@ def test_deepmind_refuses_other_environments_and_formats():
 
 
 def test_a_parl_name_that_is_lacking_says_so():
-    with pytest.raises(AttributeError, match=r"does not provide parl\.env\.mujoco_wrappers"):
-        _ = parl_algos.env.mujoco_wrappers
+    with pytest.raises(AttributeError, match=r"does not provide parl\.env\.multiagent_simple_env"):
+        _ = parl_algos.env.multiagent_simple_env
