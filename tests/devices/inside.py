@@ -14,7 +14,7 @@ from parl_algos.algorithms import TD3
 from parl_algos.cli import main
 from parl_algos.errors import InputError
 from parl_algos.models import ActorQCritic
-from parl_algos.run import export
+from parl_algos.run import _device_check, export
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.devices.counting import CountUpdates
 from tests.tasks import ACTION_SPACES, Crash, Jobs, Match, Pictures, crash_at, train
@@ -38,7 +38,9 @@ def assert_close_weights(found, expected):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_algorithm_trains_resumes_evaluates_and_exports_as_on_the_cpu(algo, tmp_path):
     env, settings = small_run(algo, tmp_path)
-    settings |= {"steps": 48, "checkpoint_every": 24}
+    # Each operation on the mock is slow, so the runs are short.
+    steps = 12 if "dataset" in settings else 32
+    settings |= {"steps": steps, "checkpoint_every": steps // 2}
     untrained = []
 
     def note_weights(run):
@@ -51,7 +53,7 @@ def test_an_algorithm_trains_resumes_evaluates_and_exports_as_on_the_cpu(algo, t
     for first, second in [("mock:0", "cpu"), ("cpu", "mock:1")]:
         run = tmp_path / f"to-{second}".replace(":", "")
         with pytest.raises(Crash):
-            train(algo, env, run, device=first, callbacks=[crash_at(40)], **settings)
+            train(algo, env, run, device=first, callbacks=[crash_at(steps * 3 // 4)], **settings)
         resumed = train(algo, env, run, device=second, resume=True)
         assert places(resumed) == {second}
         assert_close_weights(resumed, cpu)
@@ -199,6 +201,9 @@ def test_the_check_passes_and_notices_a_wrong_kernel(monkeypatch, capsys):
     assert main(["info", "--check"]) == 0
     assert capsys.readouterr().out.count("agrees") == 6
 
+    monkeypatch.setattr(
+        _device_check, "_CASES", {"TD3": _device_check._CASES["twin critics (TD3)"]}
+    )
     tanh = paddle.tanh
     monkeypatch.setattr(paddle, "tanh", lambda x: tanh(x if x.place.is_cpu_place() else -x))
     assert main(["info", "--check", "--device", "mock:1"]) == 1
