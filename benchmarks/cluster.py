@@ -73,8 +73,8 @@ def _time(algo: str, env: Any, window: tuple[int, int], **settings: Any) -> dict
     from parl_algos import train
 
     marks = []
-    if algo == "a2c":
-        settings["rollout_steps"] = 5  # A window then holds many updates.
+    if algo == "a2c":  # The same work as in the benchmark of speed.
+        settings.update(normalize_obs=False, normalize_reward=False)
     settings.update(eval_every=0, checkpoint_every=0, progress=False, threads=1)
     with tempfile.TemporaryDirectory() as folder:
         began, copies = time.perf_counter(), settings["num_envs"]

@@ -48,7 +48,7 @@ WORK = {
 RANDOM_STEPS = 950
 # Where our defaults differ from the work that the peers do.
 FLAGS = {
-    "a2c": "--rollout-steps 5",
+    "a2c": "--no-normalize-obs --no-normalize-reward",
     "ppo": "--rollout-steps 2048 --batch-size 64 --epochs 10 --normalize-advantages "
     "--no-recompute-advantages --no-normalize-obs --no-normalize-reward",
     "dqn": f"--warmup-steps {RANDOM_STEPS} --batch-size 32 --updates-per-step 0.25 --n-step 1 "
