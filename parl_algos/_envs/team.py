@@ -228,7 +228,9 @@ class Team(gymnasium.Env):
         return {MASK: masks} if self._masked else {}
 
     def _last_info(self, infos: Mapping[Any, Info]) -> Info:
-        infos = {**infos, **{id: it for id, it in self._parting_infos.items() if not infos.get(id)}}
+        infos = dict(infos)
+        for id, parting_info in self._parting_infos.items():
+            infos[id] = infos.get(id) or parting_info
         info: Info = {str(agent): its_info for agent, its_info in infos.items()}
         reports = [each for each in infos.values() if isinstance(each, Mapping)]
         if successes := [report[_SUCCESS] for report in reports if _SUCCESS in report]:

@@ -284,9 +284,15 @@ class TeamQMIX(QMIX):
         # The first step's own value cancels out of its return, so any will do.
         value = paddle.concat([zeros, next_value[:, :-1]], axis=1)
         has_successor = paddle.concat([episodes.is_step[:, 1:], zeros], axis=1)
-        terminated, truncated = 1 - episodes.discount, 1 - has_successor
-        time_first = [x.T for x in (episodes.reward, value, next_value, terminated, truncated)]
-        _, returns = gae(*time_first, gamma=self.gamma, lam=self.td_lambda)  # type: ignore[misc]
+        _, returns = gae(  # It takes time first.
+            rewards=episodes.reward.T,
+            values=value.T,
+            next_values=next_value.T,
+            terminated=1 - episodes.discount.T,
+            truncated=1 - has_successor.T,
+            gamma=self.gamma,
+            lam=self.td_lambda,
+        )
         return returns.T
 
     def _padded(self, mask: Tensor) -> Tensor:

@@ -72,7 +72,8 @@ def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None
             "that it was trained on"
         )
     if is_team(trained[0]):
-        names, other_names = (list(parts_of(pair[1]) or ()) for pair in (trained, given))
+        names = list(parts_of(trained[1]) or ())
+        other_names = list(parts_of(given[1]) or ())
         if names != other_names:
             raise InputError(
                 f"the policy is for the agents {names!s:.200}, and this environment has "
