@@ -5,10 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import checks, cluster, experiments, replay, scaling, sharing, speed
+from benchmarks import checks, cluster, experiments, races, replay, scaling, sharing, speed
 
 PARTS = {
     "speed": speed,
+    "races": races,
     "sharing": sharing,
     "checks": checks,
     "experiments": experiments,
@@ -29,6 +30,7 @@ def main() -> None:
     flags = parser.parse_args()
     arguments = {
         "speed": (flags.peer_python, flags.work, flags.runs),
+        "races": (flags.peer_python,),
         "sharing": (flags.runs,),
         "checks": (flags.runs,),
         "replay": (flags.peer_python,),
