@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import results
+from parl_algos.cli import main
 from parl_algos.cli._main import build_parser
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,22 @@ def test_every_command_in_the_docs_parses():
     assert len(commands) > 10
     for command in commands:
         build_parser().parse_args(shlex.split(command, comments=True))
+
+
+def test_the_results_page_gives_what_the_files_of_its_runs_hold():
+    page = results.PAGE.read_text()
+    assert results.with_fresh_tables(page) == page
+    assert results.with_fresh_tables(page.replace("**500**", "**501**")) == page
+    for run in results.RUNS.glob("*/config.json"):
+        name = run.parent.name
+        assert f"`{name}`" in page or f"| `{name.rpartition('-')[0]}` |" in page
+
+
+def test_the_manuals_comparison_is_what_the_command_prints(capsys):
+    (shown,) = blocks(ROOT / "docs" / "experiments.md", "console")
+    command, printed = shown.split("\n", 1)
+    assert main(["compare", *map(str, ROOT.glob(command.split()[-1]))]) == 0
+    assert capsys.readouterr().out == printed
 
 
 def test_the_reference_covers_every_package():

@@ -1,0 +1,90 @@
+"""Draw the results page anew from the runs' own files: ``python -m benchmarks.results``.
+
+In a table whose first column is ``runs``, that cell names the folders ``NAME-SEED``, and the last
+four cells are measured. The next picture on the page is the plot of that table's runs.
+"""
+
+import re
+from pathlib import Path
+from statistics import median, median_low
+from typing import NamedTuple
+
+from benchmarks.timing import ROOT
+from parl_algos._runs.config import read_json
+from parl_algos._runs.tables import read_curve
+from parl_algos.run import compare, plot
+
+PAGE = ROOT / "docs" / "results.md"
+RUNS = ROOT / "docs" / "results"
+ATARI_GAMES = 100
+"""The field scores an Atari run by this many of its last training games."""
+
+_ROW = re.compile(r"\| `(?P<name>[a-z0-9-]+)` \|")
+_PICTURE = re.compile(r"!\[.*\]\(results/(?P<file>\w+\.png)\)")
+
+
+class Outcome(NamedTuple):
+    """Of one run."""
+
+    steps: int
+    seconds: float
+    score: float
+
+
+def seeds_of(name: str) -> list[Path]:
+    """Return the folders ``name-0``, ``name-1`` and so on."""
+    return sorted(RUNS.glob(f"{name}-[0-9]"))
+
+
+def outcome_of(run: Path) -> Outcome:
+    """Return where the run stood at its last evaluation or, on Atari, at its last game."""
+    if read_json(run / "config.json")["atari"]:
+        steps, returns = read_curve(run / "metrics.csv", "episode_return")
+        _, seconds = read_curve(run / "metrics.csv", "seconds")
+        return Outcome(int(steps[-1]), seconds[-1], returns[-ATARI_GAMES:].mean())
+    (group,) = compare(run)
+    _, seconds = read_curve(run / "evaluations.csv", "seconds")
+    return Outcome(group["steps"], seconds[-1], group["mean"])
+
+
+def measured_cells(name: str) -> list[str]:
+    """Return the steps, the minutes, each seed's score, and their median."""
+    outcomes = [outcome_of(run) for run in seeds_of(name)]
+    scores = [outcome.score for outcome in outcomes]
+    decimals = 1 if max(map(abs, scores)) < 100 else 0
+    return [
+        f"{round(median_low(outcome.steps for outcome in outcomes), -4):,}",
+        f"{median(outcome.seconds for outcome in outcomes) / 60:.1f}",
+        "; ".join(f"{score:,.{decimals}f}" for score in scores),
+        f"**{median(scores):,.{decimals}f}**",
+    ]
+
+
+def with_fresh_tables(page: str) -> str:
+    """Return the page with the measured cells of each row filled in."""
+    lines = page.splitlines()
+    for i, line in enumerate(lines):
+        if row := _ROW.match(line):
+            measured = measured_cells(row["name"])
+            cells = [cell.strip() for cell in line.split("|")[1:-1]]
+            cells[-len(measured) :] = measured
+            lines[i] = f"| {' | '.join(cells)} |"
+    return "\n".join(lines) + "\n"
+
+
+def draw_curves(page: str) -> None:
+    """Write each of the page's pictures, from the runs of the table above it."""
+    runs: list[Path] = []
+    for line in page.splitlines():
+        if line.startswith("| runs |"):
+            runs = []
+        elif row := _ROW.match(line):
+            runs += seeds_of(row["name"])
+        elif picture := _PICTURE.match(line):
+            plot(runs, RUNS / picture["file"])
+
+
+if __name__ == "__main__":
+    written = PAGE.read_text(encoding="utf-8")
+    PAGE.write_text(with_fresh_tables(written), encoding="utf-8")
+    draw_curves(written)
