@@ -88,7 +88,8 @@ class Inspector:
         """Warn the first time, or refuse."""
         if self.refuses_out_of_bounds:
             raise Fault(problem)
-        self.near_miss(topic, f"{problem}; widen the space or clip the observation")
+        remedy = "If the environment is yours, widen the space or clip the observation"
+        self.near_miss(topic, f"{problem}. It is used as it is. {remedy}")
 
 
 class Boundary(gymnasium.Wrapper):

@@ -12,7 +12,7 @@ _BY_MEANING = {
     ("n_step", ""): "n_steps nstep estimation_step",
     ("num_envs", ""): "n_envs env_num",
     ("lr", ""): "learning_rate initial_lr start_lr",
-    ("actor_lr", "beside critic_lr"): "learning_rate lr policy_lr",
+    ("actor_lr", "and the critic has a rate of its own"): "learning_rate lr policy_lr",
     ("critic_lr", ""): "q_lr",
     ("lr_decay", ""): "anneal_lr",
     ("epochs", ""): "n_epochs update_epochs num_sgd_iter ppo_epoch",

@@ -43,8 +43,13 @@ def build_parser(argv: Sequence[str] = ()) -> Parser:
     parser = Parser(prog="parl-algos", description="Reinforcement learning for PaddlePaddle.")
     parser.add_argument("--version", action="version", version=parl_algos.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    names_own_algo = len(argv) > 1 and argv[0] in ("train", "tune") and ":" in argv[1]
-    _train.add_commands(commands, argv[1] if names_own_algo else None)
+    algo = argv[1] if len(argv) > 1 and argv[0] in ("train", "tune") else ""
+    if algo.startswith("--") and algo != "--help":  # Argparse would blame the flag's value.
+        raise InputError(
+            f"ALGO and ENV must come before the flags, also with --resume; got {algo!r} first. "
+            f"See: parl-algos {argv[0]} --help"
+        )
+    _train.add_commands(commands, algo if ":" in algo else None)
     _policies.add_commands(commands)
     _results.add_commands(commands)
     _tools.add_commands(commands)

@@ -133,7 +133,9 @@ def _started_run(
 def _print_summary(path: Path, folders: Sequence[Path]) -> None:
     try:
         table = format_table(compare(folders))
-    except InputError:  # There was no evaluation.
-        table = f"Trained {len(folders)} seeds."
-    commands = [shlex.join(["parl-algos", name, str(path)]) for name in ("compare", "plot")]
+        names = ["compare", "plot"]
+    except InputError:
+        table = "Training is done. There is no evaluation to compare."
+        names = ["plot"]
+    commands = [shlex.join(["parl-algos", name, str(path)]) for name in names]
     print("\n  ".join([f"{table}\nNext:", *commands]), file=sys.stderr)

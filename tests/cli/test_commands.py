@@ -43,6 +43,7 @@ def test_train_resume_and_eval(cli, tmp_path):
     [
         ("", "required: COMMAND"),
         ("train a3c pong", "invalid choice"),
+        ("train --resume --run-dir old", "ALGO and ENV must come before the flags"),
         ("train a2c pnog", "Did you mean 'Pong'"),
         ("train a2c pong --step 5", "Did you mean '--steps'"),
         ("train a2c pong --batch-size 5", "unknown argument '--batch-size'"),

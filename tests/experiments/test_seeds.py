@@ -44,6 +44,13 @@ def test_failed_seeds_stop_no_other_and_a_resume_gives_the_weights_of_single_run
             train("a2c", env, tmp_path / "all", **again)
 
 
+def test_seeds_without_evaluations_suggest_no_comparison(tmp_path, capsys):
+    parl_algos.train("a2c", "CartPole-v1", seeds=[0], steps=40, eval_every=0, run_dir=tmp_path)
+    summary = capsys.readouterr().err
+    assert "parl-algos plot" in summary
+    assert "parl-algos compare" not in summary
+
+
 def test_ctrl_c_saves_every_seed(tmp_path):
     command = [sys.executable, "-m", "parl_algos", "train", "a2c", "CartPole-v1", "--steps", "1e9"]
     command += ["--seeds", "0,1", "--jobs", "2", "--run-dir", tmp_path]

@@ -249,7 +249,7 @@ def test_predict_from_many_threads_is_right_and_changes_nothing(tmp_path):
         ("sac", "ent_coef", "'alpha'"),
         ("ppo", "n_steps", "'rollout_steps'"),
         ("td3", "n_steps", "'n_step'"),
-        ("td3", "learning_rate", "'actor_lr', beside critic_lr"),
+        ("td3", "learning_rate", "'actor_lr', and the critic has"),
         ("td3", "buffer_size", "'memory_size'"),
     ],
 )
