@@ -16,6 +16,8 @@ from stable_baselines3.common.noise import NormalActionNoise
 from benchmarks.referee import RACES, Referee
 
 STEPS = {"ppo": 1_000_000, "td3": 20_000}
+NO_RENDERING = {"render_mode": None}
+"""``make_vec_env`` would choose a mode, in which LunarLander simulates its exhaust, and crawls."""
 
 
 def build(algo: str, seed: int) -> BaseAlgorithm:
@@ -23,7 +25,7 @@ def build(algo: str, seed: int) -> BaseAlgorithm:
     if algo == "ppo":
         return PPO(
             "MlpPolicy",
-            make_vec_env(RACES[algo].env, 16, seed),
+            make_vec_env(RACES[algo].env, 16, seed, env_kwargs=NO_RENDERING),
             n_steps=1024,
             batch_size=64,
             n_epochs=4,
@@ -35,7 +37,7 @@ def build(algo: str, seed: int) -> BaseAlgorithm:
         )
     return TD3(
         "MlpPolicy",
-        make_vec_env(RACES[algo].env, 1, seed),
+        make_vec_env(RACES[algo].env, 1, seed, env_kwargs=NO_RENDERING),
         learning_rate=1e-3,
         gamma=0.98,
         buffer_size=200_000,
