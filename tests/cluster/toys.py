@@ -41,7 +41,7 @@ class Marked(gymnasium.Env):
                 raise KeyError("gear")
             if self.fault == "hang":
                 subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-                print("hanging", flush=True)
+                os.write(1, b"hanging\n")  # Two collectors' prints could merge into one line.
                 time.sleep(600)
             os.kill(os.getpid(), signal.SIGKILL)
         reward = os.getpid() % 10_000 * 1000 + self.episode
