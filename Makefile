@@ -64,9 +64,11 @@ $(VENV)/.core: $(VENV)/.train
 	$(PIP) pytest hypothesis
 	@touch $@
 
+# The pip that comes with Python 3.10 searches without end for these extras.
 # The real PARL's own pins cannot be met on today's Python, so it comes without them.
 $(VENV)/.full: pyproject.toml | $(BIN)/python
 	@echo "Installing parl-algos with all that the checks need into $(VENV) ..."
+	$(PIP) "pip>=24"
 	$(PIP) -e ".[$(PADDLE),$(EXTRAS)]"
 	$(PIP) --no-deps parl==2.2.1
 	@touch $@ $(VENV)/.train
