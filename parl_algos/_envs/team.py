@@ -222,7 +222,7 @@ class Team(gymnasium.Env):
             if mask is not None and self._mask_sizes[name]:
                 self._masked.add(name)
             # Whoever has no turn may have no legal action either. None is refused further up.
-            is_binding = name in self._masked and (acts or np.any(mask))
+            is_binding = name in self._masked and (acts or (mask is not None and np.any(mask)))
             if self._mask_sizes[name]:
                 masks[name] = mask if is_binding else np.ones(self._mask_sizes[name], bool)
         return {MASK: masks} if self._masked else {}

@@ -62,9 +62,9 @@ class Collector:
         self._needs_next_mask = getattr(agent, "needs_next_mask", False)
         self._obs: Nest | None = None
         self._mask: np.ndarray | None = None
-        self._returns = np.zeros(env.num_envs)
-        self._lengths = np.zeros(env.num_envs, np.int64)
-        self._lives = np.zeros(env.num_envs, np.int64)
+        self._returns: np.ndarray = np.zeros(env.num_envs)
+        self._lengths: np.ndarray = np.zeros(env.num_envs, np.int64)
+        self._lives: np.ndarray = np.zeros(env.num_envs, np.int64)
 
     def step(self) -> tuple[Experience, list[Episode]]:
         """Step every copy once; return ``[N, ...]``, with the policy's actions, and what ended.

@@ -146,4 +146,5 @@ class _Noise(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         space = self.observation_space
-        return self.np_random.uniform(space.low, space.high).astype(space.dtype)
+        low, high = space.low.astype(float), space.high.astype(float)
+        return self.np_random.uniform(low, high).astype(space.dtype)
