@@ -13,8 +13,10 @@ RECORDS = sorted(Path(__file__).parent.glob("interface-*.jsonl"))
 ROWS = [json.loads(line) for record in RECORDS for line in record.read_text().splitlines()]
 MODULES = [(name, content) for section, name, content in ROWS if section == "modules"]
 COMMANDS = [(name, content) for section, name, content in ROWS if section == "commands"]
-# These bases were never exported, though their names lack an underscore.
-INTERNAL_BASES = {"StochasticAgent"}
+INTERNAL_BASES = {
+    "StochasticAgent",  # Never exported, though its name lacks an underscore.
+    "ReprEnum",  # Python's own, which IntEnum has only from 3.11.
+}
 
 
 def broken_calls(then, now):
