@@ -23,7 +23,8 @@ def race(algo: str, seed: int) -> str:
     """Train by the default recipe until the goal or its last step; return the referee's verdict."""
     env = RACES[algo].env
     options = {"seed": seed, "threads": 1, "eval_every": 0, "progress": False}
-    parl_algos.train(algo, env, steps=1, **options)  # It imports Paddle and builds the kernels.
+    with tempfile.TemporaryDirectory() as folder:  # A first run imports Paddle and builds kernels.
+        parl_algos.train(algo, env, steps=1, run_dir=folder, **options)
     referee = Referee(RACES[algo])
 
     def stop_on_arrival(training: parl_algos.run.Run) -> None:
