@@ -24,12 +24,32 @@ class Part:
     """One leaf of the observation space."""
 
     def __init__(self, name: str, space: spaces.Space, normalize: bool, keep_uint8: bool) -> None:
-        self.name, self.shape = name, tuple(space.shape or ())
+        self.name, self.space, self.shape = name, space, tuple(space.shape or ())
         discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.dtype = "int64" if discrete else "uint8" if space.dtype == np.uint8 else "float32"
         self.model_dtype = "float32" if self.dtype == "uint8" and not keep_uint8 else self.dtype
         measured = normalize and self.dtype == "float32" and isinstance(space, spaces.Box)
         self.moments = RunningMoments(self.shape) if measured else None
+
+    def check_numbers(self, value: np.ndarray) -> None:
+        """Refuse floats that are not finite, and fractions that the cast to int64 would cut."""
+        if value.dtype.kind != "f":
+            return
+        if not np.isfinite(value).all():
+            raise InputError(f"{self.name} must be finite, got NaN or infinity")
+        if self.dtype == "int64" and (fractions := value[value % 1 != 0]).size:
+            raise InputError(f"{self.name} must hold whole numbers, got {fractions[0]}")
+
+    def check_range(self, batch: np.ndarray) -> None:
+        """Refuse a discrete value that the space does not have."""
+        space = self.space
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        index = batch.astype("int64") - space.start
+        outside = batch[(index < 0) | (index >= count)]
+        if outside.size:
+            raise InputError(f"{self.name} must lie in {space}, got {outside[0]}")
 
     def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
         """Return a batch as the model takes it, on ``place``."""
@@ -101,9 +121,13 @@ class Observations:
                     f"{part.name} must have shape {part.shape}, or be a batch of such, "
                     f"got {value.shape}"
                 )
-            if value.dtype.kind == "f" and not np.isfinite(value).all():
-                raise InputError(f"{part.name} must be finite, got NaN or infinity")
+            part.check_numbers(value)
         return (nest, False) if outer else (map_nest(lambda value: value[None], nest), True)
+
+    def check_ranges(self, obs: Nest) -> None:
+        """Refuse a batch in which a discrete part lies outside its space."""
+        for part, value in zip(self.parts, self._leaves(obs), strict=True):
+            part.check_range(value)
 
     def count(self, obs: Nest) -> int:
         """Return the number of observations in a batch."""

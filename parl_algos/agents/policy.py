@@ -113,7 +113,8 @@ class PolicyAgent(Agent):
                 has the key ``action_mask``.
 
         Raises:
-            InputError: An argument has another shape or is not finite, or no action is legal.
+            InputError: An argument has another shape or is not finite, no action is legal, or a
+                discrete observation is a fraction or is out of range for the model.
         """
         return self._choose(obs, state, action_mask, None)
 
@@ -220,9 +221,13 @@ class PolicyAgent(Agent):
         actor = self._own_actor
         batch, is_single = actor.observations.as_batch(obs)
         outer = () if is_single else (actor.observations.count(batch),)
-        step = actor.step(
-            batch, self._read_state(state, outer), self._read_mask(mask, obs, outer), rng
-        )
+        state_rows, mask_rows = self._read_state(state, outer), self._read_mask(mask, obs, outer)
+        try:
+            step = actor.step(batch, state_rows, mask_rows, rng)
+        except ValueError:
+            # Only now: a user's own model may well act on values that a one-hot code lacks.
+            actor.observations.check_ranges(batch)
+            raise
         action = self.to_env(step.action)
         if is_single:
             action = map_space(lambda _, rows: rows[0], self.action_space, action)

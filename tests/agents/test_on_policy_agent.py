@@ -132,6 +132,33 @@ def test_samples_follow_the_policy_and_the_spaces_start():
     assert np.mean(agent.sample(np.zeros((20_000, 2)))) == pytest.approx(5.731, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("space", "good", "bad", "message"),
+    [
+        (spaces.Discrete(3), 2.0, 1.5, "obs must hold whole numbers, got 1.5"),
+        (spaces.Discrete(3), 2, 3, r"obs must lie in Discrete\(3\), got 3"),
+        (spaces.Discrete(3, start=5), [5, 7], [5, 4], r"start=5\), got 4"),
+        (spaces.MultiDiscrete([2, 9]), [1, 8], [2, 8], r"lie in MultiDiscrete.*got 2"),
+        (spaces.Dict(cell=spaces.Discrete(3)), {"cell": 0}, {"cell": -1}, "obs.cell must lie in"),
+    ],
+)
+def test_predict_names_a_discrete_observation_that_does_not_fit(space, good, bad, message):
+    actions = spaces.Discrete(2)
+    agent = OnPolicyAgent(A2C(ActorCritic(space, actions)), space, actions)
+    assert np.isin(agent.predict(good), [0, 1]).all()
+    with pytest.raises(InputError, match=message):
+        agent.predict(bad)
+
+
+def test_an_own_model_may_act_outside_a_discrete_space():
+    class Parity(Known):
+        def policy(self, obs):
+            return paddle.nn.functional.one_hot(obs % 2, 2)
+
+    agent = OnPolicyAgent(A2C(Parity()), spaces.Discrete(3), spaces.Discrete(2))
+    assert agent.predict([6, 7]).tolist() == [0, 1]
+
+
 def test_predict_checks_its_input():
     agent = OnPolicyAgent(A2C(Known()), *SPACES)
     with pytest.raises(InputError, match=r"obs must have shape \(2,\).*got \(3,\)"):
