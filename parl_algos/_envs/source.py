@@ -234,6 +234,12 @@ def _other_versions(package: str, stem: str) -> list[str]:
 
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     name = getattr(wrapper, "__name__", f"{wrapper!r:.80}")
+    is_gymnasiums = isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper)
+    if is_gymnasiums and has_several_agents(env) and not isinstance(env, gymnasium.Env):
+        raise InputTypeError(
+            f"the wrapper {name} is for Gymnasium, and this environment has several agents; give "
+            "a wrapper that takes a PettingZoo parallel environment"
+        )
     try:
         inspect.signature(wrapper).bind(env)
     except TypeError as error:

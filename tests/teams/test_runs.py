@@ -6,6 +6,7 @@ import json
 import sys
 import types
 
+import gymnasium
 import numpy as np
 import paddle
 import pytest
@@ -306,3 +307,9 @@ class Turns(Relay):
 def test_bad_input(tmp_path, algo, env, settings, message):
     with pytest.raises(InputError, match=message):
         train(algo, env, tmp_path, **settings)
+
+
+def test_a_wrapper_for_one_agent_is_refused(tmp_path):
+    wrappers = [gymnasium.wrappers.FlattenObservation]
+    with pytest.raises(InputTypeError, match=r"FlattenObservation is for Gymnasium.*PettingZoo"):
+        train("mappo", Relay, tmp_path, wrappers=wrappers)
