@@ -234,12 +234,6 @@ def _other_versions(package: str, stem: str) -> list[str]:
 
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     name = getattr(wrapper, "__name__", f"{wrapper!r:.80}")
-    is_gymnasiums = isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper)
-    if is_gymnasiums and has_several_agents(env) and not isinstance(env, gymnasium.Env):
-        raise InputTypeError(
-            f"the wrapper {name} is for Gymnasium, and this environment has several agents; give "
-            "a wrapper that takes a PettingZoo parallel environment"
-        )
     try:
         inspect.signature(wrapper).bind(env)
     except TypeError as error:
@@ -247,7 +241,16 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
             f"the wrapper {name} must take an environment alone ({error}); give it its other "
             f"arguments in a function, such as `def wrap(env): return {name}(env, ...)`"
         ) from None
-    wrapped = wrapper(env)
+    try:
+        wrapped = wrapper(env)
+    except Exception as error:
+        if not has_several_agents(env):
+            raise
+        # Each of Gymnasium's wrappers fails in a way of its own here, and none names the cause.
+        raise InputTypeError(
+            f"the wrapper {name} failed on this environment of several agents ({error!r:.200}); it "
+            "must take a PettingZoo parallel environment, which Gymnasium's wrappers do not"
+        ) from error
     if not hasattr(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
     return wrapped

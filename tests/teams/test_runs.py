@@ -309,7 +309,13 @@ def test_bad_input(tmp_path, algo, env, settings, message):
         train(algo, env, tmp_path, **settings)
 
 
-def test_a_wrapper_for_one_agent_is_refused(tmp_path):
-    wrappers = [gymnasium.wrappers.FlattenObservation]
-    with pytest.raises(InputTypeError, match=r"FlattenObservation is for Gymnasium.*PettingZoo"):
-        train("mappo", Relay, tmp_path, wrappers=wrappers)
+def time_limited(env):
+    return gymnasium.wrappers.TimeLimit(env, 5)
+
+
+@pytest.mark.parametrize(
+    "wrapper", [gymnasium.wrappers.FlattenObservation, gymnasium.wrappers.ClipAction, time_limited]
+)
+def test_a_wrapper_for_one_agent_is_refused(tmp_path, wrapper):
+    with pytest.raises(InputTypeError, match=rf"{wrapper.__name__} failed .* PettingZoo parallel"):
+        train("mappo", Relay, tmp_path, wrappers=[wrapper])
