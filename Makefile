@@ -5,11 +5,12 @@ VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
 CPP_SOURCES := $(shell find parl_algos/_kernels/csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: train install test lint docs test-core sanitize bench
+.PHONY: train install test test-slow lint docs test-core sanitize bench
 .NOTPARALLEL:
 
 train: $(VENV)/.train
@@ -18,7 +19,10 @@ train: $(VENV)/.train
 install: $(VENV)/.full
 
 test: lint docs
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.full
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.full
 	$(BIN)/ruff check .

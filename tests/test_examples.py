@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -38,10 +40,12 @@ def test_td3_mujoco(tmp_path):
     assert (tmp_path / "r" / "policy.pdiparams").exists()
 
 
+@pytest.mark.slow
 def test_own_network_learns(tmp_path):
     assert float(run(tmp_path, "own_network.py", "--steps 2500").stdout.split()[-1]) > -8
 
 
+@pytest.mark.slow
 def test_dqn_atari(tmp_path):
     assert "mean return" in run(tmp_path, "dqn_atari.py", "--steps 16 --episodes 1").stdout
 
@@ -50,6 +54,7 @@ def test_her_bit_flipping(tmp_path):
     assert "of 200 goals" in run(tmp_path, "her_bit_flipping.py", "--steps 1100").stdout
 
 
+@pytest.mark.slow
 def test_experiment(tmp_path):
     done = run(tmp_path, "experiment.py", "--trials 2 --steps 500 --fresh-seeds 0 --out w")
     assert "3 seeds meet all deadlines in" in done.stdout
@@ -58,6 +63,7 @@ def test_experiment(tmp_path):
     assert (tmp_path / "w" / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_qmix_finds_the_payoff_of_8_from_the_last_reward_alone(tmp_path):
     assert run(tmp_path, "team_two_step.py", "").stdout.split()[-1] == "8"
 

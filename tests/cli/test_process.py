@@ -15,6 +15,8 @@ from parl_algos._runs.folder import RunFolder
 from tests.run.test_train import curve
 from tests.tasks import assert_same_state
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "parl_algos", "train"]
 
 

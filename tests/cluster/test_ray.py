@@ -15,7 +15,7 @@ from parl_algos._runs.folder import RunFolder
 from tests.cluster.toys import survivors
 from tests.env.processes import ROOT, environment, python
 
-pytestmark = pytest.mark.skipif(bool(why_not_ray()), reason=why_not_ray())
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(why_not_ray()), reason=why_not_ray())]
 
 
 def test_everything_on_a_head_that_was_started_by_hand():

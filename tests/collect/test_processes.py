@@ -28,6 +28,8 @@ from parl_algos.run import _collectors
 from tests.cluster.toys import LIMIT, Marked, survivors
 from tests.env.processes import ROOT, environment
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"progress": False, "eval_every": 0, "threads": 1, "hidden_sizes": (8,)}
 TD3 = {**QUIET, "batch_size": 8, "warmup_steps": 20, "memory_size": 1000}
 SHORT = {"max_episode_steps": 35}

@@ -7,6 +7,8 @@ import pytest
 
 from tests.env.processes import gym_python, python
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("programs")
 
 

@@ -9,10 +9,13 @@ import pytest
 
 from tests.env.processes import ROOT, python
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("g++") or not paddle.__version__.startswith("3.3"),
-    reason="the mock device needs g++, and Paddle 3.3",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not shutil.which("g++") or not paddle.__version__.startswith("3.3"),
+        reason="the mock device needs g++, and Paddle 3.3",
+    ),
+]
 
 
 def test_everything_on_the_mock_device(tmp_path):

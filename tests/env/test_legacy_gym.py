@@ -2,6 +2,8 @@ import pytest
 
 from tests.env.processes import GYM_VERSIONS, ROOT, gym_python, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=GYM_VERSIONS)
 def release(request):

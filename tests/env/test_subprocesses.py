@@ -21,6 +21,8 @@ from tests.cluster.toys import survivors
 from tests.env.processes import environment, python
 from tests.env.toys import Counter, Faulty, Walk
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_id_registered_at_run_time_plays_as_it_does_in_this_process():
     gymnasium.register("Late-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=4)

@@ -12,6 +12,8 @@ from parl_algos.errors import InputError, UserError
 from parl_algos.models import ActorCritic
 from tests.tasks import Counter, Crash, same_weights, train
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"steps": 400, "hidden_sizes": 4, "lr": 0.01, "checkpoint_every": 100}
 
 

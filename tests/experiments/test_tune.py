@@ -25,6 +25,7 @@ def trials_of(study_dir):
     return list(csv.DictReader((study_dir / "trials.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_killed_study_goes_on_and_a_trial_that_turns_nan_fails_alone(tmp_path, capsys):
     space, study = tmp_path / "space.json", tmp_path / "study"
     space.write_text('{"--lr": ["1e30", 0.001, 0.002], "hidden-sizes": ["4,4"]}', "utf-16")

@@ -14,6 +14,8 @@ from tests.run import killed
 from tests.run.test_train import curve, files
 from tests.tasks import assert_same_state
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
