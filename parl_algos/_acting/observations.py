@@ -16,7 +16,7 @@ from parl_algos._envs.spaces import space_to_json
 from parl_algos._paddle.device import Place, is_accelerator
 from parl_algos._paddle.private_api import to_tensor
 from parl_algos._paddle.tensors import constant_like
-from parl_algos.data import ArraySpec
+from parl_algos.data import ArraySpec, spec_from_space
 from parl_algos.errors import InputError, InputTypeError
 
 
@@ -42,14 +42,12 @@ class Part:
 
     def check_range(self, batch: np.ndarray) -> None:
         """Refuse a discrete value that the space does not have."""
-        space = self.space
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        if not isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete):
             return
-        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        index = batch.astype("int64") - space.start
-        outside = batch[(index < 0) | (index >= count)]
+        bounds = spec_from_space(self.space)
+        outside = batch[(batch < bounds.minimum) | (batch > bounds.maximum)]
         if outside.size:
-            raise InputError(f"{self.name} must lie in {space}, got {outside[0]}")
+            raise InputError(f"{self.name} must lie in {self.space}, got {outside[0]}")
 
     def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
         """Return a batch as the model takes it, on ``place``."""
