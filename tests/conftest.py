@@ -6,7 +6,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import parl_algos._backend  # noqa: F401  (before any test module imports Paddle itself)
 
-SLOW_FILES = (
+LONGEST_FILES = (
     "test_ray.py",
     "test_docs.py",
     "test_examples.py",
@@ -17,5 +17,5 @@ SLOW_FILES = (
 
 
 def pytest_collection_modifyitems(items):
-    """Start with the slow files, so that no core is left waiting for one at the end."""
-    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+    """Start with the longest files, so that no core is left waiting for one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
