@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
+from parl_algos._recipes.objective import Objective
 from parl_algos._recipes.schedules import Schedule, read_schedule
 from parl_algos._recipes.values import (
     Reader,
@@ -111,6 +112,19 @@ class Recipe:
     )
     eval_every: int = setting(25_000, "Steps between evaluations; 0 is never.", resumable=True)
     eval_episodes: int = setting(10, "Episodes in each evaluation.", size(MOST_EPISODES))
+    eval_seed: int | None = setting(
+        1_000_000,
+        "Decides the evaluations' episodes; none gives each seed episodes of its own.",
+        optional(count(0, 2**53)),
+    )
+    maximize: str | None = setting(
+        None,
+        "The evaluations' column that decides the best, such as info/laps; by default mean_return.",
+        optional(text),
+    )
+    minimize: str | None = setting(
+        None, "The same where less is better, such as info/cost.", optional(text)
+    )
     stop_at_return: float | None = setting(
         None,
         "End the run at an evaluation whose mean is this high.",
@@ -159,6 +173,15 @@ class Recipe:
             if field.name in self._unused and value != field.default:
                 algorithm = type(self).__name__.removesuffix("Recipe")
                 raise InputError(f"{algorithm} has no use for {field.name}={value!r}; leave it out")
+        column = self.objective.column
+        if column.startswith("info/"):
+            keys = (*self.log_info, column.removeprefix("info/"))
+            object.__setattr__(self, "log_info", names("log_info", keys))
+
+    @property
+    def objective(self) -> Objective:
+        """What ``maximize`` or ``minimize`` ask for."""
+        return Objective.of(self.maximize, self.minimize)
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""

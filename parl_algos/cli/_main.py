@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import parl_algos
 from parl_algos._base.checks import suggestion
+from parl_algos._base.spelling import spelled_as_flags
 from parl_algos._base.streams import forgiving_streams
 from parl_algos._recipes.other_names import our_name_for
 from parl_algos.cli import _policies, _results, _tools, _train
@@ -62,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     That is 0, or 2 after a user's mistake, 1 after a NaN or a full disk, and 130 after Ctrl-C.
     """
     try:
-        with exit_on_error():
+        with exit_on_error(), spelled_as_flags():
             if os.getcwd() not in sys.path:  # For module:name, as under `python -m`.
                 sys.path.append(os.getcwd())
             argv = sys.argv[1:] if argv is None else argv
