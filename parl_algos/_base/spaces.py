@@ -6,6 +6,7 @@ It follows a space's own key order, on which stored journals and generators depe
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
@@ -14,6 +15,8 @@ from parl_algos._base.types import Nest
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
 ARRAY_KINDS = _KINDS[:4]
 """The kinds of space whose samples are arrays of a fixed shape."""
+SMALLEST_IMAGE_SIDE = 36
+"""The fewest pixels that the convolutions of Mnih et al. (2015) can take."""
 
 
 def kind_of(space: object) -> str | None:
@@ -76,3 +79,31 @@ def stack_samples(space: Space, samples: Sequence[Nest]) -> Nest:
     """Return samples of ``space`` as one new batch, in the space's dtypes."""
     batch: Any = create_empty_array(space, len(samples))
     return concatenate(space, samples, batch)
+
+
+def has_channels_last(shape: Sequence[int]) -> bool:
+    """Say whether an image of this shape is ``[..., H, W, C]``, and not ``[..., H, W]``."""
+    return len(shape) > 2 and shape[-1] < min(shape[-3:-1])
+
+
+def is_image(space: Any) -> bool:
+    """Say whether a leaf space is an image, which is scaled by its bounds and given a CNN.
+
+    An image is a ``Box`` of two to four axes, with sides of 36 or more. It is uint8, or has the
+    same finite bounds at every pixel. A table of two axes is more often a window of features
+    than a picture, so unless it is uint8 its bounds must be 0 and 1, or 0 and 255.
+    """
+    if kind_of(space) != "Box" or not 2 <= len(space.shape) <= 4:
+        return False
+    sides = space.shape[-3:-1] if has_channels_last(space.shape) else space.shape[-2:]
+    if min(sides) < SMALLEST_IMAGE_SIDE:
+        return False
+    if space.dtype == np.uint8:
+        return True
+    low = float(space.low.min())
+    high = float(space.high.max())
+    if (space.low != low).any() or (space.high != high).any():
+        return False
+    if len(space.shape) == 2:
+        return low == 0 and high in (1, 255)
+    return space.is_bounded() and low < high
