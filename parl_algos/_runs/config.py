@@ -47,10 +47,14 @@ _TYPES = {
 _LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env", "code_values")
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "gymnasium", "ale-py", "mujoco")
 _LARGEST_FILE = 64 * 2**20
-_OLDER_DEFAULTS = {"center_frames": False, "any_image_layout": False}
-"""Settings that shape the ready network, each as it was for runs that are older than it."""
+_OLDER_DEFAULTS = {
+    "center_frames": False,
+    "any_image_layout": False,
+    "eval_seed": None,
+}
+"""Each of these settings as it was for the runs that are older than it."""
 _NETWORK_SETTINGS = (
-    *_OLDER_DEFAULTS,
+    *("center_frames", "any_image_layout"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
 )
 

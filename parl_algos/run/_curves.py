@@ -75,7 +75,7 @@ class Curves(Callback):
                 row[f"return/{name}"] = score
                 self._unreported[f"episode/return/{name}"].append(score)
         for key in run.settings.log_info:
-            value = _info_value(episode.info, key)
+            value = info_value(episode.info, key)
             row[f"info/{key}"] = value
             if isinstance(value, int | float) and math.isfinite(value):
                 self._unreported[f"info/{key}"].append(value)
@@ -126,18 +126,18 @@ class LoggedValues(Callback):
 
 def is_success(episode: Episode) -> bool:
     """Say whether an episode's last info calls it a success. Without the key it is none."""
-    value = _info_value(episode.info, SUCCESS)
+    value = info_value(episode.info, SUCCESS)
     if value not in (None, 0, 1):
         warn(SUCCESS, f"is_success must be true or false, and {value!r:.40} is taken as false.")
     return value == 1
 
 
-def _info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:
+def info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:
     """Return a number or a text for a key, or for a path such as ``costs.fuel``, or else None."""
     if key not in info:
         for outer, inner in info.items():  # A key may have dots of its own.
             if isinstance(inner, Mapping) and key.startswith(f"{outer}."):
-                value = _info_value(inner, key.removeprefix(f"{outer}."))
+                value = info_value(inner, key.removeprefix(f"{outer}."))
                 if value is not None:
                     return value
         return None

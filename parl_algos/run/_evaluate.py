@@ -25,6 +25,7 @@ from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
 from parl_algos._paddle.modes import training_modes
+from parl_algos._recipes.values import names
 from parl_algos._runs.config import Config
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
@@ -33,7 +34,7 @@ from parl_algos.core import use_kernels
 from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._build import generator
-from parl_algos.run._curves import SUCCESS, is_success
+from parl_algos.run._curves import SUCCESS, info_value, is_success
 from parl_algos.run._environments import Environment, warn_of_other_wrappers
 from parl_algos.run._match import RecordedEnv, check_spaces_match, name_env
 
@@ -58,6 +59,7 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
     num_envs: int = _USUAL_COPIES,
+    log_info: Sequence[str] | None = None,
     video: StrPath | None = None,
     record: StrPath | None = None,
 ) -> dict[str, Any]:
@@ -79,6 +81,8 @@ def evaluate(
         wrappers: As ``train`` takes them. A run's own must be given again.
         num_envs: The most copies to play side by side. An environment that cannot be made twice
             is played in one, with a warning.
+        log_info: Keys of each episode's last ``info`` to average, or paths such as ``costs.fuel``.
+            By default the run's.
         video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
         record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
 
@@ -86,6 +90,7 @@ def evaluate(
         ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``. If the
         last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
         With several agents, a return is the mean of theirs, and ``agent_returns`` has each one's.
+        For each of ``log_info``, ``info/KEY`` is the mean over the episodes that have that number.
 
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
@@ -94,6 +99,10 @@ def evaluate(
     seed, num_envs = check_count("seed", seed, 0), check_count("num_envs", num_envs)
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
+    config = agent.run_config if isinstance(agent, PolicyAgent) else None
+    if log_info is None:
+        log_info = (config or {}).get("log_info", ())
+    log_info = names("log_info", log_info)
     wrappers = check_wrappers(wrappers)
     if wrappers and isinstance(env, VectorEnv):
         raise InputError("wrappers go around each copy, so env must be an id or a factory")
@@ -111,7 +120,6 @@ def evaluate(
         watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
         watchers += [stack.enter_context(Recorder(record))] if record else []
         if not isinstance(env, VectorEnv):
-            config = agent.run_config if isinstance(agent, PolicyAgent) else None
             recorded = None if config is None else RecordedEnv.of(config)
             played = wrap(env if recorded is None else recorded.as_played(env), wrappers)
             copies = min(episodes, num_envs)
@@ -129,7 +137,7 @@ def evaluate(
         if isinstance(agent, PolicyAgent):
             given = env.single_observation_space, env.single_action_space
             check_spaces_match((agent.observation_space, agent.action_space), given)
-        scores = _play(agent, env, episodes, seed, deterministic, watchers=watchers)
+        scores = _play(agent, env, episodes, seed, deterministic, log_info, watchers=watchers)
     return scores or {}
 
 
@@ -141,10 +149,13 @@ def evaluate_in_run(
     cancelled: Callable[[], bool],
 ) -> dict[str, Any] | None:
     """Play a run's fixed episodes. Return None as soon as ``cancelled()`` is true."""
-    episodes = config.recipe.eval_episodes
-    seed = int(generator(config.recipe.seed, "evaluation").integers(2**31))
+    recipe = config.recipe
+    episodes = recipe.eval_episodes
+    seed = recipe.eval_seed
+    if seed is None:
+        seed = int(generator(recipe.seed, "evaluation").integers(2**31))
     with _open(*environment, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
-        return _play(agent, vector, episodes, seed, not config.atari, cancelled)
+        return _play(agent, vector, episodes, seed, not config.atari, recipe.log_info, cancelled)
 
 
 def _open(
@@ -164,6 +175,7 @@ def _play(
     episodes: int,
     seed: int,
     deterministic: bool,
+    log_info: Sequence[str],
     cancelled: Callable[[], bool] = bool,
     watchers: Sequence[Video | Recorder] = (),
 ) -> dict[str, Any] | None:
@@ -201,6 +213,11 @@ def _play(
     }
     if any(SUCCESS in episode.info for episode in played):
         result["success_rate"] = sum(map(is_success, played)) / len(played)
+    for key in log_info:
+        values = [info_value(episode.info, key) for episode in played]
+        numbers = [value for value in values if isinstance(value, int | float)]
+        if numbers:
+            result[f"info/{key}"] = float(np.mean(numbers))
     if is_team(env.single_observation_space):
         whole = [episode.info[AGENT_RETURNS] for episode in played if episode.info]
         result[AGENT_RETURNS] = map_nest(lambda *each: float(np.mean(each)), *whole or [{}])

@@ -77,3 +77,43 @@ def test_an_endless_episode_is_cut(monkeypatch, caplog):
 def test_an_environment_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="built for the observations"):
         parl_algos.evaluate(ready("CartPole-v1"), "Pendulum-v1")
+
+
+class Lottery(Counter):
+    """Pays by luck alone, and says in its last info what the ticket cost."""
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        prize = float(self.np_random.integers(1000))
+        info = {"costs": {"ticket": 2 * prize}, "shop": "corner"}
+        return obs, prize if terminated or truncated else 0.0, terminated, truncated, info
+
+
+def last_evaluation(run_dir, **settings):
+    seen = []
+
+    class Listener(parl_algos.run.Callback):
+        def on_evaluation(self, run):
+            seen.append(run.evaluation)
+
+    tiny = {"steps": 8, "num_envs": 1, "hidden_sizes": [4], "eval_episodes": 3, "progress": False}
+    agent = parl_algos.train(
+        "a2c", Lottery, run_dir=run_dir, callbacks=[Listener()], **tiny, **settings
+    )
+    return agent, seen[-1]
+
+
+def test_all_seeds_meet_the_episodes_of_eval_seed(tmp_path):
+    agent, first = last_evaluation(tmp_path / "a", seed=1, eval_seed=7)
+    _, second = last_evaluation(tmp_path / "b", seed=2, eval_seed=7)
+    _, own = last_evaluation(tmp_path / "c", seed=2, eval_seed=None)
+    assert first["returns"] == second["returns"] != own["returns"]
+    assert first["returns"] == parl_algos.evaluate(agent, Lottery, 3, seed=7)["returns"]
+
+
+def test_numbers_of_the_last_info_are_averaged(tmp_path):
+    agent, in_run = last_evaluation(tmp_path, log_info=["costs.ticket", "shop"])
+    for scores in (in_run, parl_algos.evaluate(agent, Lottery, 3)):
+        assert scores["info/costs.ticket"] == pytest.approx(2 * scores["mean_return"])
+        assert "info/shop" not in scores
+    assert "info/costs.ticket" not in parl_algos.evaluate(agent, Lottery, 3, log_info=[])
