@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import agent_options, setting
+from parl_algos._recipes.base import (
+    agent_options,
+    lr_decay_setting,
+    optimizer_with_epsilon,
+    setting,
+)
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.rollout import StochasticRecipe, warn_if_entropy_is_punished
+from parl_algos._recipes.rollout import StochasticRecipe, entropy_setting
 from parl_algos._recipes.values import (
-    ENTROPY_WEIGHTS,
     LEARNING_RATES,
     NOT_NEGATIVE,
     POSITIVE,
@@ -77,25 +81,22 @@ class A2CRecipe(StochasticRecipe):
         5, "Steps of each copy in one update.", count(), search=(5, 8, 16, 32, 64)
     )
     lr: float = setting(7e-4, "The learning rate.", POSITIVE, search=LEARNING_RATES)
-    lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
+    lr_decay: bool = lr_decay_setting()
     adam_epsilon: float = setting(
-        1e-3, "Adam's epsilon, for losses summed over the batch.", POSITIVE
+        1e-3,
+        "Adam's epsilon, for losses summed over the batch.",
+        POSITIVE,
+        needs=optimizer_with_epsilon,
     )
     max_grad_norm: float = setting(40.0, "Clip gradients to this global norm.", POSITIVE)
     gae_lambda: float = setting(
         1.0, "The decay of the advantage's trace.", SHARE, search=TRACE_DECAYS
     )
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
-    entropy_coeff: float = setting(
-        0.0, "The entropy's weight in the loss: negative rewards it.", search=ENTROPY_WEIGHTS
-    )
+    entropy_coeff: float = entropy_setting()
     normalize_advantages: bool = setting(
         False, "Standardise each rollout's advantages.", search=(False, True)
     )
-
-    @classmethod
-    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
-        warn_if_entropy_is_punished(settings["entropy_coeff"])
 
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
+from parl_algos._base.spelling import option
+from parl_algos._recipes.needs import SHAPES_NETWORK, Need, Setup, same_as_initial_policy
 from parl_algos._recipes.objective import Objective
 from parl_algos._recipes.schedules import Schedule, read_schedule
 from parl_algos._recipes.values import (
@@ -42,6 +44,7 @@ def setting(
     *,
     resumable: bool = False,
     search: Mapping[str, float] | Sequence[object] | None = None,
+    needs: Need | Sequence[Need] = (),
 ) -> Any:
     """Declare a field of a :class:`Recipe`. Its flag and its row in the docs derive from this.
 
@@ -53,10 +56,65 @@ def setting(
         resumable: Whether a resumed run may change it.
         search: What ``tune`` tries unless it is given a space: a list of values, or a range such as
             ``{"low": 1e-5, "high": 1e-2, "log": True}``.
+        needs: One or more functions ``need(name, setup)`` of the setting's name and a new run's
+            :class:`Setup`. Each returns None if the setting has its effect there, and otherwise
+            the rest of a sentence that starts with the setting, such as ``"needs a dataset"``. A
+            run for which the user chose the setting is then refused with that sentence.
     """
     by_type = {bool: flag, int: count(0), float: number(), str: text}
-    metadata = {"help": help, "read": read or by_type[type(default)], "resumable": resumable}
-    return dataclasses.field(default=default, metadata={**metadata, "search": search})
+    metadata = {
+        "help": help,
+        "read": read or by_type[type(default)],
+        "resumable": resumable,
+        "search": search,
+        "needs": (needs,) if callable(needs) else tuple(needs),
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _no_atari_threads(name: str, setup: Setup) -> str | None:
+    if not setup.steps_in_threads:
+        return None
+    return (
+        "does not apply to an Atari game, whose copies run side by side in threads. Leave it out; "
+        f"for processes, use {option('collectors')}."
+    )
+
+
+def _adamw(name: str, setup: Setup) -> str | None:
+    if not _is_common(type(setup.recipe), "optimizer"):
+        return None
+    optimizer = setup.recipe.optimizer
+    if optimizer == "adamw" or setup.asked[name] == 0:
+        return None
+    return f"needs {option('optimizer', 'adamw')}: {optimizer} does not decay weights."
+
+
+def _stepped_environment(name: str, setup: Setup) -> str | None:
+    if getattr(setup.recipe, "dataset", None) is None:
+        return None
+    return (
+        f"changes the steps that a run plays, and the rows of {option('dataset')} are learned as "
+        "they are. Change the data, and leave it out."
+    )
+
+
+def lr_decay_setting() -> Any:
+    """Declare ``lr_decay``, for an algorithm that lowers its own learning rate."""
+
+    def no_other_schedule(name: str, setup: Setup) -> str | None:
+        if not setup.asked[name] or common_setting(setup.recipe, "lr_schedule") in (None, "linear"):
+            return None
+        return f"and {option('lr_schedule')} both say how the learning rate changes. Keep one."
+
+    return setting(True, "Let the learning rate fall linearly to 0.", needs=no_other_schedule)
+
+
+def optimizer_with_epsilon(name: str, setup: Setup) -> str | None:
+    """Need an optimiser that divides by a moment."""
+    if setup.recipe.optimizer != "sgd":
+        return None
+    return f"means nothing to {option('optimizer', 'sgd')}, which has no epsilon. Leave one out."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +148,9 @@ class Recipe:
     )
     seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
     num_envs: int = setting(1, "Copies of the environment.", size(MOST_COPIES))
-    subprocesses: bool = setting(False, "Step each copy in a process of its own.")
+    subprocesses: bool = setting(
+        False, "Step each copy in a process of its own.", needs=_no_atari_threads
+    )
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     cluster: str | None = setting(
         None,
@@ -140,7 +200,9 @@ class Recipe:
     optimizer: str = setting(
         "adam", "adam, adamw, rmsprop or sgd.", choice("adam", "adamw", "rmsprop", "sgd")
     )
-    weight_decay: float = setting(0.01, "With adamw: how fast matrices shrink.", number(0))
+    weight_decay: float = setting(
+        0.01, "With adamw: how fast matrices shrink.", number(0), needs=_adamw
+    )
     lr_schedule: str | Schedule | None = setting(
         None,
         "constant, linear or cosine: scales every learning rate, in the place of lr_decay.",
@@ -150,12 +212,18 @@ class Recipe:
         None,
         f"Of the ready network's hidden layers: {', '.join(_ACTIVATIONS)}.",
         optional(choice(*_ACTIVATIONS), "auto"),
+        needs=same_as_initial_policy,
     )
     hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Hidden layers of the ready network, such as 64,64.", optional(sizes, "auto")
+        None,
+        "Hidden layers of the ready network, such as 64,64.",
+        optional(sizes, "auto"),
+        needs=SHAPES_NETWORK,
     )
     any_image_layout: bool = setting(
-        True, "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes."
+        True,
+        "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes.",
+        needs=SHAPES_NETWORK,
     )
     normalize_obs: bool = setting(
         False, "Standardise observations by running statistics.", search=(False, True)
@@ -163,8 +231,12 @@ class Recipe:
     normalize_reward: bool = setting(
         False, "Divide rewards by the deviation of the return.", search=(False, True)
     )
-    clip_rewards: bool = setting(False, "Learn from the sign of each reward.")
-    life_ends_return: bool = setting(False, "Treat a lost life as terminal while learning.")
+    clip_rewards: bool = setting(
+        False, "Learn from the sign of each reward.", needs=_stepped_environment
+    )
+    life_ends_return: bool = setting(
+        False, "Treat a lost life as terminal while learning.", needs=_stepped_environment
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import setting
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.sac import SACRecipe
@@ -52,7 +53,8 @@ class CQLRecipe(SACRecipe):
         super().__post_init__()
         if self.dataset is None:
             raise InputError(
-                "cql learns from recorded data alone: add --dataset FILE. To learn online, use sac"
+                f"cql learns from recorded data alone: add {option('dataset', 'FILE')}. To learn "
+                "online, use sac"
             )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import setting
+from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
+from parl_algos._recipes.needs import SHAPES_NETWORK
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import ReplayRecipe
 from parl_algos._recipes.rollout import CENTER_HELP
@@ -65,12 +66,12 @@ class DQNRecipe(ReplayRecipe):
     }
 
     double_q: bool = setting(True, "Let the model choose the action that the target values.")
-    dueling: bool = setting(True, "Give the ready network a dueling head.")
-    center_frames: bool = setting(False, CENTER_HELP)
+    dueling: bool = setting(True, "Give the ready network a dueling head.", needs=SHAPES_NETWORK)
+    center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
     huber: bool = setting(True, "Use Huber's loss in the place of the squared error.")
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
-    lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
-    adam_epsilon: float = setting(1e-8, "Adam's epsilon.", POSITIVE)
+    lr_decay: bool = lr_decay_setting()
+    adam_epsilon: float = setting(1e-8, "Adam's epsilon.", POSITIVE, needs=optimizer_with_epsilon)
     max_grad_norm: float | None = setting(
         10.0, "Clip gradients to this global norm.", optional(POSITIVE)
     )

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import setting
+from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.rollout import RolloutRecipe, warn_if_entropy_is_punished
+from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos._recipes.values import (
-    ENTROPY_WEIGHTS,
     LEARNING_RATES,
     NOT_NEGATIVE,
     POSITIVE,
@@ -63,15 +62,16 @@ class IMPALARecipe(RolloutRecipe):
         3, "With collectors: the most updates that their weights lack; 1 to 64.", count(1, 64)
     )
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
-    lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
+    lr_decay: bool = lr_decay_setting()
     adam_epsilon: float = setting(
-        1e-3, "Adam's epsilon, for losses summed over the batch.", POSITIVE
+        1e-3,
+        "Adam's epsilon, for losses summed over the batch.",
+        POSITIVE,
+        needs=optimizer_with_epsilon,
     )
     max_grad_norm: float = setting(40.0, "Clip gradients to this global norm.", POSITIVE)
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
-    entropy_coeff: float = setting(
-        0.0, "The entropy's weight in the loss: negative rewards it.", search=ENTROPY_WEIGHTS
-    )
+    entropy_coeff: float = entropy_setting()
     clip_rho_threshold: float = setting(1.0, "The largest ratio in the value's targets.", POSITIVE)
     clip_pg_rho_threshold: float = setting(1.0, "The largest ratio in the advantages.", POSITIVE)
 
@@ -82,10 +82,6 @@ class IMPALARecipe(RolloutRecipe):
                 "rollout_steps must be at least 2 for IMPALA, got 1: a fragment of one step has "
                 "no trace. Raise it, or use a2c"
             )
-
-    @classmethod
-    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
-        warn_if_entropy_is_punished(settings["entropy_coeff"])
 
     def _is_lagged(self) -> bool:
         return self.collectors > 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._recipes.base import agent_options, setting
+from parl_algos._recipes.needs import SHAPES_NETWORK
 from parl_algos._recipes.ppo import PPORecipe
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.team import UNUSED_BY_TEAMS
@@ -47,7 +48,9 @@ class MAPPORecipe(PPORecipe):
     )
 
     central_critic: bool = setting(
-        True, "Let each critic see the global state, and not only its agent's observation."
+        True,
+        "Let each critic see the global state, and not only its agent's observation.",
+        needs=SHAPES_NETWORK,
     )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:

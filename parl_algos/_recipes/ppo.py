@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_REPEATS
-from parl_algos._recipes.base import setting
+from parl_algos._base.spelling import option
+from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
+from parl_algos._recipes.needs import Setup
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.rollout import RolloutRecipe, warn_if_entropy_is_punished
+from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos._recipes.values import (
-    ENTROPY_WEIGHTS,
     LEARNING_RATES,
     NOT_NEGATIVE,
     POSITIVE,
@@ -26,6 +27,23 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
 
     from parl_algos.algorithms import PPO, RolloutAlgorithm
+
+
+def _whole_sequences(name: str, setup: Setup) -> str | None:
+    if setup.agent is None:
+        return None
+    if not setup.agent.as_actor().state_size:
+        if "recurrent" in setup.asked:
+            return None
+        return (
+            f"is for a network with a state, and this run has none. Add {option('recurrent', True)}"
+            ", or leave it out."
+        )
+    for limit in ("rollout_steps", "batch_size"):
+        most = getattr(setup.recipe, limit)
+        if setup.asked[name] > most:
+            return f"would be cut to {option(limit, most)}. Lower it, or raise {option(limit)}."
+    return None
 
 
 @register_recipe("ppo")
@@ -79,10 +97,12 @@ class PPORecipe(RolloutRecipe):
         256, "Rows in one minibatch; at most the rollout's.", count(), search=(64, 128, 256)
     )
     epochs: int = setting(10, "Passes over each rollout.", size(MOST_REPEATS), search=(4, 10, 20))
-    sequence_length: int = setting(16, "With an LSTM: steps that gradients flow back.", count())
+    sequence_length: int = setting(
+        16, "With an LSTM: steps that gradients flow back.", count(), needs=_whole_sequences
+    )
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
-    lr_decay: bool = setting(True, "Let the learning rate fall linearly to 0.")
-    adam_epsilon: float = setting(1e-5, "Adam's epsilon.", POSITIVE)
+    lr_decay: bool = lr_decay_setting()
+    adam_epsilon: float = setting(1e-5, "Adam's epsilon.", POSITIVE, needs=optimizer_with_epsilon)
     max_grad_norm: float = setting(0.5, "Clip gradients to this global norm.", POSITIVE)
     clip_param: float = setting(
         0.2, "How far the probability ratio may leave 1.", POSITIVE, search=(0.1, 0.2, 0.3)
@@ -93,9 +113,7 @@ class PPORecipe(RolloutRecipe):
         None, "End an update once the approximate KL exceeds 1.5 times this.", optional(POSITIVE)
     )
     vf_loss_coeff: float = setting(0.5, "The weight of the value loss.", NOT_NEGATIVE)
-    entropy_coeff: float = setting(
-        0.0, "The entropy's weight in the loss: negative rewards it.", search=ENTROPY_WEIGHTS
-    )
+    entropy_coeff: float = entropy_setting()
     normalize_advantages: bool = setting(True, "Standardise each minibatch's advantages.")
     recompute_advantages: bool = setting(False, "Estimate the advantages anew in each epoch.")
 
@@ -110,7 +128,6 @@ class PPORecipe(RolloutRecipe):
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
-        warn_if_entropy_is_punished(settings["entropy_coeff"])
         if "batch_size" not in given:
             rows = settings["num_envs"] * settings["rollout_steps"]
             settings["batch_size"] = min(settings["batch_size"], rows)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._recipes.base import setting
+from parl_algos._recipes.needs import SHAPES_NETWORK
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.team import TeamReplayRecipe
 from parl_algos._recipes.values import LEARNING_RATES, POSITIVE, SHARE, count, optional
@@ -43,7 +44,9 @@ class QMIXRecipe(TeamReplayRecipe):
     _unused: ClassVar[tuple[str, ...]] = (*TeamReplayRecipe._unused, "tau")
 
     batch_size: int = setting(32, "Episodes in one update.", count(), search=(16, 32, 64))
-    mixer_size: int = setting(32, "The width of the ready mixer.", count(1, 4096))
+    mixer_size: int = setting(
+        32, "The width of the ready mixer.", count(1, 4096), needs=SHAPES_NETWORK
+    )
     double_q: bool = setting(True, "Let the model choose the actions that the target values.")
     td_lambda: float = setting(
         0.7, "The targets are λ-returns with this λ.", SHARE, search=(0.0, 0.4, 0.7, 0.9)

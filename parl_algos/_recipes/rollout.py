@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe, agent_options, setting
-from parl_algos._recipes.values import SHARE, TRACE_DECAYS, count, optional_flag, size
+from parl_algos._recipes.needs import SHAPES_NETWORK, Setup, part_of, same_as_initial_policy
+from parl_algos._recipes.values import (
+    ENTROPY_WEIGHTS,
+    SHARE,
+    TRACE_DECAYS,
+    count,
+    optional_flag,
+    size,
+)
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -19,19 +27,56 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
-_log = logging.getLogger(__name__)
 CENTER_HELP = "Let the ready CNN subtract the game's background."
 MASKS_HELP = "Use the action masks that the environment offers."
+
+
+def entropy_setting() -> Any:
+    """Declare ``entropy_coeff``."""
+
+    def not_positive(name: str, setup: Setup) -> str | None:
+        # Such a weight was copied, with its sign, from a library where positive rewards.
+        weight = setup.asked[name]
+        if weight <= 0:
+            return None
+        return (
+            "would punish entropy, and the policy would stop exploring. To reward it, give "
+            f"{option(name, -weight)}."
+        )
+
+    meaning = "The entropy's weight in the loss: 0, or negative to reward it."
+    return setting(0.0, meaning, search=ENTROPY_WEIGHTS, needs=not_positive)
+
+
+def _network_with_state(name: str, setup: Setup) -> str | None:
+    if setup.agent is None or setup.agent.as_actor().state_size:
+        return None
+    return (
+        f"gives the ready network an LSTM, but this run's {type(setup.agent.alg.model).__name__} "
+        f"keeps no state. Leave out {option('model')}, or give one with a state_size, such as "
+        "parl_algos.models.RecurrentActorCritic."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class StochasticRecipe(Recipe):
     """The settings of the ready stochastic policy."""
 
-    recurrent: bool = setting(False, "Give the ready network an LSTM.")
-    lstm_size: int = setting(64, "The width of that LSTM.", count())
-    center_frames: bool = setting(False, CENTER_HELP)
-    initial_log_std: float = setting(0.0, "The ready network's first log standard deviation.")
+    recurrent: bool = setting(
+        False,
+        "Give the ready network an LSTM.",
+        needs=(_network_with_state, same_as_initial_policy),
+    )
+    lstm_size: int = setting(
+        64,
+        "The width of that LSTM.",
+        count(),
+        needs=(*SHAPES_NETWORK, part_of("an LSTM", "recurrent", True)),
+    )
+    center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
+    initial_log_std: float = setting(
+        0.0, "The ready network's first log standard deviation.", needs=SHAPES_NETWORK
+    )
     action_masks: bool | None = setting(
         None, f"{MASKS_HELP} Unset, a run only says that it found one.", optional_flag
     )
@@ -105,13 +150,3 @@ class RolloutRecipe(StochasticRecipe):
 
     def _is_lagged(self) -> bool:
         return False
-
-
-def warn_if_entropy_is_punished(entropy_coeff: float) -> None:
-    """Catch a weight that was copied, with its sign, from a library where positive rewards."""
-    if entropy_coeff > 0:
-        _log.warning(
-            "entropy_coeff=%g punishes entropy, so the policy stops exploring; %g rewards it.",
-            entropy_coeff,
-            -entropy_coeff,
-        )

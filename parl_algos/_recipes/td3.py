@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from parl_algos._recipes.base import setting
+from parl_algos._recipes.needs import part_of
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import DeterministicRecipe
 from parl_algos._recipes.values import (
@@ -29,7 +30,10 @@ class TD3Recipe(DeterministicRecipe):
     noise_clip: float = setting(0.5, "That noise is clipped to this size.", NOT_NEGATIVE)
     policy_freq: int = setting(2, "Critic updates for each actor update.", count())
     bc_alpha: float = setting(
-        2.5, "With a data set: the critic's weight against cloning.", NOT_NEGATIVE
+        2.5,
+        "With a data set: the critic's weight against cloning.",
+        NOT_NEGATIVE,
+        needs=part_of("learning from a data set", "dataset", "data.npz"),
     )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:

@@ -81,7 +81,7 @@ def test_impala_takes_float_dones_and_refuses_broken_fragments():
 
 @pytest.mark.parametrize(
     ("algo", "settings", "remedy"),
-    [("cql", {}, "add --dataset"), ("impala", {"rollout_steps": 1}, "Raise it, or use a2c")],
+    [("cql", {}, "add dataset="), ("impala", {"rollout_steps": 1}, "Raise it, or use a2c")],
 )
 def test_a_run_that_cannot_work_is_refused_with_the_remedy(tmp_path, algo, settings, remedy):
     with pytest.raises(InputError, match=remedy):
