@@ -2,6 +2,21 @@
 
 import numpy as np
 
+from parl_algos._base.checks import check_number
+from parl_algos.errors import InputError
+
+
+def check_gamma(gamma: float | None, steps_name: str, steps: int) -> float:
+    """Return the discount factor between ``steps`` rewards. Only a single step needs none."""
+    if gamma is not None:
+        return check_number("gamma", gamma, 0, 1)
+    if steps > 1:
+        raise InputError(
+            f"{steps_name}={steps} sums discounted rewards, so it needs gamma; pass the one that "
+            "your target uses, such as gamma=0.99"
+        )
+    return 1.0
+
 
 def fold_steps(
     rewards: np.ndarray, discounts: np.ndarray, stops: np.ndarray, gamma: float

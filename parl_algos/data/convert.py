@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.checks import check_count
 from parl_algos._base.fit import FLAG, SCALAR, as_numbers, fit_array, fit_discount, select
-from parl_algos._base.n_step import fold_steps
+from parl_algos._base.n_step import check_gamma, fold_steps
 from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
 from parl_algos._base.types import Nest, NestLike
 from parl_algos.data.experience import Experience
@@ -57,7 +57,7 @@ class DataContext:
         self.transition_spec = Transition(step, PolicyStep(action_spec, (), info_spec), step)
 
     def as_transition(
-        self, value: tuple, n: int = 1, gamma: float = 1.0, squeeze_time_dim: bool = True
+        self, value: tuple, n: int = 1, gamma: float | None = None, squeeze_time_dim: bool = True
     ) -> Transition:
         """Check ``value`` against the specs, drop dict keys that they lack, and convert it.
 
@@ -69,16 +69,19 @@ class DataContext:
             value: A :class:`Trajectory` of ``[B, T, ...]``, a :class:`Transition` in the shape
                 of the result, or plain tuples laid out like either.
             n: The steps to fold into one. The trajectory must be n + 1 long.
-            gamma: The discount factor between those steps.
+            gamma: The discount factor between those steps. An ``n`` above 1 needs it.
             squeeze_time_dim: Whether the result is ``[B, ...]``. Otherwise it has a time axis:
                 with ``n=1``, a trajectory of any length T gives ``[B, T - 1, ...]``.
 
         Raises:
             InputTypeError: ``value`` has another type or structure.
-            InputError: A field has the wrong shape or dtype, or the length is wrong.
+            InputError: A field has the wrong shape or dtype, the length is wrong, or ``gamma`` is
+                missing.
         """
-        n, gamma = check_count("n", n), check_number("gamma", gamma, 0, 1)
-        if _is_like(value, Transition):
+        n = check_count("n", n)
+        is_folded = _is_like(value, Transition)
+        gamma = check_gamma(gamma, "n", 1 if is_folded else n)
+        if is_folded:
             return _validate("transition", value, self.transition_spec, 2 - bool(squeeze_time_dim))
         if not _is_like(value, Trajectory):
             raise InputTypeError(

@@ -12,6 +12,7 @@ from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
 from parl_algos._base.keywords import also_named
+from parl_algos._base.n_step import check_gamma
 from parl_algos._base.ram import check_fits_in_ram
 from parl_algos._base.state_files import save_state
 from parl_algos._base.types import NestLike, Seed, State, TensorLike
@@ -143,7 +144,7 @@ class ReplayMemory:
         self,
         batch_size: int,
         n_step: int = 1,
-        gamma: float = 1.0,
+        gamma: float | None = None,
         *,
         importance_exponent: float = 1.0,
         hindsight: Hindsight | None = None,
@@ -153,7 +154,7 @@ class ReplayMemory:
         Args:
             batch_size: B.
             n_step: How many rewards to sum, unless the episode or the writer's rows end first.
-            gamma: The discount factor between those rewards.
+            gamma: The discount factor between those rewards. An ``n_step`` above 1 needs it.
             importance_exponent: How far the weights undo the priorities, from 0 to 1.
             hindsight: Gives the first rows of the batch a goal that was achieved after a step
                 drawn evenly from that row to its episode's newest, and the reward for that goal.
@@ -162,7 +163,8 @@ class ReplayMemory:
             New arrays of ``[B, ...]``. With priorities, ``extras`` holds each row's ``index``
             (int64) and ``weight`` (float32, the largest of the batch being 1).
         """
-        n_step, gamma = check_count("n_step", n_step), check_number("gamma", gamma, 0, 1)
+        n_step = check_count("n_step", n_step)
+        gamma = check_gamma(gamma, "n_step", n_step)
         beta = check_number("importance_exponent", importance_exponent, 0, 1)
         count = self._prepare(batch_size)
         with self._lock:

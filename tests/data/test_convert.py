@@ -122,7 +122,7 @@ def test_rewards_with_an_axis_of_their_own_keep_it():
 )
 def test_mistakes_give_the_fields_path(value, n, error, message):
     with pytest.raises(error, match=message):
-        CONTEXT.as_transition(value, n)
+        CONTEXT.as_transition(value, n, gamma=0.9)
 
 
 def test_experience_drops_the_rows_between_episodes():
@@ -165,3 +165,9 @@ def test_experience_comes_out_with_one_leading_axis(outer, flags):
 def test_what_is_not_experience_is_refused(value, error, message):
     with pytest.raises(error, match=message):
         as_experience(value)
+
+
+def test_several_steps_ask_for_gamma():
+    steps = sample_spec(CONTEXT.trajectory_spec, outer_dims=(2, 3), seed=0)
+    with pytest.raises(ValueError, match=r"n=2 .* needs gamma"):
+        CONTEXT.as_transition(steps, n=2)

@@ -56,7 +56,7 @@ def test_rows_are_copied_in_and_out():
     memory, rows = ReplayMemory(4, 1, 1), counting([1])
     memory.append_step(rows)
     rows.obs[:] = 9
-    batch = memory.sample(3, n_step=2)
+    batch = memory.sample(3, n_step=2, gamma=1)
     assert batch.extras == ()
     for leaf in leaves(batch):
         assert leaf.flags.c_contiguous
@@ -243,3 +243,13 @@ def test_rows_that_share_nothing_stop_before_the_ram_runs_out(monkeypatch):
             obs, next_obs = rng.integers(256, size=(2, 4, 256, 256), dtype=np.uint8)
             memory.append(obs, 0, step, next_obs, False)
     assert rewards(memory) == list(range(step))
+
+
+def test_several_steps_ask_for_gamma():
+    memory = ReplayMemory(9, 1, 1)
+    memory.append([0], [0], 1, [1], False)
+    memory.append([1], [0], 4, [2], True)
+    with pytest.raises(InputError, match=r"n_step=3 .* needs gamma"):
+        memory.sample(4, n_step=3)
+    assert set(memory.sample(99).reward) == {1, 4}
+    assert set(memory.sample(99, n_step=3, gamma=0.5).reward) == {3, 4}

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.data import ArraySpec
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory import ReplayMemory
@@ -210,3 +212,35 @@ def test_d4rls_dict_is_loaded_whole_or_not_at_all():
     assert rewards(memory) == [1, 2, 3]
     with pytest.raises(InputError, match="3 rows and a writer holds 2"):
         ReplayMemory(2, 1, 1).load_from_d4rl(columns)
+
+
+@pytest.mark.parametrize("shape", [(1,), (4, 5)])  # The second is a stack only as float64.
+def test_float32_rows_load_into_a_float64_memory_and_both_kinds_of_part_are_read(shape, tmp_path):
+    def new_memory(dtype):
+        return ReplayMemory(64, ArraySpec(shape, dtype), 0)
+
+    def append(memory, values):
+        for value in values:
+            memory.append(np.full(shape, value), 0, 0, np.full(shape, value + 0.25), False)
+
+    def readings(memory):
+        obs, _, _, next_obs, _ = memory.sample_batch_by_index(range(len(memory)))
+        assert obs.dtype == np.float64 and (next_obs - obs == 0.25).all()
+        return obs.reshape(len(obs), -1)[:, -1].tolist()
+
+    small, large = [i / 4 for i in range(8)], [1e9 + i / 4 for i in range(8)]
+    narrow, wide = new_memory(np.float32), new_memory(np.float64)
+    append(narrow, small)
+    narrow.save(tmp_path / "memory")
+    wide.load(tmp_path / "memory")
+    assert readings(wide) == small
+
+    stored = StoredMemory(RunFolder(tmp_path))
+    first = stored.save(narrow, 8)
+    stored.load(wide, first)
+    append(wide, large)
+    second = stored.save(wide, 16)
+    assert second["parts"][0] == first["parts"][0]
+    resumed = new_memory(np.float64)
+    stored.load(resumed, second)
+    assert readings(resumed) == small + large
