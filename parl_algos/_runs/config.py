@@ -56,6 +56,7 @@ _OLDER_DEFAULTS = {
 _NETWORK_SETTINGS = (
     *("center_frames", "any_image_layout"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
+    *("mixer_size", "central_critic"),
 )
 
 
@@ -149,20 +150,21 @@ def parse_config(
             raise InputError(f"it is for {stored}, not {algo}; train {stored}, or use another file")
         found = algo or stored
         if "versions" in about:  # A run's own file.
-            content = {**_older_defaults(found), **content}
+            content = {**older_defaults(find_recipe(found)), **content}
         return about, read_settings(found, content)
     except UserError as error:
         raise InputError(f"{path}: {error}") from error
 
 
-def _older_defaults(algo: str) -> dict[str, Any]:
-    recipe = find_recipe(algo)
+def older_defaults(recipe: type[Recipe]) -> dict[str, Any]:
+    """Return what stands for each of a recipe's settings where a run's own file lacks it."""
     return {name: old for name, old in _OLDER_DEFAULTS.items() if hasattr(recipe, name)}
 
 
 def network_settings(algo: str, content: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with which ``algo`` can use the weights of a run with this config."""
-    recipe, content = find_recipe(algo), {**_older_defaults(algo), **content}
+    recipe = find_recipe(algo)
+    content = {**older_defaults(recipe), **content}
     shared = [name for name in _NETWORK_SETTINGS if name in content and hasattr(recipe, name)]
     return read_settings(algo, {name: content[name] for name in shared})
 

@@ -15,6 +15,7 @@ from parl_algos._base.tuning import default_threads
 from parl_algos._paddle.device import resolve_device, use_device
 from parl_algos._paddle.modes import training_modes
 from parl_algos._recipes.base import common_setting
+from parl_algos._recipes.needs import check_needs
 from parl_algos._runs.code_names import may_be_same, name_code
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
@@ -134,6 +135,8 @@ def _build(
         agent = build_agent(recipe, model, *spaces)
         feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"))
         stack.callback(feed.close)
+    if plan.setup is not None:
+        check_needs(dataclasses.replace(plan.setup, agent=agent))
     check_can_evaluate(plan.evaluation, vector, agent, recipe)
     warn_of_large_flat_inputs(agent.alg.model)
     return agent, feed

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parl_algos._base.atomic import StrPath
-from parl_algos._envs.source import EnvLike, check_env_kwargs
+from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
 from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
 from parl_algos._recipes.base import Recipe, common_setting, with_defaults
+from parl_algos._recipes.needs import Setup, check_needs, other_than_defaults
 from parl_algos._recipes.registry import find_recipe, name_algorithm, read_settings, same_algorithm
 from parl_algos._runs.code_names import is_code, may_be_same, name_code, values_inside
 from parl_algos._runs.config import (
@@ -52,6 +53,8 @@ class Request:
     settings: Mapping[str, Any]
     names_cluster: bool
     """Whether ``cluster`` came from the user, and not from a file."""
+    asked: frozenset[str] = frozenset()
+    """The settings that the user chose. A new run refuses those that would have no effect."""
 
     @classmethod
     def of(
@@ -67,7 +70,9 @@ class Request:
         """Check the user's arguments."""
         name, listed = name_algorithm(algo), check_wrappers(wrappers)
         checked = read_settings(name, settings)
-        return cls(name, env, env_kwargs, listed, eval_env, model, checked, "cluster" in settings)
+        names_cluster = "cluster" in settings
+        asked = frozenset(settings)
+        return cls(name, env, env_kwargs, listed, eval_env, model, checked, names_cluster, asked)
 
     def code_values(self) -> dict[str, str]:
         """Return what tells the request's lambdas from others of the same name."""
@@ -82,7 +87,12 @@ class Request:
 
     def over_config_file(self, path: StrPath) -> "Request":
         """Return the request with a file's values wherever it has none of its own."""
-        return self.over_config(read_json(Path(path)), path)
+        content = read_json(Path(path))
+        request = self.over_config(content, path)
+        chosen = content.keys() & request.settings.keys()
+        if "format_version" in content:  # A run or a study wrote it, with the defaults spelled out.
+            chosen &= other_than_defaults(find_recipe(self.algo), request.settings)
+        return dataclasses.replace(request, asked=self.asked | chosen)
 
     def over_config(self, content: Mapping[str, Any], path: StrPath) -> "Request":
         """As :meth:`over_config_file`, for what the file at ``path`` holds."""
@@ -108,26 +118,29 @@ class Plan(NamedTuple):
     config: Config
     training: Environment
     evaluation: Environment
+    setup: Setup | None = None
+    """What a new run's settings are checked against, once more when its agent is built."""
+    kinds: Sequence[str] = ()
+    """The kinds of task that chose a new run's defaults."""
 
 
 def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
     """Lay the request's settings over the defaults for its kind of task."""
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
-    settings = dict(request.settings)
-    if init_from is not None:
-        settings = {**network_settings(request.algo, read_policy(init_from).config), **settings}
+    initial_config = {} if init_from is None else read_policy(init_from).config
     training = Environment(wrap(request.env, request.wrappers), env_kwargs)
     evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
     task = describe_task(request.env, training)
-    chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
-    kinds = ["any", *task.kinds, *chosen]
-    recipe = share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
-    if (
-        common_setting(recipe, "weight_decay") != Recipe.weight_decay
-        and recipe.optimizer != "adamw"
-    ):
-        _log.warning("weight_decay does nothing without --optimizer adamw.")
+    recipe = settle_recipe(request, task.kinds, initial_config)
+    setup = Setup(
+        recipe=recipe,
+        asked={name: request.settings[name] for name in request.asked},
+        has_own_model=request.model is not None,
+        steps_in_threads=not isinstance(resolve(training.env), Source),
+        initial_config=initial_config,
+    )
+    check_needs(setup)
     config = Config(
         run_id=uuid.uuid4().hex,
         algo=request.algo,
@@ -142,7 +155,19 @@ def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
         init_from=None if init_from is None else str(init_from),
         recipe=recipe,
     )
-    return Plan(config, training, evaluation)
+    return Plan(config, training, evaluation, setup, task.kinds)
+
+
+def settle_recipe(
+    request: Request, task_kinds: Sequence[str], initial_config: Mapping[str, Any]
+) -> Recipe:
+    """Return a new run's settings. ``initial_config`` is that of ``init_from``, or empty."""
+    settings = dict(request.settings)
+    if initial_config:
+        settings = {**network_settings(request.algo, initial_config), **settings}
+    chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
+    kinds = ["any", *task_kinds, *chosen]
+    return share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
 
 
 def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:

@@ -262,14 +262,6 @@ def test_another_librarys_name_gets_ours(tmp_path, capsys, algo, name, advice):
     )
 
 
-@pytest.mark.parametrize("algo", ["a2c", "ppo"])
-def test_a_weight_that_punishes_entropy_warns(tmp_path, caplog, algo):
-    train(algo, Counter, tmp_path / "a", steps=1, rollout_steps=2, entropy_coeff=-0.01)
-    assert not caplog.text
-    train(algo, Counter, tmp_path / "b", steps=1, rollout_steps=2, entropy_coeff=0.01)
-    assert "0.01 punishes entropy" in caplog.text
-
-
 def test_a_resume_says_that_its_data_set_has_changed(tmp_path, caplog):
     teacher, data = train("dqn", "CartPole-v1", tmp_path / "teacher", steps=1), tmp_path / "d.npz"
     for seed, steps, warnings in [(0, 2, 0), (0, 4, 0), (1, 6, 1)]:
