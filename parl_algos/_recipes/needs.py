@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from parl_algos._base.spelling import option
@@ -44,16 +46,51 @@ def check_needs(setup: Setup) -> None:
 
     Only a new run is checked: a stored one goes on as it was trained.
     """
+    for name, obstacle in _obstacles(setup).items():
+        raise InputError(f"{option(name, setup.asked[name])} {obstacle}")
+
+
+def check_search(setup: Setup, tried: Mapping[str, Sequence[Any]]) -> None:
+    """Refuse a search in which a trial would not get one of the values that it is ``tried`` for.
+
+    Each value is checked beside the first values of the other settings, and beside their last.
+    """
+    firsts = {name: values[0] for name, values in tried.items()}
+    lasts = {name: values[-1] for name, values in tried.items()}
+    for others, (name, values) in itertools.product([firsts, lasts], tried.items()):
+        for value in values:
+            check_needs(_with_settings(setup, {**others, name: value}))
+
+
+def without_idle(setup: Setup, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``settings`` less those without an effect, such as the defaults in a stored config."""
+    idle = _obstacles(_with_settings(setup, settings))
+    return {name: value for name, value in settings.items() if name not in idle}
+
+
+def _with_settings(setup: Setup, settings: Mapping[str, Any]) -> Setup:
+    # Not dataclasses.replace: a trial's other settings, such as batch_size, are suited to it later.
+    recipe = copy.copy(setup.recipe)
+    read = {name: _read(type(recipe), name, value) for name, value in settings.items()}
+    vars(recipe).update(read)
+    return dataclasses.replace(setup, recipe=recipe, asked={**setup.asked, **read})
+
+
+def _obstacles(setup: Setup) -> dict[str, str]:
+    """Return the first unmet need of each setting that was asked for."""
+    obstacles: dict[str, str] = {}
     for field in dataclasses.fields(setup.recipe):
-        if field.name not in setup.asked:
-            continue
-        value = setup.asked[field.name]
-        asks_for_nothing = value is None or (value is False and field.default is False)
-        if asks_for_nothing:
-            continue
+        value = setup.asked.get(field.name)
+        if value is None or (value is False and field.default is False):
+            continue  # That asks for nothing.
         for need in field.metadata["needs"]:
             if obstacle := need(field.name, setup):
-                raise InputError(f"{option(field.name, value)} {obstacle}")
+                obstacles.setdefault(field.name, obstacle)
+    return obstacles
+
+
+def _read(kind: type[Recipe], name: str, value: object) -> Any:
+    return kind.__dataclass_fields__[name].metadata["read"](name, value)
 
 
 def other_than_defaults(kind: type[Recipe], settings: Mapping[str, Any]) -> set[str]:
@@ -62,7 +99,7 @@ def other_than_defaults(kind: type[Recipe], settings: Mapping[str, Any]) -> set[
     for field in dataclasses.fields(kind):
         by_task = [table[field.name] for table in kind.defaults.values() if field.name in table]
         defaults = [
-            field.metadata["read"](field.name, default)
+            _read(kind, field.name, default)
             for default in (field.default, *by_task)
             if default is not dataclasses.MISSING
         ]
@@ -105,8 +142,7 @@ def same_as_initial_policy(name: str, setup: Setup) -> str | None:
     """Need the value that the weights of ``init_from`` were trained with."""
     if name not in setup.initial_config:
         return None
-    fields = {field.name: field for field in dataclasses.fields(setup.recipe)}
-    trained_with = fields[name].metadata["read"](name, setup.initial_config[name])
+    trained_with = _read(type(setup.recipe), name, setup.initial_config[name])
     if trained_with == setup.asked[name]:
         return None
     if name == "hidden_sizes" and trained_with is None:

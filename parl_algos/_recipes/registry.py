@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from parl_algos._base.checks import suggestion
 from parl_algos._base.importing import import_named
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.other_names import our_name_for
 from parl_algos.errors import InputError, InputTypeError
@@ -68,7 +69,7 @@ def find_recipe(algo: str) -> type[Recipe]:
         name = "module:Recipe" if algo.startswith("__main__:") else algo
         raise InputError(
             "the run used an algorithm of its own, and nothing is imported because a file says so. "
-            f"Name it again: --algo {name}, or algo= in Python."
+            f"Name it again: {option('algo', name)}"
         )
     hint = suggestion(str(algo).lower(), recipes())
     raise InputError(

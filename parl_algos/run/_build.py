@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from parl_algos._backend import paddle
 from parl_algos._base.importing import import_named
+from parl_algos._base.spelling import option
 from parl_algos._envs.space_limits import check_one_hot_width
 from parl_algos._envs.spaces import space_to_json
 from parl_algos._paddle.device import place_of
@@ -91,7 +92,7 @@ def check_model_named(recorded: str | None, model: object, where: str) -> None:
         name = "module:name" if is_code(recorded) else recorded
         raise InputError(
             f"{where} used a network of its own, and nothing is imported because a file says so. "
-            f"Name it again: --model {name}, or model= in Python."
+            f"Name it again: {option('model', name)}"
         )
 
 

@@ -11,6 +11,7 @@ from gymnasium import Space
 
 from parl_algos._backend import paddle
 from parl_algos._base.ram import check_processes_fit
+from parl_algos._base.spelling import option
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._hosted.groups import split, stop
 from parl_algos._hosted.in_step import Copies, HostedVectorEnv, InStepCollector
@@ -48,11 +49,15 @@ def share_out(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
 def check_cluster(recipe: Recipe, named: bool) -> None:
     """Refuse a cluster without collectors, and an address that only a file gave."""
     if recipe.cluster is not None and not recipe.collectors:
-        raise InputError("--cluster only hosts collectors; add --collectors N to a new run")
+        raise InputError(
+            f"{option('cluster')} only hosts collectors; add {option('collectors', 2)} or more to a new "
+            "run"
+        )
     if recipe.cluster not in (None, "local") and not named:
         raise InputError(
             "the run used a cluster, and no address is contacted because a file says so. Name it "
-            f"again: --cluster {recipe.cluster}; or, for this machine alone, --cluster none"
+            f"again: {option('cluster', recipe.cluster)}; or, for this machine alone, "
+            f"{option('cluster', None)}"
         )
 
 
@@ -77,7 +82,9 @@ def build_with_collectors(
     player = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
     if isinstance(recipe, MemoryRecipe):
         if recipe.dataset is not None:
-            raise InputError("a run on a dataset steps no environment; leave out --collectors")
+            raise InputError(
+                f"a run on a dataset steps no environment; leave out {option('collectors')}"
+            )
         hosted = player
         collector = functools.partial(RunAheadCollector, chunk=_chunk(recipe))
     elif isinstance(recipe, IMPALARecipe):

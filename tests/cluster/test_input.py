@@ -48,7 +48,7 @@ def test_a_malformed_address_is_refused(address):
 
 
 def test_a_cluster_needs_collectors():
-    with pytest.raises(InputError, match="add --collectors N"):
+    with pytest.raises(InputError, match="add collectors=2"):
         train("a2c", "CartPole-v1", cluster="local")
 
 
@@ -58,7 +58,7 @@ def test_an_address_in_a_file_must_be_named_again():
     config = Path("run/config.json")
     config.write_text(json.dumps({**json.loads(config.read_text()), "cluster": "localhost:6379"}))
     for source in ({"resume": True, "run_dir": "run"}, {"config": config}):
-        with pytest.raises(InputError, match="Name it again: --cluster localhost:6379"):
+        with pytest.raises(InputError, match="Name it again: cluster='localhost:6379'"):
             train("a2c", "CartPole-v1", steps=80, **source)
     train("a2c", "CartPole-v1", steps=80, resume=True, cluster="none", **settings)
     assert json.loads(config.read_text())["cluster"] is None

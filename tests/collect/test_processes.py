@@ -341,7 +341,7 @@ def test_an_exception_ahead_of_the_learner_does_not_cost_a_checkpoint(tmp_path, 
         ({"collectors": -1}, "collectors must be at least 0"),
         ({"collectors": 3, "num_envs": 2}, "num_envs must be at least collectors, 3, got 2"),
         ({"collectors": 3, "max_policy_lag": 5}, "max_policy_lag must be at least .* 6, got 5"),
-        ({"collectors": 1, "dataset": "rows.npz"}, "leave out --collectors"),
+        ({"collectors": 1, "dataset": "rows.npz"}, "leave out collectors"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings, message):

@@ -354,7 +354,7 @@ def test_a_broken_config_is_explained(tmp_path, text, message):
 def test_own_code_must_be_named_again(tmp_path):
     name = "tests.run.test_train:WithDropout"
     agent = train("a2c", "CartPole-v1", tmp_path, steps=40, model=name)
-    with pytest.raises(InputError, match=f"Name it again: --model {name}"):
+    with pytest.raises(InputError, match=f"Name it again: model='{name}'"):
         parl_algos.load(tmp_path)
     with pytest.raises(InputError, match="another architecture"):
         parl_algos.load(tmp_path, model=ActorCritic)
