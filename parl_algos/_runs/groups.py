@@ -1,24 +1,35 @@
 """Find runs, and tell which of them differ only in their seed."""
 
 import dataclasses
+import functools
 import json
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe
-from parl_algos._recipes.registry import recipes
+from parl_algos._recipes.objective import Objective
+from parl_algos._recipes.registry import known_recipe
 from parl_algos._runs.code_names import is_code
-from parl_algos._runs.config import read_json
+from parl_algos._runs.config import _OLDER_DEFAULTS, read_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.study import STUDY_FILE, TRIALS_FOLDER
-from parl_algos.errors import InputError, InputTypeError
+from parl_algos.errors import InputError, InputTypeError, UserError
 
+_log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
-_NOT_SETTINGS = ("format_version", "run_id", "env", "atari", "versions", "seed")
-_DEEPEST_FOLDER = 3
+# The objective chooses among a run's policies, and changes nothing that the run learns.
+_NOT_SETTINGS = (
+    *("format_version", "run_id", "env", "atari", "versions", "seed"),
+    *("maximize", "minimize"),
+)
+_TASK_SETTINGS = ("env_kwargs", "wrappers", "eval_env")
+_CODE_VALUES = "code_values"
+_COMMON = ("steps", "seed", "stop_at_return", "maximize", "minimize")
 
 RunDirs = StrPath | Iterable[StrPath]
 Labels = str | Sequence[str] | None
@@ -30,21 +41,28 @@ class FoundRun:
 
     Attributes:
         title: The user's label for it, or else its algorithm in capitals.
-        settings: Those that a resumed run cannot change, and that are set.
-        budget: Its ``steps``, and its ``stop_at_return`` if it has one.
+        settings: Those that a resumed run cannot change, and its budget: ``steps`` and
+            ``stop_at_return``. Any that is not set is left out.
+        objective: What it was told to maximise or minimise, if anything.
     """
 
     folder: RunFolder
     title: str
     env: str
-    seed: object
+    run_id: str | None
+    seed: int | None
     settings: dict[str, Any]
-    budget: dict[str, Any]
+    objective: Objective | None
 
     @property
     def task(self) -> str:
         """What the runs on one environment have in common."""
         return self.env if is_code(self.env) else self.env.casefold()
+
+    @property
+    def kind(self) -> Hashable:
+        """What the runs of a task that differ only in their seed have in common."""
+        return self.title, _hashable(self.settings)
 
 
 def find_runs(run_dirs: RunDirs, labels: Labels = None) -> list[FoundRun]:
@@ -57,27 +75,61 @@ def find_runs(run_dirs: RunDirs, labels: Labels = None) -> list[FoundRun]:
         if not isinstance(path, str | os.PathLike):
             raise InputTypeError(f"each of run_dirs must be a path, got {type(path).__name__}")
         top = RunFolder(path)
-        for folder in list(_runs_under(top.path, _DEEPEST_FOLDER)) or [top]:
-            if folder.path.resolve() not in found:
-                found[folder.path.resolve()] = _read(folder, label or _role_in_study(folder.root))
+        for folder in list(_runs_under(top.path)) or [top]:
+            place = folder.path.resolve()
+            if place not in found:
+                found[place] = _read(folder, label or _role_in_study(folder.root))
     return list(found.values())
 
 
-def grouped(items: Sequence[_Item], key: Callable[[_Item], object]) -> list[list[_Item]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
     """Return the items that have equal keys together, in the order of their first coming."""
-    keys = [key(item) for item in items]
-    distinct = [each for i, each in enumerate(keys) if each not in keys[:i]]
-    return [[item for item, k in zip(items, keys, strict=True) if k == each] for each in distinct]
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
-def differences(settings: dict[str, Any], rivals: Sequence[dict[str, Any]]) -> list[str]:
-    """Return ``name=value`` for each setting that some rival has otherwise."""
-    words = []
-    for name in sorted({name for rival in rivals for name in rival}):
-        value = settings.get(name)
-        if any(rival.get(name) != value for rival in rivals):
-            words.append(f"{name}={spell(value)}")
-    return words
+def each_seed_once(
+    items: Sequence[_Item], run_of: Callable[[_Item], FoundRun], reach: Callable[[_Item], float]
+) -> list[_Item]:
+    """Of runs that are alike, keep for each seed the first of those that ``reach`` furthest."""
+
+    def seed_of(item: _Item) -> Hashable:
+        run = run_of(item)
+        return (run.run_id or run.folder.root) if run.seed is None else run.seed
+
+    kept = []
+    for repeats in grouped(items, seed_of):
+        furthest = max(repeats, key=reach)
+        kept.append(furthest)
+        for other in repeats:
+            if other is not furthest:
+                _log.warning(
+                    "%s is left out: it has the settings and the seed of %s.",
+                    run_of(other).folder.path,
+                    run_of(furthest).folder.path,
+                )
+    return kept
+
+
+def name_groups(groups: Sequence[Sequence[FoundRun]]) -> list[str]:
+    """Return a label for each group of one environment: its title, and what sets it apart."""
+    firsts = [group[0] for group in groups]
+    varying_by_title = {
+        runs[0].title: _varying([run.settings for run in runs])
+        for runs in grouped(firsts, lambda run: run.title)
+    }
+    # Two algorithms must not look like rivals where they met different tasks.
+    varying_task = _varying([run.settings for run in firsts]) & set(_TASK_SETTINGS)
+    labels = []
+    for run, code_words in zip(firsts, _name_code_values(groups), strict=True):
+        names = varying_by_title[run.title] | (varying_task & run.settings.keys())
+        words = [
+            f"{name}={spell(run.settings.get(name))}" for name in sorted(names - {_CODE_VALUES})
+        ]
+        labels.append(", ".join([run.title, *code_words, *words]))
+    return labels
 
 
 def spell(value: object) -> str:
@@ -87,25 +139,93 @@ def spell(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
+def _varying(contents: Sequence[Mapping[str, Any]]) -> set[str]:
+    """Return the keys whose value is not the same in all."""
+    names = {name for content in contents for name in content}
+    return {
+        name for name in names if any(each.get(name) != contents[0].get(name) for each in contents)
+    }
+
+
+def _name_code_values(groups: Sequence[Sequence[FoundRun]]) -> list[list[str]]:
+    """Return words such as ``env as in small`` for the groups whose code holds other values.
+
+    The values may be secrets, so the folder of the first group that has them stands for them.
+    """
+    values = [group[0].settings.get(_CODE_VALUES, {}) for group in groups]
+    varying = sorted(_varying(values))
+    if not varying:
+        return [[] for _ in groups]
+    homes = [os.path.commonpath([run.folder.root for run in group]) for group in groups]
+    if len(set(homes)) < len(homes):  # The runs of several groups lie side by side.
+        homes = [str(group[0].folder.root) for group in groups]
+    above_all = os.path.commonpath([os.path.dirname(home) for home in homes])
+    first_homes: dict[Hashable, str] = {}
+    words: list[list[str]] = [[] for _ in groups]
+    for name in varying:
+        for own_words, own_values, home in zip(words, values, homes, strict=True):
+            if name in own_values:
+                first = first_homes.setdefault((name, _hashable(own_values[name])), home)
+                own_words.append(f"{name} as in {os.path.relpath(first, above_all)}")
+    return words
+
+
+def _hashable(value: object) -> Hashable:
+    """Return a stand-in for a JSON value, equal to that of any equal value."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return value
+
+
 def _one_each(labels: Labels, count: int) -> Sequence[str | None]:
     if labels is None:
         return [None] * count
     listed = [labels] if isinstance(labels, str) else list(labels)
     if len(listed) != count or not all(isinstance(each, str) and each for each in listed):
-        raise InputError(f"labels must be {count} texts, one for each folder, got {listed!r:.200}")
+        raise InputError(
+            f"{option('labels')} must be {count} texts, one for each folder, got {listed!r:.200}"
+        )
     return listed
 
 
-def _runs_under(path: Path, depth: int) -> Iterator[RunFolder]:
-    folder = RunFolder(path)
-    if folder.config.is_file():
-        yield folder
-    elif depth and path.is_dir():
-        for child in sorted(path.iterdir()):
-            # A study stands for its winner and its defaults. Its trials must be asked for.
-            is_trials = child.name == TRIALS_FOLDER and (path / STUDY_FILE).is_file()
-            if not (is_trials or child.name.startswith(".")):
-                yield from _runs_under(child, depth - 1)
+def _runs_under(top: Path) -> Iterator[RunFolder]:
+    """Yield the runs at any depth, in the order of their names, following links."""
+    waiting = [top] if top.is_dir() else []
+    # A link back to a folder above would bring in the runs beside the one that was asked for.
+    seen = set(top.resolve().parents)
+    while waiting:
+        path = waiting.pop()
+        place = path.resolve()
+        if place in seen:
+            continue
+        seen.add(place)
+        try:
+            children = _folders_in(path)
+            folder = RunFolder(path)
+            is_run = _is_run(folder)
+        except PermissionError:
+            _log.warning("%s is left out: it may not be read.", path)
+            continue
+        if is_run:
+            yield folder
+        waiting += reversed(children)
+
+
+def _folders_in(path: Path) -> list[Path]:
+    children = [child for child in path.iterdir() if not child.name.startswith(".")]
+    if (path / STUDY_FILE).is_file():
+        # A study stands for its winner and its defaults. Its trials must be asked for.
+        children = [child for child in children if child.name != TRIALS_FOLDER]
+    return sorted(child for child in children if child.is_dir())
+
+
+def _is_run(folder: RunFolder) -> bool:
+    """Tell a run from a folder with some other ``config.json``, such as a user's settings."""
+    if not folder.config.is_file():
+        return False
+    return folder.metrics.exists() or folder.evaluations.exists() or folder.checkpoints.exists()
 
 
 def _role_in_study(run_dir: Path) -> str | None:
@@ -118,16 +238,44 @@ def _read(folder: RunFolder, label: str | None) -> FoundRun:
     folder.check_holds_run()
     # Not as a Config: a run of an algorithm that is not registered here has curves too.
     config = read_json(folder.config)
-    algo, env = config.get("algo"), config.get("env")
+    algo = config.get("algo")
+    env = config.get("env")
     if not (isinstance(algo, str) and isinstance(env, str)):
         raise InputError(f"{folder.config} lacks 'algo' or 'env', so it is not a run's config.json")
     algo = algo if ":" in algo else algo.lower()
-    fields = dataclasses.fields(recipes().get(algo, Recipe))
-    # A setting that is newer than the run had its default there.
-    defaults = json.loads(json.dumps({field.name: field.default for field in fields}, default=str))
-    ignored = {*_NOT_SETTINGS, *(field.name for field in fields if field.metadata["resumable"])}
-    settings = {**defaults, **config, "algo": algo, "env_kwargs": config.get("env_kwargs") or None}
-    settings = {k: v for k, v in settings.items() if k not in ignored and v is not None}
-    budget = {name: config.get(name) for name in ("steps", "stop_at_return")}
-    title = label or (algo if ":" in algo else algo.upper())
-    return FoundRun(folder, title, env, config.get("seed"), settings, budget)
+    recipe = known_recipe(algo) or Recipe
+    content = {**_unwritten_settings(recipe), **config}
+    content.update(algo=algo, env_kwargs=config.get("env_kwargs") or None)
+    ignored = _ignored_settings(recipe)
+    settings = {k: v for k, v in content.items() if k not in ignored and v is not None}
+    try:
+        common = Recipe(**{name: config[name] for name in _COMMON if name in config})
+    except UserError as error:
+        raise InputError(f"{folder.config}: {error}") from error
+    if "steps" in config:
+        settings["steps"] = common.steps
+    if common.stop_at_return is not None:
+        settings["stop_at_return"] = common.stop_at_return
+    return FoundRun(
+        folder=folder,
+        title=label or (algo if ":" in algo else algo.upper()),
+        env=env,
+        run_id=str(config["run_id"]) if "run_id" in config else None,
+        seed=common.seed if "seed" in config else None,
+        settings=settings,
+        objective=common.objective if common.maximize or common.minimize else None,
+    )
+
+
+@functools.cache
+def _unwritten_settings(recipe: type[Recipe]) -> dict[str, Any]:
+    """Return the value that each setting had in the runs that are older than it."""
+    defaults = {field.name: field.default for field in dataclasses.fields(recipe)}
+    defaults.update({name: old for name, old in _OLDER_DEFAULTS.items() if name in defaults})
+    return json.loads(json.dumps(defaults, default=str))
+
+
+@functools.cache
+def _ignored_settings(recipe: type[Recipe]) -> set[str]:
+    resumable = [field.name for field in dataclasses.fields(recipe) if field.metadata["resumable"]]
+    return {*_NOT_SETTINGS, *resumable}

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parl_algos._base.checks import suggestion
+from parl_algos._base.spelling import option
 from parl_algos._base.spreadsheets import from_cell
 from parl_algos.errors import InputError
 
@@ -55,6 +57,41 @@ def read_curve(path: Path, column: str, *, may_lack: bool = False) -> tuple[np.n
     steps, values = _read_plain(path, column, may_lack) or _read_edited(path, column, may_lack)
     order = np.argsort(steps, kind="stable")
     return np.asarray(steps, np.float64)[order], np.asarray(values, np.float64)[order]
+
+
+def value_at(path: Path, column: str, step: int) -> float | None:
+    """Return the value of ``column`` in the row of ``step``, if there is one."""
+    if not has_column(path, column):
+        return None
+    steps, values = read_curve(path, column, may_lack=True)
+    return dict(zip(steps.tolist(), values.tolist(), strict=True)).get(step)
+
+
+def read_scores(evaluations: Path, column: str) -> list[tuple[int, float]]:
+    """Return the step and the value of each evaluation that has ``column``, as the last one must.
+
+    Raises:
+        InputError: The last evaluation has no number there.
+    """
+    every_step, _ = read_curve(evaluations, "mean_return")
+    if not len(every_step):
+        return []
+    values: dict[float, float] = {}
+    if has_column(evaluations, column):
+        if column == "success_rate":  # An environment may have is_success only where it is true.
+            values = dict.fromkeys(every_step, 0.0)
+        values.update(zip(*read_curve(evaluations, column, may_lack=True), strict=True))
+    if every_step[-1] not in values:
+        others = [name for name in column_names(evaluations) if name not in ("step", column)]
+        remedy = suggestion(column, others)
+        if column.startswith("info/") and not remedy:
+            logged = option("log_info", [column.removeprefix("info/")])
+            remedy = f" It takes {logged}, and that number in an episode's last info."
+        raise InputError(
+            f"the last evaluation in {evaluations} has no number for {column}; the other columns "
+            f"are {', '.join(others)}.{remedy}"
+        )
+    return [(int(step), float(value)) for step, value in values.items()]
 
 
 def _read_plain(path: Path, column: str, may_lack: bool) -> _Columns | None:

@@ -20,11 +20,20 @@ from parl_algos._base.checks import suggestion
 from parl_algos._base.outputs import check_output
 from parl_algos._recipes.values import choice
 from parl_algos._runs.curves import Curve, quantities, read_quantity
-from parl_algos._runs.groups import FoundRun, Labels, RunDirs, differences, find_runs, grouped
+from parl_algos._runs.groups import (
+    FoundRun,
+    Labels,
+    RunDirs,
+    each_seed_once,
+    find_runs,
+    grouped,
+    name_groups,
+)
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
-_POINTS, _COLUMNS = 400, 3
+_POINTS = 400
+_COLUMNS = 3
 # In inches, and in characters that fit a panel's width even if most are capitals.
 _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_LINE = 5.2, 3.4, 0.2
 _LEGEND_WIDTH, _TITLE_WIDTH, _MOST_LINES = 52, 38, 8
@@ -63,14 +72,14 @@ def plot(
 ) -> Path:
     """Draw learning curves, with a panel for each environment and quantity.
 
-    Runs that differ only in their seed, or in settings that a resumed run may change, share a
-    curve: their mean, in a band from the lowest to the highest. Both span only the steps that all
-    of them reached; beyond, each longer run goes on as a thin line. The values of a run's episodes
-    are averaged over a window of 5% of its steps. A run with nothing to show is left out with a
-    warning.
+    Runs of one task and one total of ``steps`` that differ only in their seed share a curve: the
+    mean of the seeds, each counted once, in a band from the lowest to the highest. Both span only
+    the steps that all of them reached; beyond, each longer run goes on as a thin line. The values
+    of a run's episodes are averaged over a window of 5% of its steps. A run with nothing to show is
+    left out with a warning.
 
     Args:
-        run_dirs: Runs' folders, or folders of runs such as ``seeds`` makes; or one such folder.
+        run_dirs: Runs' folders, or folders with runs at any depth; or one such folder.
         out: A ``.png``, ``.svg`` or ``.pdf`` file.
         y: One or more columns of a run's tables, such as ``mean_return`` or ``success_rate`` of the
             evaluations, or TensorBoard tags such as ``loss/entropy``. By default the return of
@@ -119,20 +128,20 @@ def _read_lines(runs: Sequence[FoundRun], quantity: str | None, x: str) -> list[
 
 
 def _named_groups(lines: list[_Line], quantity: str | None) -> list[tuple[str, list[_Line]]]:
+    groups = [
+        each_seed_once(alike, lambda line: line.run, lambda line: line.curve.x[-1])
+        for alike in grouped(lines, lambda line: (line.run.kind, line.curve.is_evaluation))
+    ]
+    names = name_groups([[line.run for line in group] for group in groups])
     named = []
-    for group in grouped(lines, lambda it: (it.run.title, it.run.settings, it.curve.is_evaluation)):
-        run, curve = group[0]
-        rivals = [line.run.settings for line in lines if line.run.title == run.title]
-        words = [run.title, *differences(run.settings, rivals)]
-        if curve.is_evaluation and quantity is None:
-            words.append("evaluations")
-        named.append((", ".join(words), group))
+    for name, group in zip(names, groups, strict=True):
+        needs_source = group[0].curve.is_evaluation and quantity is None
+        named.append((f"{name}, evaluations" if needs_source else name, group))
     return named
 
 
 def _legend_entry(name: str, group: list[_Line]) -> str:
-    kind = "seeds" if len({str(line.run.seed) for line in group}) == len(group) else "runs"
-    return _wrapped(f"{name} ({len(group)} {kind})" if len(group) > 1 else name, _LEGEND_WIDTH)
+    return _wrapped(f"{name} ({len(group)} seeds)" if len(group) > 1 else name, _LEGEND_WIDTH)
 
 
 def _wrapped(text: str, width: int) -> str:
@@ -197,7 +206,7 @@ def _draw(axes: Axes, group: list[Curve], style: dict[str, Any]) -> None:
     every_x = np.unique(np.concatenate([curve.x for curve in group]))
 
     def sampled(curve: Curve, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
-        grid = every_x[(low <= every_x) & (every_x <= high)]
+        grid = every_x[np.searchsorted(every_x, low) : np.searchsorted(every_x, high, "right")]
         grid = np.linspace(low, high, _POINTS) if len(grid) > _POINTS else grid
         return grid, np.interp(grid, curve.x, curve.y)
 

@@ -15,6 +15,9 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(command=_compare)
     parser.add_argument("--json", dest="as_json", action="store_true", help="Print a JSON list.")
     parser.add_argument("--out", metavar="FILE", help="Also write the table as .csv.")
+    text = "Go by this column of evaluations.csv. [what the runs name, or mean_return]"
+    parser.add_argument("--maximize", metavar="KEY", help=text)
+    parser.add_argument("--minimize", metavar="KEY", help="The same, where less is better.")
 
     parser = _with_runs(commands, "plot", "Draw learning curves, with a band across seeds.")
     parser.set_defaults(command=_plot)

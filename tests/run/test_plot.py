@@ -40,15 +40,23 @@ def labels(axes):
 def test_runs_are_grouped_by_environment_and_by_the_settings_that_matter(run):
     pendulum, pong = panels(
         run([1, 2], seed=0, steps=200, threads=1, tau=0.005),
-        run([1, 2], seed=1, steps=999, threads=2, versions={"python": "3.12"}),
-        run([1, 2], seed=0, tau=0.5),
+        run([1, 2], seed=1, steps=200, threads=2, versions={"python": "3.12"}),
+        run([1, 2], seed=0, steps=200, tau=0.5),
         run([1, 2], "mine", seed=0, tau=0.1),
         run([1, 2], "a2c", "Pong", seed=0),
-        run([1, 2], "a2c", "pong", seed=0),
+        run([1, 2], "a2c", "pong", seed=1),
     )
     assert (pendulum.get_title(), pong.get_title()) == ("Pendulum-v1", "Pong")
     assert labels(pendulum) == ["TD3, tau=0.005 (2 seeds)", "TD3, tau=0.5", "MINE"]
-    assert labels(pong) == ["A2C (2 runs)"]
+    assert labels(pong) == ["A2C (2 seeds)"]
+
+
+def test_a_curve_has_one_budget_and_each_seed_once(run):
+    folders = [run([0], seed=0, steps=200), run([0, 2], seed=0, steps=200)]
+    folders += [run([4, 8], seed=1, steps=200), run([50, 50], seed=2, steps=999)]
+    (axes,) = panels(*folders)
+    assert labels(axes) == ["TD3, steps=200 (2 seeds)", "TD3, steps=999"]
+    assert axes.lines[0].get_xydata().tolist() == [[100, 2], [200, 5]]
 
 
 def test_the_mean_and_band_end_with_the_shortest_seed(run):
