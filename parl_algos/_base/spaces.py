@@ -17,6 +17,8 @@ ARRAY_KINDS = _KINDS[:4]
 """The kinds of space whose samples are arrays of a fixed shape."""
 SMALLEST_IMAGE_SIDE = 36
 """The fewest pixels that the convolutions of Mnih et al. (2015) can take."""
+# The extremes of int32 or float32 stand for no bound. Scaled by them, all images would be equal.
+_NO_BOUND = 2**31 - 2
 
 
 def kind_of(space: object) -> str | None:
@@ -106,4 +108,4 @@ def is_image(space: Any) -> bool:
         return False
     if len(space.shape) == 2:
         return low == 0 and high in (1, 255)
-    return space.is_bounded() and low < high
+    return low < high and max(-low, high) < _NO_BOUND

@@ -7,12 +7,13 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_number
+from parl_algos._base.former_images import Rebuildable
 from parl_algos._base.keywords import also_named
 from parl_algos.core import _weights
 from parl_algos.errors import InputError, InputTypeError
 
 
-class Model(paddle.nn.Layer):
+class Model(paddle.nn.Layer, Rebuildable):
     """A Paddle layer that can hand out, take in and blend its weights.
 
     A subclass defines the methods that its algorithm names, such as ``policy`` and ``value``.

@@ -55,7 +55,7 @@ class TeamModel(Model):
         self.state_image_parts = image_parts_of(global_state(observation_space))
 
 
-class AgentCodes(paddle.nn.Layer):
+class AgentCodes(Model):
     """Encodes some agents' observations, pads them to one width, and appends who each is.
 
     Agents of equal spaces share an encoder.

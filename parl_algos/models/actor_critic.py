@@ -46,7 +46,7 @@ class ActorCritic(Model):
         hidden_sizes: Sequence[int] | None = None,
         *,
         center_frames: bool = False,
-        any_image_layout: bool = False,
+        any_image_layout: bool | None = None,
         initial_log_std: float = 0.0,
         seed: Seed = None,
     ) -> None:

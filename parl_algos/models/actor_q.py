@@ -46,7 +46,7 @@ class ActorQCritic(Model):
         action_space: spaces.Space,
         hidden_sizes: Sequence[int] = (256, 256),
         *,
-        any_image_layout: bool = False,
+        any_image_layout: bool | None = None,
         critics: int = 2,
         stochastic: bool = False,
         seed: Seed = None,

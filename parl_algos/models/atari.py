@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.spaces import SMALLEST_IMAGE_SIDE
 from parl_algos._base.types import Seed
 from parl_algos._kernels.convolution import Convolution, ConvolutionStack, KeptPasses
 from parl_algos._kernels.dense import Activation, Stack, dense_stacks
@@ -17,7 +18,6 @@ from parl_algos.models._layers import linear, orthogonal
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
 _FEATURES = 512
-_SMALLEST_SIDE = 36
 _CONTRAST = 8
 
 
@@ -42,10 +42,10 @@ class NatureCNN(paddle.nn.Layer):
         self, shape: Sequence[int] = (4, 84, 84), *, center_frames: bool = False, seed: Seed = None
     ) -> None:
         super().__init__()
-        if len(shape) != 3 or min(shape[1:]) < _SMALLEST_SIDE:
+        if len(shape) != 3 or min(shape[1:]) < SMALLEST_IMAGE_SIDE:
             raise InputError(
-                f"shape must be (channels, height, width) with sides of at least {_SMALLEST_SIDE}, "
-                f"got {tuple(shape)}"
+                "shape must be (channels, height, width) with sides of at least "
+                f"{SMALLEST_IMAGE_SIDE}, got {tuple(shape)}"
             )
         rng, self._shape = np.random.default_rng(seed), [int(size) for size in shape]
         self._centers = center_frames

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import Any
 
 import numpy as np
 import paddle
@@ -10,29 +11,33 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 from paddle.nn import functional
 
+from parl_algos._base.former_images import Rebuildable, former_rule, is_former_rule, was_image
 from parl_algos._base.nest import leaves
-from parl_algos._base.spaces import nest_of_space
+from parl_algos._base.spaces import SMALLEST_IMAGE_SIDE, has_channels_last, is_image, nest_of_space
 from parl_algos._base.types import Nest, Seed
 from parl_algos._envs.spaces import space_to_json
-from parl_algos.models.atari import _FEATURES, _SMALLEST_SIDE, NatureCNN
+from parl_algos.models.atari import _FEATURES, NatureCNN
 
 _log = logging.getLogger(__name__)
 _LARGE_FLAT_INPUT = 5000
-_PIXEL_RANGES = ((0, 255), (0, 1), (-1, 1))
+_BYTE_RANGE = (0.0, 255.0)
 
 
-class ObservationEncoder(paddle.nn.Layer):
+class ObservationEncoder(paddle.nn.Layer, Rebuildable):
     """Encodes each part of an observation, and joins the results.
 
-    An image with sides of 36 or more goes through a :class:`NatureCNN`. Discrete parts become
+    An image is scaled by its bounds, and goes through a :class:`NatureCNN`. Discrete parts become
     one-hot. Anything else is flattened.
+
+    An image has sides of 36 or more, and channels first or last; it may be a stack of such. It is
+    uint8, or has the same finite bounds at every pixel. A grey one, ``[H, W]``, is uint8 or runs
+    from 0 to 1 or 255.
 
     Args:
         space: The observation space; dicts and tuples may be nested.
         center_frames: Passed to each :class:`NatureCNN`.
-        any_image_layout: Without it, an image is uint8 with three axes, channels first or last.
-            With it, as in a run, an image may also be grey ``[H, W]``, a stack ``[S, H, W, C]``
-            or ``[S, C, H, W]``, and of floats from 0 to 1 or 255 or, unless grey, from -1 to 1.
+        any_image_layout: False leaves the CNN to uint8 with three axes, read as from 0 to 255.
+            The default is as True, except for weights that were stored while it was False.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
@@ -49,7 +54,7 @@ class ObservationEncoder(paddle.nn.Layer):
         space: spaces.Space,
         *,
         center_frames: bool = False,
-        any_image_layout: bool = False,
+        any_image_layout: bool | None = None,
         seed: Seed = None,
     ) -> None:
         super().__init__()
@@ -57,8 +62,13 @@ class ObservationEncoder(paddle.nn.Layer):
         rng = np.random.default_rng(seed)
         self.parts = paddle.nn.LayerList()
         for part in leaves(nest_of_space(space)):
-            is_image = _is_image(part, any_image_layout)
-            self.parts.append(_Image(part, center_frames, rng) if is_image else _flattener(part))
+            pixel_range = _pixel_range(part, any_image_layout)
+            if pixel_range is None:
+                self.parts.append(_flattener(part))
+            else:
+                self.parts.append(_Image(part, pixel_range, center_frames, rng))
+            with former_rule():
+                self.changed_by_image_rule |= _pixel_range(part, any_image_layout) != pixel_range
         self.size = sum(part.size for part in self.parts)
         self.image_parts = [i for i, part in enumerate(self.parts) if isinstance(part, _Image)]
         self.has_images = bool(self.image_parts)
@@ -79,32 +89,29 @@ def warn_of_large_flat_inputs(model: paddle.nn.Layer) -> None:
     if largest >= _LARGE_FLAT_INPUT:
         _log.warning(
             "%d numbers of each observation are flattened into an MLP. If they are an image, give "
-            "it as uint8, with its axes and with sides of %d or more, and it gets a CNN.",
+            "it a channel axis, sides of %d or more and finite bounds, and it gets a CNN.",
             largest,
-            _SMALLEST_SIDE,
+            SMALLEST_IMAGE_SIDE,
         )
 
 
 def image_parts_of(space: spaces.Space) -> list[int]:
     """Return the positions of the leaves that an encoder with ``any_image_layout`` gives a CNN."""
-    return [i for i, part in enumerate(leaves(nest_of_space(space))) if _is_image(part, True)]
+    return [i for i, part in enumerate(leaves(nest_of_space(space))) if _pixel_range(part, True)]
 
 
-def _is_image(space: spaces.Space, any_layout: bool) -> bool:
-    if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
-        return False
-    sides = space.shape[-3:-1] if _has_channels_last(space.shape) else space.shape[-2:]
-    if min(sides) < _SMALLEST_SIDE:
-        return False
-    if space.dtype == np.uint8:
-        return any_layout or len(space.shape) == 3
-    # A table of floats from -1 to 1 is more often a window of features than a picture.
-    ranges = _PIXEL_RANGES if len(space.shape) > 2 else _PIXEL_RANGES[:2]
-    return any_layout and any((space.low == a).all() and (space.high == b).all() for a, b in ranges)
-
-
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 2 and shape[-1] < min(shape[-3:-1])
+def _pixel_range(space: Any, any_layout: bool | None) -> tuple[float, float] | None:
+    """Return the values of black and of white, or None if the part gets no CNN."""
+    if any_layout is False or is_former_rule():
+        if not was_image(space, bool(any_layout)):
+            return None
+        if space.dtype == np.uint8:
+            return _BYTE_RANGE
+    elif not is_image(space):
+        return None
+    low = float(space.low.min())
+    high = float(space.high.max())
+    return (low, high) if low < high else _BYTE_RANGE
 
 
 def _flattener(space: spaces.Space) -> paddle.nn.Layer:
@@ -143,22 +150,30 @@ class _Image(paddle.nn.Layer):
 
     size = _FEATURES
 
-    def __init__(self, space: spaces.Box, center_frames: bool, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        space: spaces.Box,
+        pixel_range: tuple[float, float],
+        center_frames: bool,
+        rng: np.random.Generator,
+    ) -> None:
         super().__init__()
         shape, axes = space.shape, len(space.shape)
         self._order = None
-        if _has_channels_last(shape):
+        if has_channels_last(shape):
             self._order = [*range(axes - 2), axes, axes - 2, axes - 1]
             shape = (*shape[:-3], shape[-1], *shape[-3:-1])
         self._shape = [math.prod(shape[:-2]), *shape[-2:]]
-        self._low, self._scale = 0.0, 1.0
-        if space.dtype != np.uint8:
-            self._low = float(space.low.min())
-            self._scale = 255 / (float(space.high.max()) - self._low)
+        self._low, high = pixel_range
+        self._scale = 255 / (high - self._low)
+        self._is_scaled = pixel_range != _BYTE_RANGE
+        if self._is_scaled and space.dtype == np.uint8:
+            # Tells these weights from those of the same shapes that saw the image divided by 255.
+            self.register_buffer("pixel_range", paddle.to_tensor(pixel_range))
         self.cnn = NatureCNN(self._shape, center_frames=center_frames, seed=rng)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._scale != 1:
+        if self._is_scaled:
             x = (x.astype("float32") - self._low) * self._scale
         if self._order:
             x = x.astype("float32").transpose(self._order)

@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count
+from parl_algos._base.former_images import Rebuildable
 from parl_algos._base.types import Seed
 from parl_algos._kernels.dense import Activation, Stack, activate, dense_stacks
 from parl_algos._paddle.private_api import is_unmodified, plain_linear_parameters
@@ -27,7 +28,7 @@ _ACTIVATIONS = {
 _FUSED = {"relu": Activation.RELU, "tanh": Activation.TANH}
 
 
-class MLP(paddle.nn.Layer):
+class MLP(paddle.nn.Layer, Rebuildable):
     """Dense layers with an activation between them, and none after the last.
 
     Outputs and derivatives are those of the same ``paddle.nn.Linear`` layers, which ``.layers``

@@ -54,7 +54,7 @@ class RecurrentActorCritic(Model):
         lstm_size: int = 64,
         *,
         center_frames: bool = False,
-        any_image_layout: bool = False,
+        any_image_layout: bool | None = None,
         initial_log_std: float = 0.0,
         seed: Seed = None,
     ) -> None:

@@ -21,7 +21,7 @@ INTERNAL_BASES = {
 # An entry lets through that one change of value, wherever an argument of that name makes it.
 CHANGED_DEFAULTS = {
     "action_masks": ("None", "True"),
-    "any_image_layout": ("False", "True"),
+    "any_image_layout": ("False", "None"),
     "gamma": ("1.0", "None"),
 }
 
