@@ -81,18 +81,18 @@ def follow_former_rule(model: Any, users: Sequence[object] = ()) -> None:
     if not _is_changed(model):
         return
     layers = {"": model, **dict(model.named_sublayers())}
-    later_changes = {name: _set_since_construction(layer) for name, layer in layers.items()}
+    later_changes = {
+        name: {**_set_since_construction(layer), "training": layer.training}
+        for name, layer in layers.items()
+    }
     # Inner layers first, since one may have been an argument of the layer that holds it.
     changed = [layer for layer in reversed(layers.values()) if _is_changed(layer)]
-    with former_rule():
-        for each in [*changed, *users]:
-            if construction := vars(each).get("_construction"):
-                kept = _set_since_construction(each)
-                vars(each).clear()
-                construction.repeat(each)
-                vars(each).update(kept)
+    for layer in changed:
+        _construct_again(layer)
     for name, layer in model.named_sublayers():
         vars(layer).update(later_changes.get(name, {}))
+    for user in users:
+        _construct_again(user)
 
 
 @contextlib.contextmanager
@@ -117,6 +117,17 @@ def fitted_to(weights: object, agent: Any, model: Any = None) -> Iterator[None]:
             vars(each).clear()
             vars(each).update(attributes)
         raise
+
+
+def _construct_again(built: object) -> None:
+    construction = vars(built).get("_construction")
+    if construction is None:
+        return
+    later_changes = _set_since_construction(built)
+    vars(built).clear()
+    with former_rule():
+        construction.repeat(built)
+    vars(built).update(later_changes)
 
 
 def _is_changed(model: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 
+from parl_algos._base.spelling import option
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def resolve_device(name: str) -> str:
     if fault := _fault_of(device):
         raise InputError(
             f"device {device} fails a small product and convolution: {fault}. Install the driver "
-            "and the libraries that this Paddle was built for, or use --device cpu."
+            f"and the libraries that this Paddle was built for, or use {option('device', 'cpu')}."
         )
     return device
 
@@ -95,10 +96,10 @@ def _find_accelerator(name: str) -> str:
     if is_supported:
         remedy = "one of those"
     elif kind == "gpu" and paddle.is_compiled_with_cuda():
-        remedy = "--device cpu, or check the driver and CUDA_VISIBLE_DEVICES"
+        remedy = f"{option('device', 'cpu')}, or check the driver and CUDA_VISIBLE_DEVICES"
     else:
         needs = _NEEDS.get(kind, "Paddle's plug-in for that device")
-        remedy = f"--device cpu, or install {needs}"
+        remedy = f"{option('device', 'cpu')}, or install {needs}"
     raise InputError(
         f"device {name!r} is not there: Paddle sees {', '.join(['cpu', *found])}. Use {remedy}."
     )

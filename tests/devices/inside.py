@@ -183,7 +183,7 @@ def test_a_device_that_fails_is_passed_over_or_refused(monkeypatch, caplog, tmp_
     with caplog.at_level(logging.WARNING):
         assert places(train("a2c", "CartPole-v1", tmp_path / "auto", steps=40)) == {"cpu"}
     assert "mock:0 fails a small product and convolution: no libcudnn.so." in caplog.text
-    with pytest.raises(InputError, match=r"no libcudnn.so. Install the driver .* --device cpu"):
+    with pytest.raises(InputError, match=r"no libcudnn.so. Install the driver .* device='cpu'"):
         train("a2c", "CartPole-v1", tmp_path / "named", device="mock")
     assert not (tmp_path / "named").exists()
 

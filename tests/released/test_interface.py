@@ -17,12 +17,13 @@ INTERNAL_BASES = {
     "StochasticAgent",  # Never exported, though its name lacks an underscore.
     "ReprEnum",  # Python's own, which IntEnum has only from 3.11.
 }
-# Defaults that were changed on purpose, each named in CHANGELOG.md: by argument, then and now.
+# Defaults that were changed on purpose, each named in CHANGELOG.md: the argument, then and now.
 # An entry lets through that one change of value, wherever an argument of that name makes it.
 CHANGED_DEFAULTS = {
-    "action_masks": ("None", "True"),
-    "any_image_layout": ("False", "None"),
-    "gamma": ("1.0", "None"),
+    ("action_masks", "None", "True"),
+    ("action_masks", "False", "True"),
+    ("any_image_layout", "False", "None"),
+    ("gamma", "1.0", "None"),
 }
 
 
@@ -38,7 +39,7 @@ def broken_calls(then, now):
             yield f"lost {name}"
         elif kind != "KEYWORD_ONLY" and now[position][:2] != [name, kind]:
             yield f"moved {name}"
-        elif CHANGED_DEFAULTS.get(name) == (default, by_name[name][1]):
+        elif (name, default, by_name[name][1]) in CHANGED_DEFAULTS:
             continue
         elif default not in (REQUIRED, by_name[name][1]):
             yield f"changed the default of {name}"

@@ -12,7 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parl_algos
 from parl_algos.env import make_env
-from parl_algos.models import NatureCNN, ObservationEncoder
+from parl_algos.models import (
+    ActorCritic,
+    ActorQCritic,
+    NatureCNN,
+    ObservationEncoder,
+    RecurrentActorCritic,
+)
 from tests.run.test_stored_runs import FIXTURES, size
 from tests.tasks import Pictures, train
 
@@ -36,18 +42,64 @@ def has_cnn(agent):
         (FRAMES.astype(np.float32), 0, 255, 6),
         (FRAMES[:, 0] / np.float32(255), 0, 1, 1),
         (FRAMES.transpose(0, 2, 3, 1) / np.float32(127.5) - 1, -1, 1, 6),
+        (280 + FRAMES.astype(np.float64) * (30 / 255), 280, 310, 6),
+        (FRAMES.astype(np.uint16) * 257, 0, 65535, 6),
+        ((FRAMES.astype(np.int16) - 128).astype(np.int8), -128, 127, 6),
     ],
 )
 def test_every_layout_is_seen_as_the_same_channels(images, low, high, channels):
     space = spaces.Box(low, high, images.shape[1:], images.dtype)
-    encoder = ObservationEncoder(space, any_image_layout=True, seed=1)
+    encoder = ObservationEncoder(space, seed=1)
     wanted = NatureCNN((channels, 40, 44), seed=1)(paddle.to_tensor(FRAMES[:, :channels]))
+    assert_allclose(
+        encoder(paddle.to_tensor(images.astype(np.float32))).numpy(), wanted.numpy(), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 5), (10, 25), (0, 255)])
+def test_bytes_are_scaled_by_their_bounds(low, high):
+    images = np.random.default_rng(0).integers(low, high, FRAMES.shape, np.uint8, endpoint=True)
+    encoder = ObservationEncoder(spaces.Box(low, high, images.shape[1:], np.uint8), seed=1)
+    pixels = (images.astype(np.float32) - low) * (255 / (high - low))
+    wanted = NatureCNN(images.shape[1:], seed=1)(paddle.to_tensor(pixels))
     assert_allclose(encoder(paddle.to_tensor(images)).numpy(), wanted.numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(-np.inf, np.inf, (3, 36, 36)),
+        spaces.Box(0, np.finfo(np.float32).max, (3, 36, 36)),
+        spaces.Box(0, np.iinfo(np.int32).max, (3, 36, 36), np.int32),
+        spaces.Box(0, np.ones((3, 36, 36), np.float32).cumsum(axis=0)),
+        spaces.Box(-1, 1, (36, 36)),
+        spaces.Box(0, 1, (3, 35, 36)),
+    ],
+)
+def test_what_has_no_range_of_pixels_is_no_image(space):
+    assert not ObservationEncoder(space).has_images
+
+
+@pytest.mark.parametrize(
+    ("algo", "kind", "options"),
+    [
+        ("ppo", ActorCritic, {"rollout_steps": 2, "epochs": 1}),
+        ("ppo", RecurrentActorCritic, {"rollout_steps": 2, "epochs": 1, "recurrent": True}),
+        ("td3", ActorQCritic, {"memory_size": 9}),
+    ],
+)
+def test_a_network_built_by_hand_is_the_one_that_train_builds(tmp_path, algo, kind, options):
+    agent = train(algo, Pictures, tmp_path, steps=2, num_envs=1, hidden_sizes=(4,), **options)
+    by_hand = kind(agent.observation_space, agent.action_space, (4,))
+    by_hand.set_weights(agent.get_weights())
+    assert by_hand.image_parts == [0]
 
 
 @pytest.mark.parametrize(
     ("algo", "shape", "high", "settings"),
     [
+        ("a2c", (1, 36, 36), 310.0, {}),
+        ("sac", (1, 36, 36), 10, {"warmup_steps": 2, "batch_size": 2, "memory_size": 9}),
         ("a2c", (64, 64), 255, {}),
         ("ppo", (2, 40, 40, 3), 1.0, {"recurrent": True, "rollout_steps": 4, "epochs": 1}),
         ("td3", (40, 40), 1.0, {"warmup_steps": 2, "batch_size": 2, "memory_size": 9}),
