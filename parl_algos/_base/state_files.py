@@ -16,7 +16,8 @@ from parl_algos._base.types import State
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
 _ARRAY = "__array__"
-CHECKPOINT_KIND, CHECKPOINT_VERSION = "checkpoint", 2
+CHECKPOINT_KIND = "checkpoint"
+CHECKPOINT_VERSION = 3
 
 
 def save_state(

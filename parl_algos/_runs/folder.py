@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 
 from parl_algos._base.atomic import StrPath, remove_partial_files, set_aside
+from parl_algos._base.spelling import option
 from parl_algos._base.state_files import (
     CHECKPOINT_KIND,
     CHECKPOINT_VERSION,
@@ -84,13 +85,13 @@ class RunFolder:
     def check_is_free(self) -> None:
         """Refuse a folder in which a new run would overwrite something."""
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"run_dir must be a folder, but {self.path} is a file")
+            raise InputError(f"{option('run_dir')} must be a folder, but {self.path} is a file")
         curves = self.metrics, self.evaluations, self.logged, self.events
         for path in (self.config, *curves, self.checkpoints):
             if path.exists():
                 raise InputError(
-                    f"{self.path} already holds a run ({path.name}). Pass --resume to go on with "
-                    "it, or choose another --run-dir."
+                    f"{self.path} already holds a run ({path.name}). Pass {option('resume', True)} "
+                    f"to go on with it, or choose another {option('run_dir')}."
                 )
 
     @contextlib.contextmanager
@@ -100,7 +101,7 @@ class RunFolder:
             if not self._lock():
                 raise InputError(
                     f"another process is training in {self.path}. "
-                    "Stop it, or choose another --run-dir."
+                    f"Stop it, or choose another {option('run_dir')}."
                 )
             remove_partial_files(self.root)
             remove_partial_files(self.checkpoints)
@@ -177,7 +178,7 @@ class RunFolder:
         if not self.best.exists():
             raise InputError(
                 f"{self.path} has no best checkpoint, since it has not been evaluated yet; "
-                "use --checkpoint latest"
+                f"use {option('checkpoint', 'latest')}"
             )
         if read_header(self.best) and not self.has_best():
             raise InputError(f"{self.best} is from another run, or was renamed")
@@ -289,5 +290,5 @@ def _create(path: Path, *, exist_ok: bool) -> None:
         if isinstance(error, FileExistsError) and path.is_dir():
             raise
         raise InputError(
-            f"cannot create {path} ({error.strerror}); choose another --run-dir"
+            f"cannot create {path} ({error.strerror}); choose another {option('run_dir')}"
         ) from error

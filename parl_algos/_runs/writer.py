@@ -1,8 +1,8 @@
 """All that a run under way writes, and its watch over what others do to its folder."""
 
 import contextlib
+import copy
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from parl_algos.memory import ReplayMemory
 _log = logging.getLogger(__name__)
 _EPISODE_COLUMNS = ("step", "seconds", "episode_return", "episode_length")
 _EVALUATION_COLUMNS = ("step", "seconds", "mean_return", "std_return")
+_EVALUATION_SETTINGS = ("eval_episodes", "eval_seed")
 
 
 class RunWriter(contextlib.ExitStack):
@@ -30,7 +31,9 @@ class RunWriter(contextlib.ExitStack):
         episodes: ``metrics.csv``.
         evaluations: ``evaluations.csv``.
         scalars: The TensorBoard file.
-        best_return: The score of the best policy on disk, or minus infinity.
+        best: What ``best.safetensors`` holds, or None. Its ``scores`` are its row of
+            ``evaluations.csv``, and ``played_with`` are the settings of that evaluation.
+        played_with: The settings that decide the episodes of this run's evaluations.
     """
 
     def __init__(
@@ -57,7 +60,8 @@ class RunWriter(contextlib.ExitStack):
         if folder.logged.exists() or folder.logged.name in marks:
             self._open_logged(step, marks)
         self._saved_step = step if folder.has_checkpoint(step) else None
-        self.best_return = self._stored_best_return()
+        self.played_with = _evaluation_settings(config.fixed_settings())
+        self.best = self._stored_best(notes)
         folder.prune()  # A kill may have come between a checkpoint and this.
 
     def logged(self) -> Table:
@@ -76,12 +80,16 @@ class RunWriter(contextlib.ExitStack):
         self.folder.save(state, {"curves": marks, "settings": self._config.fixed_settings()})
         self._saved_step = state["step"]
 
-    def offer_best(self, state: State, mean_return: float) -> None:
-        """Keep a policy as the best, unless a better one is kept."""
-        self.repair()
-        if mean_return >= self.best_return:
-            self.folder.save_best({**state, "mean_return": mean_return})
-            self.best_return = mean_return
+    def save_best(self, state: State, scores: Mapping[str, float]) -> None:
+        """Keep a policy as the best, with its row of ``evaluations.csv``."""
+        best = {
+            **state,
+            "mean_return": scores["mean_return"],
+            "scores": dict(scores),
+            "played_with": self.played_with,
+        }
+        self.folder.save_best(best)
+        self.best = copy.deepcopy(best)  # An algorithm's own state may share its arrays.
 
     def repair(self) -> None:
         """Name each file that someone has removed or changed, and write again what can be."""
@@ -103,9 +111,9 @@ class RunWriter(contextlib.ExitStack):
             self._saved_step = None
         if self._stored_memory.forget_lost_parts():
             self._saved_step = None
-        if self.best_return > -math.inf and not folder.has_best():
-            _log.warning("%s is gone; the next evaluation's policy takes its place.", folder.best)
-            self.best_return = -math.inf
+        if self.best is not None and not folder.has_best():
+            _log.warning("%s was removed or replaced, and is written again.", folder.best)
+            folder.save_best(self.best)
 
     def _open_logged(self, step: int, marks: Marks) -> Table:
         self._logged = Table(self.folder.logged, step, ("step", "seconds"), marks)
@@ -113,14 +121,24 @@ class RunWriter(contextlib.ExitStack):
         self.callback(self._logged.close)
         return self._logged
 
-    def _stored_best_return(self) -> float:
+    def _stored_best(self, notes: Mapping[str, Any]) -> State | None:
         if not self.folder.best.exists():
             if self.evaluations.last_step is not None:
                 _log.warning("%s is gone; the next evaluation replaces it.", self.folder.best)
-            return -math.inf
+            return None
         try:
-            return self.folder.load_best()["mean_return"]
+            best = self.folder.load_best()
         except InputError as error:
             kept = set_aside(self.folder.best, "unusable")
             _log.warning("%s. The next evaluation replaces it.%s", error, kept)
-            return -math.inf
+            return None
+        # Before version 3 the file had only the return, and only checkpoints had the settings.
+        best.setdefault("scores", {"step": best["step"], "mean_return": best["mean_return"]})
+        best.setdefault(
+            "played_with", _evaluation_settings(notes.get("settings", self.played_with))
+        )
+        return best
+
+
+def _evaluation_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name) for name in _EVALUATION_SETTINGS}

@@ -3,7 +3,7 @@
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.checks import check_count
 from parl_algos._base.types import Nest, TensorLike
 from parl_algos._envs.masks import NEXT_MASK
 from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
@@ -49,13 +49,21 @@ class DQN(ReplayAlgorithm):
         max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(model, gamma, tau, seed=0)  # It draws no noise.
-        self.lr = check_number("lr", lr, 0)
         self.huber, self.lr_decay = huber, lr_decay
         self.target_every = check_count("target_every", target_every)
         self.optimizer = Adam(
-            model.parameters(), self.lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
+            model.parameters(), lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
         )
         self.updates = 0
+
+    @property
+    def lr(self) -> float:
+        """The optimiser's learning rate, which may be changed between updates."""
+        return self.optimizer.get_lr()
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.optimizer.set_lr(value)
 
     def predict(self, obs: Nest) -> Tensor:
         """Return the Q values, float32 ``[B, A]``."""

@@ -116,7 +116,6 @@ class PPO(RolloutAlgorithm):
         self.clip_param = check_number("clip_param", clip_param, 0, above=True)
         self.value_loss_coef = check_number("value_loss_coef", value_loss_coef, 0)
         self.entropy_coef = check_number("entropy_coef", entropy_coef)
-        self.max_grad_norm = max_grad_norm
         self.use_clipped_value_loss = use_clipped_value_loss
         self.norm_adv = norm_adv
         self.continuous_action = continuous_action
@@ -136,6 +135,15 @@ class PPO(RolloutAlgorithm):
             max_grad_norm=max_grad_norm,
             clip_each=not clip_global_norm,
         )
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The optimiser's bound on the gradient, which may be changed between updates."""
+        return self.optimizer.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float) -> None:
+        self.optimizer.max_grad_norm = check_number("max_grad_norm", value, 0, above=True)
 
     def update(self, batch: RolloutBatch) -> Update:
         """Take a step on each minibatch of each epoch, and report the means over those.

@@ -1,5 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and no value network."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,16 @@ class SAC(OffPolicyAlgorithm):
 
     @property
     def alpha(self) -> float:
-        """The current temperature."""
+        """The current temperature. One that is learned goes on from a value that is set."""
         return self._log_alpha.exp().item() if self._fixed_alpha is None else self._fixed_alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        if self._fixed_alpha is None:
+            log_alpha = math.log(check_number("alpha", value, 0, above=True))
+            self._log_alpha.set_value(np.array([log_alpha], np.float32))
+        else:
+            self._fixed_alpha = check_number("alpha", value, 0)
 
     def predict(self, obs: Any) -> Tensor:
         """Return the squashed mean, float32 ``[B, D]`` in [-1, 1]."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from parl_algos._base.checks import suggestion
 from parl_algos._base.types import State
 from parl_algos._paddle.device import name_of, use_device
 from parl_algos._paddle.private_api import place_of_optimizer
@@ -33,7 +34,9 @@ def attribute_state(owner: object) -> State:
 def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
     """Restore what ``attribute_state`` returned."""
     parts = _parts(owner)
-    unmatched = sorted(set(parts) ^ set(state))
+    # Older files lack a counter that still had its class's value.
+    of_class = set(getattr(owner, "counters", ())) & set(dir(type(owner)))
+    unmatched = sorted((set(parts) ^ set(state)) - {name.lstrip("_") for name in of_class})
     if any("." not in name for name in unmatched):
         raise InputError(
             f"{type(owner).__name__} keeps {sorted(parts)}, but the saved state holds "
@@ -52,8 +55,13 @@ def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
 
 def _parts(owner: object) -> dict[str, _Part]:
     values = dict(vars(owner))
-    for name in set(getattr(owner, "counters", ())) - values.keys():
-        _log.warning("%s.counters lists %r, which is not set.", type(owner).__name__, name)
+    for name in getattr(owner, "counters", ()):
+        if name not in dir(owner):
+            raise InputError(
+                f"{type(owner).__name__}.counters lists {name!r}, which is not set, so it would "
+                f"not be saved; set it in the constructor.{suggestion(name, values)}"
+            )
+        values.setdefault(name, None)  # Its first value may be the class's.
     paths = _tensor_paths(values)
     for name, attribute in vars(owner).items():
         for path, value in _contents(name, attribute):

@@ -43,6 +43,8 @@ class Optimizer:
         name: What errors call the loss.
 
     Attributes:
+        lr: The learning rate, which may be changed between steps.
+        max_grad_norm: Likewise.
         lr_factor: Multiplies the rate of every step. A run's ``lr_schedule`` sets it.
 
     Raises:
@@ -68,7 +70,8 @@ class Optimizer:
         self._epsilon = check_number("epsilon", epsilon, 0, above=True)
         if max_grad_norm is not None:
             max_grad_norm = check_number("max_grad_norm", max_grad_norm, 0, above=True)
-        self._max_grad_norm, self._name = max_grad_norm, name
+        self.max_grad_norm = max_grad_norm
+        self._name = name
         self._clip_each = clip_each
         self.lr_factor = 1.0
         self._moments = {
@@ -83,7 +86,7 @@ class Optimizer:
             other._parameters,
             other.lr,
             epsilon=other._epsilon,
-            max_grad_norm=other._max_grad_norm,
+            max_grad_norm=other.max_grad_norm,
             clip_each=other._clip_each,
             name=other._name,
             **options,
@@ -173,7 +176,7 @@ class Optimizer:
 
     def _checked_scales(self, loss: Tensor, gradients: dict[int, Tensor]) -> dict[int, float]:
         """Refuse what is not finite; return what brings each gradient within ``max_grad_norm``."""
-        limit = self._max_grad_norm
+        limit = self.max_grad_norm
         clipped = [] if limit is None else list(gradients.values())
         value, squares = loss_and_squared_norms(loss, clipped)
         self._check_finite(self._name, value)

@@ -21,13 +21,13 @@ class AdamW(Adam):
 
     def __init__(self, *arguments: Any, weight_decay: float = 0.01, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._weight_decay = check_number("weight_decay", weight_decay, 0)
+        self.weight_decay = check_number("weight_decay", weight_decay, 0)
 
     def _step(self, gradients: Gradients, count: int, lr: float) -> None:
         with paddle.no_grad():
             for index in gradients.indices:
                 if self._parameters[index].ndim > 1:
-                    self._parameters[index].scale_(1 - lr * self._weight_decay)
+                    self._parameters[index].scale_(1 - lr * self.weight_decay)
         super()._step(gradients, count, lr)
 
 

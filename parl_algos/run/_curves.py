@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from parl_algos._base.notices import warn
+from parl_algos._base.spelling import option
 from parl_algos._base.types import State
 from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._runs.writer import RunWriter
 from parl_algos.collect import Episode
-from parl_algos.run._loop import Callback, Run
+from parl_algos.errors import InputError
+from parl_algos.run._loop import BuiltInCallback, Run
 
 _log = logging.getLogger(__name__)
 SUCCESS = "is_success"
@@ -23,7 +24,7 @@ _SCALARS_EVERY = 1000
 _PATIENCE = 20
 
 
-class Curves(Callback):
+class Curves(BuiltInCallback):
     """Writes the tables of episodes and of logged values, and the TensorBoard scalars.
 
     ``saved`` is what :meth:`state_dict` returned at the checkpoint that the run resumes from.
@@ -53,9 +54,10 @@ class Curves(Callback):
         if run.passed_multiple_of(_SCALARS_EVERY) or run.step >= run.settings.steps:
             self._write_scalars(run)
 
-    def on_end(self, run: Run) -> None:
-        self._write_scalars(run)
-        self._warn_of_unseen_keys()
+    def before_end(self, run: Run) -> None:
+        if run._error is None:
+            self._write_scalars(run)
+            self._warn_of_unseen_keys()
 
     def _row(self, run: Run, episode: Episode) -> dict[str, object]:
         """Return an episode's row, and keep its numbers for the next scalars."""
@@ -68,8 +70,12 @@ class Curves(Callback):
         self._unreported["episode/return"].append(episode.episode_return)
         self._unreported["episode/length"].append(episode.episode_length)
         if SUCCESS in episode.info or SUCCESS in self._writer.episodes.columns:
-            row[SUCCESS] = int(is_success(episode))
-            self._unreported["episode/success_rate"].append(row[SUCCESS])
+            try:
+                row[SUCCESS] = is_success(episode)
+                self._unreported["episode/success_rate"].append(row[SUCCESS])
+            except InputError as error:
+                if run._error is None:
+                    run._fail(error)
         if self._has_team:
             for name, score in episode.info[AGENT_RETURNS].items():
                 row[f"return/{name}"] = score
@@ -89,7 +95,8 @@ class Curves(Callback):
     def _warn_of_unseen_keys(self) -> None:
         if self._unseen_keys and self._episodes_seen:
             _log.warning(
-                "log_info: no episode's last info has had %s. The keys so far: %.300s.",
+                "%s: no episode's last info has had %s. The keys so far: %.300s.",
+                option("log_info"),
                 ", ".join(map(repr, self._unseen_keys)),
                 ", ".join(map(repr, sorted(self._keys_seen))) or "none",
             )
@@ -108,7 +115,7 @@ class Curves(Callback):
         self._unreported.clear()
 
 
-class LoggedValues(Callback):
+class LoggedValues(BuiltInCallback):
     """Writes what the callbacks before it gave to :meth:`Run.log`."""
 
     def __init__(self, writer: RunWriter) -> None:
@@ -124,12 +131,21 @@ class LoggedValues(Callback):
     on_start = on_evaluation = on_end = on_update
 
 
-def is_success(episode: Episode) -> bool:
-    """Say whether an episode's last info calls it a success. Without the key it is none."""
+def is_success(episode: Episode) -> float:
+    """Return how far an episode's last info calls it a success, from 0 to 1; without the key, 0.
+
+    Raises:
+        InputError: The value is neither a boolean nor a number in that range.
+    """
     value = info_value(episode.info, SUCCESS)
-    if value not in (None, 0, 1):
-        warn(SUCCESS, f"is_success must be true or false, and {value!r:.40} is taken as false.")
-    return value == 1
+    if value is None:
+        return 0
+    if isinstance(value, str) or not 0 <= value <= 1:
+        raise InputError(
+            f"info[{SUCCESS!r}] must be true, false or a share from 0 to 1, got {value!r:.40}. "
+            f"Give any other value another key, which {option('log_info')} can record."
+        )
+    return int(value) if value in (0, 1) else value
 
 
 def info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:

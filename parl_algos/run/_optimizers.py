@@ -34,14 +34,17 @@ class RateSchedule(Callback):
 
     def __init__(self, algorithm: object, schedule: str | Schedule) -> None:
         self._schedule = schedule_of(schedule)
-        self._optimizers = [holder[key] for holder, key in _places(algorithm, "lr_schedule")]
+        _places(algorithm, "lr_schedule")
+
+    def on_start(self, run: Run) -> None:
+        run._changes.ignored.add("lr_factor")
+        self.on_update(run)
 
     def on_update(self, run: Run) -> None:
         factor = self._schedule(min(run.step / run.settings.steps, 1.0))
-        for optimizer in self._optimizers:
-            optimizer.lr_factor = factor
-
-    on_start = on_update
+        # A callback may have replaced an optimiser.
+        for holder, key in _places(run.agent.alg, "lr_schedule"):
+            holder[key].lr_factor = factor
 
 
 def _places(algorithm: object, setting: str) -> list[tuple[Any, Any]]:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import datetime
-import math
 import shlex
 import statistics
 import sys
@@ -11,16 +10,17 @@ import time
 
 from tqdm import tqdm
 
+from parl_algos._base.spelling import option
 from parl_algos._runs.code_names import as_argument
 from parl_algos._runs.config import Config
 from parl_algos._runs.scores import describe_scores
 from parl_algos._runs.writer import RunWriter
-from parl_algos.run._loop import Callback, Run
+from parl_algos.run._loop import BuiltInCallback, Run
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Progress(Callback):
+class Progress(BuiltInCallback):
     """Shows a bar on a terminal, and plain lines anywhere else, on standard error.
 
     A run with a ``name`` shares that stream with others: it has no bar, and signs its lines.
@@ -53,22 +53,27 @@ class Progress(Callback):
             self._say_progress(run)
 
     def on_evaluation(self, run: Run) -> None:
-        scores = run.evaluation or {}
-        is_best = scores["mean_return"] >= self._writer.best_return
-        best = "the best so far" if is_best else f"the best is {self._writer.best_return:.2f}"
-        self._say(f"Evaluation at step {run.step:,}: {describe_scores(scores)}; {best}")
+        line = f"Evaluation at step {run.step:,}: {describe_scores(run.evaluation or {})}"
+        best = self._writer.best
+        if best is not None and best["step"] == run.step:
+            line += "; the best so far"
+        elif score := self._best_score():
+            line += f"; the best is {score}"
+        self._say(line)
 
     def on_end(self, run: Run) -> None:
         if self._bar is not None:
             self._bar.close()
         elif run.step > self._last_line[0]:
             self._say_progress(run)
-        rest = "; --resume goes on from there"
+        rest = f"; {option('resume', True)} goes on from there"
         if run.has_reached_target():
             rest = f"; it has reached the return of {run.settings.stop_at_return:g}"
         elif run.step >= run.settings.steps:
             rest = ""
         self._say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        if run._error is not None:
+            return
         if self._is_new and run.step >= run.settings.steps and not run.losses:
             self._say(_no_update(run))
         if self._name:
@@ -76,9 +81,18 @@ class Progress(Callback):
         summary = f"Trained for {datetime.timedelta(seconds=round(run.seconds))}."
         if run.evaluation is not None:
             summary += f" Last evaluation: {describe_scores(run.evaluation)}."
-        if math.isfinite(self._writer.best_return):
-            summary += f" Best: {self._writer.best_return:.2f}."
+        if score := self._best_score():
+            summary += f" Best: {score}."
         self._say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
+
+    def _best_score(self) -> str:
+        """Return what the best policy scored by the run's objective, or nothing."""
+        column = self._config.recipe.objective.column
+        best = self._writer.best
+        if best is None or column not in best["scores"]:
+            return ""
+        score = best["scores"][column]
+        return f"{score:.2f}" if column == "mean_return" else f"{column} {score:.4g}"
 
     def _say(self, line: str) -> None:
         signed = f"{self._name}: {line}" if self._name else line
@@ -101,7 +115,7 @@ class Progress(Callback):
     def _next_commands(self, run: Run) -> list[str]:
         config, folder = self._config, str(run.run_dir)
         folder = f"./{folder}" if folder.startswith("-") else folder
-        policy = ["--checkpoint", "best"] if math.isfinite(self._writer.best_return) else []
+        policy = [] if self._writer.best is None else ["--checkpoint", "best"]
         policy += ["--algo", as_argument(f"<code {config.algo}>")] if ":" in config.algo else []
         policy += ["--model", config.model] if config.model else []
         is_named = config.eval_env or config.needs_env_named
@@ -118,5 +132,7 @@ class Progress(Callback):
 def _no_update(run: Run) -> str:
     warmup_steps = getattr(run.settings, "warmup_steps", 0)
     if warmup_steps >= run.step:
-        return f"Nothing was learned: updates begin after --warmup-steps {warmup_steps}."
-    return "No update has reported a loss, so the policy may be untrained. Give it more --steps."
+        return f"Nothing was learned: updates begin after {option('warmup_steps', warmup_steps)}."
+    return (
+        f"No update has reported a loss, so the policy may be untrained. Raise {option('steps')}."
+    )

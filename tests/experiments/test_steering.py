@@ -16,7 +16,7 @@ from parl_algos.cli import main
 from parl_algos.core import SGD, AdamW, RMSProp
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import MLP
-from parl_algos.run import Callback, setting
+from parl_algos.run import setting
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.tasks import Counter, Crash, crash_at, same_weights, train
 
@@ -209,17 +209,3 @@ def test_lambdas_are_told_apart_by_the_values_that_they_use(tmp_path, caplog):
     assert [(g["runs"], g["mean"]) for g in parl_algos.compare(tmp_path)] == [(1, 5), (2, 2)]
     train("a2c", env_of(5), tmp_path / "0", resume=True)
     assert "The run's env had 2 in it, and this has 5" in caplog.text
-
-
-def test_what_would_be_without_effect_or_forgotten_gets_a_warning(tmp_path, caplog):
-    class Misspelt(Callback):
-        def on_eval(self, run):
-            pass
-
-    own = {"wrappers": [Doubled], "env_kwargs": {"truncate": True}, "callbacks": [Misspelt()]}
-    agent = train("a2c", Counter, tmp_path / "a", weight_decay=0.5, **own, **SHORT)
-    parl_algos.evaluate(agent, Counter)
-    train("a2c", Counter, tmp_path / "b", init_from=tmp_path / "a", **SHORT)
-    assert caplog.text.count("The run was trained with the wrappers") == 2
-    for warning in ("No run calls on_eval;", "without --optimizer adamw", "The run had env_kwargs"):
-        assert warning in caplog.text

@@ -139,11 +139,22 @@ def test_a_run_prints_plain_lines_and_commands_that_work(tmp_path, capsys, monke
     assert [main(words[1:]) for words in commands] == [0, 0, 0]
 
 
-def test_a_success_that_is_no_flag_is_pointed_out(tmp_path, caplog):
+def succeeding(value):
     class Partly(Counter):
         def step(self, action):
-            return *super().step(action)[:4], {"is_success": 0.3}
+            return *super().step(action)[:4], {"is_success": value}
 
-    train("a2c", Partly, tmp_path, **SHORT)
-    assert {row["is_success"] for row in rows(tmp_path / "metrics.csv")} == {"0"}
-    assert caplog.text.count("0.3 is taken as false") == 1
+    return Partly
+
+
+def test_a_success_may_be_a_share(tmp_path):
+    train("a2c", succeeding(0.25), tmp_path, eval_every=24, **SHORT)
+    assert {row["is_success"] for row in rows(tmp_path / "metrics.csv")} == {"0.25"}
+    assert rows(tmp_path / "evaluations.csv")[0]["success_rate"] == "0.25"
+
+
+@pytest.mark.parametrize("value", ["True", 3, -1, float("nan"), np.array([True, False])])
+def test_any_other_success_is_refused_after_a_checkpoint(tmp_path, value):
+    with pytest.raises(InputError, match="must be true, false or a share from 0 to 1, got"):
+        train("a2c", succeeding(value), tmp_path, **SHORT)
+    assert (tmp_path / "checkpoints" / "step-000000000006.safetensors").exists()
