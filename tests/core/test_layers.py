@@ -159,7 +159,7 @@ def test_an_agent_needs_an_algorithm():
     ("name", "words"),
     [
         ("gpu:99", "is not there: Paddle sees cpu"),
-        ("NPU:1", "Use --device cpu, or install Paddle's plug-in"),
+        ("NPU:1", "Use device='cpu', or install Paddle's plug-in"),
         ("xpu", "install Paddle's XPU wheel"),
         ("gpu:-1", "must be auto, cpu, or a device such as gpu"),
     ],
