@@ -7,13 +7,14 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_model_method
+from parl_algos._base.former_images import Rebuildable
 from parl_algos._base.keywords import also_named
 from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputTypeError
 
 
-class Algorithm:
+class Algorithm(Rebuildable):
     """Updates a model from batches of tensors.
 
     A subclass sets ``self.model``, with or without calling this constructor, and defines
