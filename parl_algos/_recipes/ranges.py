@@ -2,19 +2,18 @@
 
 import dataclasses
 import json
-import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import offered_settings
 from parl_algos._recipes.registry import find_recipe, read_settings
 from parl_algos._recipes.values import flag
 from parl_algos.errors import InputError, UserError
 
-_log = logging.getLogger(__name__)
 _EXAMPLE = '{"low": 1e-5, "high": 1e-2, "log": true}'
 # With these, trials would be scored in different ways, or win by luck.
-_NOT_TUNABLE = ("seed", "eval_episodes")
+_NOT_TUNABLE = ("seed", "eval_seed", "eval_episodes", "maximize", "minimize")
 
 
 class Range(TypedDict):
@@ -45,14 +44,23 @@ def read_space(algo: str, space: Mapping[str, object], where: str) -> SearchSpac
         raise InputError(f"{where}: {error}") from error
 
 
-def warn_of_pairs(space: SearchSpace) -> None:
-    """Say how a list of two floats is read, since it looks like a range."""
-    for name, values in space.items():
-        if isinstance(values, list) and [type(value) for value in values] == [float, float]:
-            as_range = json.dumps({"low": min(values), "high": max(values)})
-            _log.warning(
-                "%s gets just these two values. For all between, write %s.", name, as_range
-            )
+def landmarks(space: SearchSpace) -> dict[str, list[Any]]:
+    """Return each setting's listed values, or the two ends of its range."""
+    return {
+        name: values if isinstance(values, list) else [values["low"], values["high"]]
+        for name, values in space.items()
+    }
+
+
+def is_inside(space: SearchSpace, settings: Mapping[str, Any]) -> bool:
+    """Say whether ``settings`` has one of the space's values for each of its settings."""
+
+    def holds(values: Range | list[Any], value: Any) -> bool:
+        if isinstance(values, list):
+            return value in values
+        return isinstance(value, int | float) and values["low"] <= value <= values["high"]
+
+    return all(name in settings and holds(values, settings[name]) for name, values in space.items())
 
 
 def _read_values(algo: str, name: str, values: object) -> Range | list[Any]:
@@ -60,7 +68,7 @@ def _read_values(algo: str, name: str, values: object) -> Range | list[Any]:
     if name not in fields:
         read_settings(algo, {name: None})  # Raises, with the name that was probably meant.
     if name in _NOT_TUNABLE or fields[name].metadata["resumable"]:
-        raise InputError(f"{name} cannot be tuned; give it as a flag")
+        raise InputError(f"{name} cannot be tuned; give it one value, as {option(name)}")
     if isinstance(values, Mapping):
         return _read_range(algo, name, values)
     if not isinstance(values, list | tuple) or not values:
@@ -68,8 +76,26 @@ def _read_values(algo: str, name: str, values: object) -> Range | list[Any]:
             f"{name} must have a list of one or more values, or a range such as {_EXAMPLE}, "
             f"got {values!r:.80}"
         )
+    _check_is_unambiguous(algo, name, values)
     choices = [_read_value(algo, name, value) for value in values]
     return [choice for i, choice in enumerate(choices) if choice not in choices[:i]]
+
+
+def _check_is_unambiguous(algo: str, name: str, values: Sequence[object]) -> None:
+    """Refuse a list that may be the values to choose from, or one value that is itself a list."""
+    if len(values) == 1 or any(isinstance(value, list | tuple) for value in values):
+        return
+    try:
+        as_one = _read_value(algo, name, values)
+        as_several = [_read_value(algo, name, value) for value in values]
+    except UserError:
+        return  # At most one of the two readings is possible.
+    if isinstance(as_one, list) and all(isinstance(each, list) for each in as_several):
+        raise InputError(
+            f"{json.dumps(as_one)} is ambiguous, since each value of {name} is a list. Write "
+            f"{json.dumps([as_one])} for that one value, or {json.dumps(as_several)} to choose "
+            "among several."
+        )
 
 
 def _read_range(algo: str, name: str, given: Mapping[str, object]) -> Range:

@@ -15,7 +15,7 @@ from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.objective import Objective
 from parl_algos._recipes.registry import known_recipe
 from parl_algos._runs.code_names import is_code
-from parl_algos._runs.config import _OLDER_DEFAULTS, read_json
+from parl_algos._runs.config import older_defaults, read_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.study import STUDY_FILE, TRIALS_FOLDER
 from parl_algos.errors import InputError, InputTypeError, UserError
@@ -271,7 +271,7 @@ def _read(folder: RunFolder, label: str | None) -> FoundRun:
 def _unwritten_settings(recipe: type[Recipe]) -> dict[str, Any]:
     """Return the value that each setting had in the runs that are older than it."""
     defaults = {field.name: field.default for field in dataclasses.fields(recipe)}
-    defaults.update({name: old for name, old in _OLDER_DEFAULTS.items() if name in defaults})
+    defaults.update(older_defaults(recipe))
     return json.loads(json.dumps(defaults, default=str))
 
 

@@ -3,24 +3,32 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import filelock
 
 from parl_algos._base.atomic import StrPath, remove_partial_files
 from parl_algos._base.checks import check_version
+from parl_algos._base.spelling import option
 from parl_algos._base.spreadsheets import write_csv
-from parl_algos._recipes.ranges import SearchSpace
-from parl_algos._runs.config import read_json, write_json
-from parl_algos.errors import DamagedFileError, InputError
+from parl_algos._recipes.objective import Objective
+from parl_algos._recipes.ranges import SearchSpace, read_space
+from parl_algos._recipes.registry import read_settings
+from parl_algos._recipes.values import choice, count, number
+from parl_algos._runs.config import parse_config, read_json, write_json
+from parl_algos._runs.env_kwargs import as_json
+from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
 
 STUDY_FILE, TRIALS_FOLDER = "study.json", "trials"
-_VERSION = 1
+MOST_TRIALS = 100_000
+MOST_FRESH_SEEDS = 1000
+_VERSION = 2
 
+TrialState = Literal["running", "finished", "pruned", "failed"]
 Evaluations = list[tuple[int, float]]
-"""The mean returns of a trial, each with the number of whole intervals of evaluation before it."""
+"""A trial's values of the objective, each with the number of whole intervals before it."""
 
 
 @dataclasses.dataclass
@@ -29,7 +37,7 @@ class Trial:
 
     number: int
     settings: dict[str, Any]
-    state: Literal["running", "finished", "pruned", "failed"] = "running"
+    state: TrialState = "running"
     score: float | None = None
     evaluations: Evaluations = dataclasses.field(default_factory=list)
     error: str | None = None
@@ -44,6 +52,7 @@ class Study:
         fixed: A config file's content, with all that the trials have in common.
         total: How many trials it is to have.
         fresh_seeds: On how many seeds its winner is scored again.
+        older_defaults: The defaults that have changed since its first trial, as they were then.
     """
 
     path: Path
@@ -52,19 +61,43 @@ class Study:
     total: int
     fresh_seeds: int
     trials: list[Trial] = dataclasses.field(default_factory=list)
+    older_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> "Study":
-        """Read the study in a folder."""
+    def read(cls, path: Path, algo: str) -> "Study":
+        """Read the study of ``algo`` in a folder. Someone may have edited its file."""
         file = path / STUDY_FILE
-        content = read_json(file)
-        check_version(str(file), content.get("format_version"), _VERSION)
+        content = read_json(file, "study")
         try:
-            trials = [Trial(**trial) for trial in content["trials"]]
-            counts = int(content["total"]), int(content["fresh_seeds"])
-            return cls(path, dict(content["fixed"]), dict(content["space"]), *counts, trials)
-        except (KeyError, TypeError, ValueError) as error:
-            raise DamagedFileError(f"{file} is damaged ({error!r}); restore a copy") from error
+            version = count()("format_version", _entry(content, "format_version", object))
+            fixed = _entry(content, "fixed", dict)
+        except UserError as error:
+            raise _damaged(file, error) from error
+        check_version(str(file), version, _VERSION)
+        _, settings = parse_config(fixed, file, algo)
+        if version == 1:  # Each seed had episodes of its own then.
+            content["older_defaults"] = {"eval_seed": None}
+        try:
+            return cls(
+                path=path,
+                fixed={**fixed, **as_json(settings)},
+                space=read_space(algo, _entry(content, "space", dict), "space"),
+                total=count(1, MOST_TRIALS)("total", _entry(content, "total", object)),
+                fresh_seeds=count(0, MOST_FRESH_SEEDS)(
+                    "fresh_seeds", _entry(content, "fresh_seeds", object)
+                ),
+                trials=_read_trials(algo, _entry(content, "trials", list)),
+                older_defaults=as_json(
+                    read_settings(algo, _entry(content, "older_defaults", dict))
+                ),
+            )
+        except UserError as error:
+            raise _damaged(file, error) from error
+
+    @property
+    def objective(self) -> Objective:
+        """What the trials are scored by."""
+        return Objective.of(self.fixed.get("maximize"), self.fixed.get("minimize"))
 
     def write(self) -> None:
         """Write the record, and the same as a table, each atomically."""
@@ -73,14 +106,24 @@ class Study:
         write_json(self.path / STUDY_FILE, {"format_version": _VERSION, **content})
         rows: list[list[object]] = [["trial", "state", "score", *self.space, "error"]]
         for trial in self.trials:
-            values = [_as_text(trial.settings[name]) for name in self.space]
+            values = [_as_cell(trial.settings, name) for name in self.space]
             rows.append([trial.number, trial.state, trial.score, *values, trial.error])
         write_csv(self.path / "trials.csv", rows)
 
     def winner(self) -> Trial | None:
-        """Return the first of the finished trials with the highest score."""
+        """Return the first of the finished trials with the best score."""
         finished = [trial for trial in self.trials if trial.score is not None]
-        return max(finished, key=lambda trial: trial.score or 0.0, default=None)
+        merit = self.objective.merit
+        return max(finished, key=lambda trial: merit(trial.score or 0.0), default=None)
+
+    def add_trial(self, settings: dict[str, Any]) -> Trial:
+        """Record a new trial."""
+        trial = Trial(max((each.number for each in self.trials), default=-1) + 1, settings)
+        while self.run_dir(trial).exists():  # The run of a trial that was taken out of the file.
+            trial.number += 1
+        self.trials.append(trial)
+        self.write()
+        return trial
 
     def run_dir(self, trial: Trial) -> Path:
         """Return the folder of a trial's run."""
@@ -96,12 +139,62 @@ def locked_study_folder(study_dir: StrPath) -> Iterator[Path]:
         lock = filelock.FileLock(path / ".lock").acquire(timeout=0)
     except filelock.Timeout:
         raise InputError(
-            f"another process is at work in {path}. Stop it, or choose another --study-dir."
+            f"another process is at work in {path}. Stop it, or choose another "
+            f"{option('study_dir')}."
         ) from None
     with lock:
         remove_partial_files(path)
         yield path
 
 
-def _as_text(value: object) -> str:
+def _as_cell(settings: Mapping[str, Any], name: str) -> str:
+    value = settings.get(name, "")
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def _damaged(file: Path, error: Exception) -> DamagedFileError:
+    return DamagedFileError(f"{file}: {str(error).rstrip('.')}. Mend it there, or restore a copy.")
+
+
+def _entry(content: Mapping[str, Any], name: str, kind: type) -> Any:
+    if name not in content:
+        raise InputError(f"{name!r} is missing")
+    if not isinstance(content[name], kind):
+        raise InputTypeError(f"{name} must be a {kind.__name__}, got {content[name]!r:.80}")
+    return content[name]
+
+
+def _read_trials(algo: str, entries: list[object]) -> list[Trial]:
+    trials: dict[int, Trial] = {}
+    for position, entry in enumerate(entries):
+        try:
+            trial = _read_trial(algo, entry)
+        except UserError as error:
+            raise InputError(f"trials[{position}]: {error}") from error
+        if trials.setdefault(trial.number, trial) is not trial:
+            raise InputError(f"two trials have the number {trial.number}")
+    return list(trials.values())
+
+
+def _read_trial(algo: str, entry: object) -> Trial:
+    keys = [field.name for field in dataclasses.fields(Trial)]
+    if not isinstance(entry, dict):
+        raise InputTypeError(f"a trial must be an object with {', '.join(keys)}, got {entry!r:.80}")
+    for key in entry.keys() - keys:
+        raise InputError(f"a trial has {', '.join(keys)}, and no {key!r}")
+    trial = Trial(
+        number=count(0)("number", _entry(entry, "number", object)),
+        settings=as_json(read_settings(algo, _entry(entry, "settings", dict))),
+        state=choice(*get_args(TrialState))("state", entry.get("state", "running")),
+    )
+    if trial.state == "finished":
+        trial.score = number()("the score of a finished trial", entry.get("score"))
+    if trial.state == "failed" and entry.get("error") is not None:
+        trial.error = str(entry["error"])
+    if trial.state != "running" and entry.get("evaluations") is not None:
+        for pair in _entry(entry, "evaluations", list):
+            if not (isinstance(pair, list) and len(pair) == 2):
+                raise InputError(f"each evaluation must be [interval, value], got {pair!r:.80}")
+            interval = count(0)("an evaluation's interval", pair[0])
+            trial.evaluations.append((interval, number()("an evaluation's value", pair[1])))
+    return trial

@@ -1,18 +1,20 @@
 """Train several runs side by side, each in a process of its own."""
 
+import contextlib
 import contextvars
 import dataclasses
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
 from parl_algos._base.ram import check_processes_fit
 from parl_algos._base.signals import deferred_signals, exit_for
+from parl_algos._base.spelling import option
 from parl_algos._base.tuning import default_threads
 from parl_algos._envs.registry import Registration, register_missing, registrations
 from parl_algos._recipes.base import Recipe
@@ -42,39 +44,57 @@ class Job:
 def count_processes(jobs: int | None, runs: int) -> int:
     """Return how many of ``runs`` go side by side: ``jobs``, or else one for each core."""
     count = min(default_threads() if jobs is None else check_count("jobs", jobs), runs)
-    check_processes_fit(f"jobs={count}", count)
+    check_processes_fit(option("jobs", count), count)
     return count
 
 
 def run_jobs(
-    jobs: Iterable[Job], processes: int, on_end: Callable[[Job, Exception | None], None]
+    jobs: Iterable[Job | None], processes: int, on_end: Callable[[Job, Exception | None], None]
 ) -> None:
     """Run each job, and report its end and any error. A job is drawn only once it can start.
 
-    After a signal, each run under way saves a checkpoint, and then this raises.
+    None among ``jobs`` means that the next one must wait for those under way. After a signal, or an
+    error in this process, each run under way saves a checkpoint, and then this raises.
     """
-    waiting, threads = iter(jobs), max(default_threads() // processes, 1)
+    waiting = iter(jobs)
+    threads = max(default_threads() // processes, 1)
     running: list[_Process] = []
     signals: list[int] = []
+    with deferred_signals(signals.append), _stopped_in_good_order(running):
+        while not signals:
+            while not signals and len(running) < processes and (job := next(waiting, None)):
+                running.append(_Process(job, threads))
+            if not running:
+                break
+            for process in list(running):
+                if process.has_ended():
+                    running.remove(process)
+                    if not signals:
+                        on_end(process.job, process.error)
+    if signals:
+        raise exit_for(signals[0])
+
+
+@contextlib.contextmanager
+def _stopped_in_good_order(running: list["_Process"]) -> Iterator[None]:
+    """At the block's end, have the runs save. Only a second signal kills them at once."""
     try:
-        with deferred_signals(signals.append):
-            while True:
-                while not signals and len(running) < processes and (job := next(waiting, None)):
-                    running.append(_Process(job, threads))
-                if not running:
-                    break
-                for process in list(running):
-                    if signals:
-                        process.stop()
-                    if process.has_ended():
-                        running.remove(process)
-                        if not signals:
-                            on_end(process.job, process.error)
+        try:
+            yield
+        except Exception:
+            _stop(running)
+            raise
+        _stop(running)
     finally:
         for process in running:
             process.kill()
-    if signals:
-        raise exit_for(signals[0])
+
+
+def _stop(running: list["_Process"]) -> None:
+    for process in running:
+        process.stop()
+    while running:
+        running[:] = [process for process in running if not process.has_ended()]
 
 
 class _Process:
@@ -83,7 +103,7 @@ class _Process:
     def __init__(self, job: Job, threads: int) -> None:
         self.job = job
         self.error: Exception | None = None
-        self._has_started = self._is_stopping = False
+        self._has_started = False
         arguments = job, find_recipe(job.request.algo), registrations()
         message = request(CREATE, _HostedRun, *arguments, what="an argument of train")
         self._worker = ProcessWorker(threads=threads, share_stdout=True)
@@ -108,9 +128,8 @@ class _Process:
     def stop(self) -> None:
         if not self._has_started:
             self.kill()
-        elif not self._is_stopping and self._worker.is_alive():
+        elif self._worker.is_alive():
             os.kill(self._worker.pid, signal.SIGTERM)
-        self._is_stopping = True
 
     def kill(self) -> None:
         self._worker.kill()
@@ -127,11 +146,18 @@ class _HostedRun:
     def train(self) -> None:
         # Until the loop takes over, there is nothing to save.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        # In a worker's own context, warnings would be held back until the run's end.
-        contextvars.Context().run(self._train)
+        try:
+            # In a worker's own context, warnings would be held back until the run's end.
+            contextvars.Context().run(self._train)
+        except Exception:
+            raise
+        except BaseException as error:
+            # Such as SystemExit, which must end this run and not the program that has the others.
+            raise ChildProcessError(f"{self._job.name} was ended by {error!r}") from error
 
     def _train(self) -> None:
-        job, folder = self._job, RunFolder(self._job.run_dir)
+        job = self._job
+        folder = RunFolder(job.run_dir)
         # The process of an earlier try outlives a killed parent by a moment.
         folder.wait_until_free(2 * GRACE_SECONDS)
         train_one(job.request, folder, "auto", job.init_from, job.callbacks, job.progress, job.name)

@@ -1,21 +1,25 @@
 """One run for each of several seeds, in ``seed-N`` under one folder."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from parl_algos._backend import paddle
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.spelling import option
 from parl_algos._paddle.device import check_device_is_there
 from parl_algos._recipes.values import count
-from parl_algos._runs.config import read_json
+from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
 from parl_algos._tools.compare import compare, format_table
-from parl_algos.errors import InputError, InputTypeError
+from parl_algos._workers.calls import GRACE_SECONDS
+from parl_algos.errors import InputError, InputTypeError, UserError
 from parl_algos.run._jobs import Job, count_processes, run_jobs
 from parl_algos.run._loop import Callback
 from parl_algos.run._one_run import Resume, fresh_folder
@@ -41,8 +45,13 @@ def read_seeds(seeds: Seeds) -> list[int]:
         raise InputError(
             f"seeds must be 1 to {_MOST_SEEDS} different numbers, such as 0,1,2, got {seeds!r:.80}"
         )
-    if isinstance(seeds, str) and len(numbers) == 1:
-        _log.warning("seeds=%s is that one seed. For three seeds, write 0,1,2.", seeds)
+    is_bare_number = isinstance(seeds, str) and not set(seeds) & set(",[(")
+    if is_bare_number and len(numbers) == 1 and numbers != [0]:
+        raise InputError(
+            f"{option('seeds', seeds)} may be a count or one seed. List them, as in "
+            f"{option('seeds', '0,1,2')}; for that seed alone, write "
+            f"{option('seeds', f'{numbers[0]},')}."
+        )
     return numbers
 
 
@@ -78,30 +87,29 @@ def train_seeds(
     """Train each seed, and return their folders. If any fails, raise once the others are done."""
     check_model_is_factory(request)
     processes = count_processes(jobs, len(seeds))
-    started = _started_run(folder, seeds, resume)
+    started = _started_runs(folder, seeds, resume)
     # A mistake shows here, once, and before anything is written.
-    if started is None:
-        config = plan_new_run(request, init_from).config
-        unstarted = request
-    else:
-        request = request.with_settings(seed=read_json(started.config)["seed"])
-        config = plan_resumed_run(request, started).config
-        init_from = config.init_from
-        unstarted = request.over_config_file(started.config)
+    config = _plan_resumed(request, started) if started else plan_new_run(request, init_from).config
     check_device_is_there(config.recipe.device)
     path = (folder or fresh_folder(request)).path
 
-    todo = []
-    for seed in seeds:
-        own = request if RunFolder(path / f"seed-{seed}").config.is_file() else unstarted
-        todo.append(seed_job(Job("", own, path, init_from, callbacks, progress), seed))
-        todo[-1].run_dir.mkdir(parents=True, exist_ok=True)  # A resume finds the seeds by these.
+    shared = Job("", request, path, init_from, callbacks, progress)
+    todo = [seed_job(shared, seed) for seed in seeds]
+    for job in todo:
+        job.run_dir.mkdir(parents=True, exist_ok=True)  # A resume finds the seeds by these.
+        if started:
+            _record_resume(job, config)
     errors: list[Exception] = []
 
     def on_end(job: Job, error: Exception | None) -> None:
         if error is not None:
             errors.append(error)
-            _log.warning("%s failed; --resume tries it again: %s", job.name.capitalize(), error)
+            _log.warning(
+                "%s failed; %s tries it again: %s",
+                job.name.capitalize(),
+                option("resume", True),
+                error,
+            )
 
     run_jobs(todo, processes, on_end)
     if errors:
@@ -112,22 +120,52 @@ def train_seeds(
     return folders
 
 
-def _started_run(
+def _started_runs(
     folder: RunFolder | None, seeds: Sequence[int], resume: Resume
-) -> RunFolder | None:
-    """Return a seed's run that is to go on, or None if all of them are new."""
+) -> dict[int, RunFolder]:
+    """Return the runs that are to go on, by seed; none if all of them are new."""
     if folder is None:
-        return None
+        return {}
     folder.check_is_free()
-    runs = [RunFolder(folder.path / f"seed-{seed}") for seed in (*seeds, *folder.seeds())]
-    started = [run for run in runs if run.config.is_file()]
+    runs = {seed: RunFolder(folder.path / f"seed-{seed}") for seed in (*seeds, *folder.seeds())}
+    started = {seed: run for seed, run in runs.items() if run.config.is_file()}
     if resume and started:
-        return started[0]
+        return started
     if resume is True:
         raise InputError(f"{folder.path} holds no seed's run to resume. Check the path.")
-    for run in runs[: len(seeds)]:
-        run.check_is_free()
-    return None
+    for seed in seeds:
+        runs[seed].check_is_free()
+    return {}
+
+
+def _plan_resumed(request: Request, started: Mapping[int, RunFolder]) -> Config:
+    """Return the config with which the first seed that can go on does so."""
+    errors = []
+    for seed, run in started.items():
+        try:
+            return plan_resumed_run(request.with_settings(seed=seed), run).config
+        except UserError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _record_resume(job: Job, other_seeds: Config) -> None:
+    """Write a seed's new config before any seed trains, or an interruption would lose the changes.
+
+    A seed that has not begun takes the settings of the others, whatever the defaults are today.
+    """
+    folder = RunFolder(job.run_dir)
+    folder.wait_until_free(2 * GRACE_SECONDS)
+    # The seed's own process meets any such error again, and reports it without stopping the others.
+    with contextlib.suppress(UserError), folder.locked():
+        if folder.config.is_file():
+            config = plan_resumed_run(job.request, folder).config
+        else:
+            folder.check_is_free()
+            recipe = dataclasses.replace(other_seeds.recipe, seed=job.request.settings["seed"])
+            config = dataclasses.replace(other_seeds, run_id=uuid.uuid4().hex, recipe=recipe)
+        if max(folder.numbered(), default=0) < config.recipe.steps:
+            config.write(folder.config)
 
 
 def _print_summary(path: Path, folders: Sequence[Path]) -> None:

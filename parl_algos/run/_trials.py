@@ -1,27 +1,45 @@
 """Run a study's trials, giving up those that lag behind."""
 
+import contextlib
+import dataclasses
+import errno
+import logging
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from parl_algos._recipes.objective import Objective
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.groups import spell
 from parl_algos._runs.study import Evaluations, Study, Trial
-from parl_algos._runs.tables import read_curve
-from parl_algos._tools.search import should_prune, suggest
+from parl_algos._runs.tables import read_curve, read_scores
+from parl_algos._tools.compare import spell_score
+from parl_algos._tools.search import can_suggest, should_prune, suggest
+from parl_algos.errors import InputError, NonFiniteError
 from parl_algos.run._jobs import Job, run_jobs
 from parl_algos.run._loop import Callback, Run
 
+_log = logging.getLogger(__name__)
 # A trial's score is the mean of this many, since one evaluation rewards luck.
 _LAST_EVALUATIONS = 2
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Trials:
-    """Runs ``study``. ``shared`` is a job with all that its trials have in common."""
+    """Runs ``study``. ``shared`` is a job with all that its trials have in common.
 
-    def __init__(self, study: Study, shared: Job, progress: bool) -> None:
-        self._study, self._shared, self._progress = study, shared, progress
+    Settings of which ``is_usable`` says no are never tried.
+    """
+
+    def __init__(
+        self, study: Study, shared: Job, is_usable: Callable[[dict[str, Any]], bool], progress: bool
+    ) -> None:
+        self._study = study
+        self._shared = shared
+        self._is_usable = is_usable
+        self._progress = progress
         self._steps: int = shared.request.settings["steps"]
         self._eval_every: int = shared.request.settings["eval_every"]
         self._target: float | None = shared.request.settings.get("stop_at_return")
@@ -29,77 +47,118 @@ class Trials:
         self.errors: list[Exception] = []
 
     def run(self, processes: int) -> None:
-        """Finish the trials that were interrupted, and add more up to the study's total."""
-        run_jobs(map(self._job, self._trials()), processes, self._record)
+        """Finish the trials that were interrupted or failed, and add more up to the total."""
+        for trial in self._study.trials:
+            # A NaN would come again, while the cause of any other error may have been mended.
+            if trial.state == "failed" and not _has_diverged(trial):
+                trial.state = "running"
+                trial.error = None
+        run_jobs(self._jobs(), processes, self._record)
 
-    def _trials(self) -> Iterator[Trial]:
+    def _jobs(self) -> Iterator[Job | None]:
         study = self._study
-        yield from [trial for trial in study.trials if trial.state == "running"]
+        yield from map(self._job, [trial for trial in study.trials if trial.state == "running"])
         while len(study.trials) < study.total:
-            settings = suggest(study.space, study.trials, study.fixed.get("seed", 0))
-            study.trials.append(Trial(len(study.trials), settings))
-            study.write()
-            yield study.trials[-1]
+            if not can_suggest(study.trials):
+                yield None
+                continue
+            seed = study.fixed.get("seed", 0)
+            settings = suggest(study.space, study.trials, seed, study.objective, self._is_usable)
+            if settings is None:
+                _log.warning(
+                    "The space has no more to try, so the study has %d trials and not %d. A list "
+                    'gives just its values; for all between two, write {"low": A, "high": B}.',
+                    len(study.trials),
+                    study.total,
+                )
+                return
+            yield self._job(study.add_trial(settings))
 
     def _job(self, trial: Trial) -> Job:
-        run_dir, shared = self._study.run_dir(trial), self._shared
+        study = self._study
+        run_dir = study.run_dir(trial)
         self._by_folder[run_dir] = trial
-        finished = [other for other in self._study.trials if other.state == "finished"]
-        request = shared.request.with_settings(**trial.settings)
-        callbacks = [*shared.callbacks, _Pruning(finished)]
-        return Job(f"trial {trial.number}", request, run_dir, shared.init_from, callbacks)
+        ended = {study.run_dir(each).name: each for each in study.trials if each.state != "running"}
+        return dataclasses.replace(
+            self._shared,
+            name=f"trial {trial.number}",
+            request=self._shared.request.with_settings(**trial.settings),
+            run_dir=run_dir,
+            callbacks=[*self._shared.callbacks, _Pruning(ended)],
+        )
 
     def _record(self, job: Job, error: Exception | None) -> None:
-        if isinstance(error, OSError) and not isinstance(error, ChildProcessError):
-            raise error  # A full disk says nothing about the trial's settings.
+        if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
+            raise error  # It says nothing about the trial's settings, and would hit the next too.
         trial = self._by_folder[job.run_dir]
+        if error is None:
+            try:
+                self._score(trial, job.run_dir)
+            except InputError as unreadable:
+                error = unreadable
         if error is not None:
             self.errors.append(error)
-            trial.state, trial.error = "failed", f"{type(error).__name__}: {error}"
-        else:
-            trial.evaluations = _evaluations(job.run_dir, self._eval_every)
-            trial.score = self._score(job.run_dir)
-            trial.state = "pruned" if trial.score is None else "finished"
+            trial.state = "failed"
+            trial.error = f"{type(error).__name__}: {error}"
         self._study.write()
         if self._progress:
             print(self._describe(trial), file=sys.stderr)
 
-    def _score(self, run_dir: Path) -> float | None:
-        """Return the score of a run that came to its end, and None for any other."""
+    def _score(self, trial: Trial, run_dir: Path) -> None:
+        """Score a trial whose run came to its end, and call any other pruned."""
+        trial.evaluations = _evaluations(run_dir, self._study.objective, self._eval_every)
+        values = [value for _, value in trial.evaluations]
         steps, returns = read_curve(RunFolder(run_dir).evaluations, "mean_return")
-        if not len(steps):
-            return None
-        if self._target is not None and returns[-1] >= self._target:
-            return float(returns[-1])
-        return statistics.fmean(returns[-_LAST_EVALUATIONS:]) if steps[-1] >= self._steps else None
+        if values and self._target is not None and returns[-1] >= self._target:
+            trial.score = values[-1]
+        elif values and steps[-1] >= self._steps:
+            trial.score = statistics.fmean(values[-_LAST_EVALUATIONS:])
+        trial.state = "pruned" if trial.score is None else "finished"
 
     def _describe(self, trial: Trial) -> str:
         settings = ", ".join(f"{name}={spell(value)}" for name, value in trial.settings.items())
         if trial.state == "failed":
             return f"Trial {trial.number} failed ({settings}): {trial.error}"
-        if trial.state == "pruned":
+        if trial.score is None:
             return f"Trial {trial.number} was given up ({settings})"
         best = ", the best so far" if trial is self._study.winner() else ""
-        return f"Trial {trial.number} scored {trial.score:.2f}{best} ({settings})"
+        return f"Trial {trial.number} scored {spell_score(trial.score)}{best} ({settings})"
 
 
 class _Pruning(Callback):
-    """Stops a run that lags behind the trials that had finished when it began."""
+    """Stops a run that lags behind the other trials.
 
-    def __init__(self, finished: Sequence[Trial]) -> None:
-        self._finished = finished
+    Those that had ``ended`` when it began are known by their folders' names. The tables of the
+    others are read at each evaluation, since they train beside it.
+    """
+
+    def __init__(self, ended: Mapping[str, Trial]) -> None:
+        self._ended = ended
 
     def on_evaluation(self, run: Run) -> None:
-        evaluations = _evaluations(run.run_dir, run.settings.eval_every)
-        if evaluations and should_prune(evaluations, self._finished):
+        objective = run.settings.objective
+        eval_every = run.settings.eval_every
+        own = _evaluations(run.run_dir, objective, eval_every)
+        if not own:
+            return
+        others = list(self._ended.values())
+        for folder in run.run_dir.parent.iterdir():
+            if folder.name not in self._ended and folder.name != run.run_dir.name:
+                with contextlib.suppress(InputError):  # Another trial's trouble is its own.
+                    others.append(
+                        Trial(0, {}, evaluations=_evaluations(folder, objective, eval_every))
+                    )
+        if should_prune(own, others, objective):
             run.stop()
 
     on_start = on_evaluation  # A kill may have come between giving up and recording it.
 
 
-def _evaluations(run_dir: Path, eval_every: int) -> Evaluations:
+def _has_diverged(trial: Trial) -> bool:
+    return (trial.error or "").startswith(NonFiniteError.__name__)
+
+
+def _evaluations(run_dir: Path, objective: Objective, eval_every: int) -> Evaluations:
     """Count by intervals, since the very steps depend on the size of a trial's rollouts."""
-    steps, returns = read_curve(RunFolder(run_dir).evaluations, "mean_return")
-    return [
-        (int(step // eval_every), float(mean)) for step, mean in zip(steps, returns, strict=True)
-    ]
+    scores = read_scores(RunFolder(run_dir).evaluations, objective.column)
+    return [(step // eval_every, value) for step, value in scores]

@@ -1,7 +1,9 @@
+import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import gymnasium
@@ -10,6 +12,7 @@ import pytest
 import parl_algos
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import ActorCritic
+from parl_algos.run import _seeds
 from tests.tasks import Counter, Crash, same_weights, train
 
 pytestmark = pytest.mark.slow
@@ -46,6 +49,46 @@ def test_failed_seeds_stop_no_other_and_a_resume_gives_the_weights_of_single_run
             train("a2c", env, tmp_path / "all", **again)
 
 
+def test_what_a_resume_changed_holds_for_every_seed_after_an_interruption(tmp_path, monkeypatch):
+    for seed, steps in enumerate([200, 200, 1000]):
+        train("a2c", Counter, tmp_path / f"seed-{seed}", seed=seed, **{**SHORT, "steps": steps})
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    changed = {"steps": 800, "checkpoint_every": 400}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_seeds, "run_jobs", interrupt)
+        train("a2c", Counter, tmp_path, seeds=[1, 2, 3], resume=True, **changed)
+    configs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/config.json"))]
+    found = [(each["seed"], each["steps"], each["checkpoint_every"]) for each in configs]
+    assert found == [(0, 200, 100), (1, 800, 400), (2, 1000, 100), (3, 800, 400)]
+    assert len({config["run_id"] for config in configs}) == 4
+
+    (tmp_path / "seed-0" / "config.json").write_text("{")
+    with pytest.raises(InputError, match=r"seed-0/config\.json"):
+        train("a2c", Counter, tmp_path, seeds=[0, 1, 3], resume=True)
+    alone = train("a2c", Counter, tmp_path / "alone", seed=3, threads=1, **{**SHORT, **changed})
+    assert same_weights(parl_algos.load(tmp_path / "seed-3").get_weights(), alone.get_weights())
+    assert (tmp_path / "seed-1/checkpoints/step-000000000800.safetensors").exists()
+
+
+def test_no_kind_of_error_in_a_seed_ends_another(tmp_path, caplog):
+    class Halt(BaseException):
+        pass
+
+    def misfortune(run):
+        errors = [SystemExit(0), KeyboardInterrupt(), Halt(), Crash(threading.Lock())]
+        if run.settings.seed < len(errors):
+            raise errors[run.settings.seed]
+
+    with pytest.raises(ChildProcessError, match=r"seed 0 was ended by SystemExit\(0\)"):
+        train("a2c", Counter, tmp_path, seeds=range(5), jobs=1, callbacks=[misfortune], **SHORT)
+    for words in ("by KeyboardInterrupt()", "by Halt()", "Crash: <unlocked"):
+        assert words in caplog.text
+    assert (tmp_path / "seed-4/checkpoints/step-000000000400.safetensors").exists()
+
+
 def test_seeds_without_evaluations_suggest_no_comparison(tmp_path, capsys):
     parl_algos.train("a2c", "CartPole-v1", seeds=[0], steps=40, eval_every=0, run_dir=tmp_path)
     summary = capsys.readouterr().err
@@ -76,9 +119,10 @@ def test_ctrl_c_saves_every_seed(tmp_path):
         ({"seeds": []}, "different numbers"),
         ({"seeds": range(10**12)}, "1 to 1000"),
         ({"seeds": "0,x"}, "each of seeds"),
+        ({"seeds": "3"}, "may be a count or one seed"),
         ({"seeds": 3}, "must list the seeds"),
         ({"seeds": [0], "seed": 1}, "not both"),
-        ({"jobs": 2}, "add --seeds"),
+        ({"jobs": 2}, "seeds"),
         ({"seeds": [0], "jobs": 0}, "jobs must be"),
         ({"seeds": [0], "device": "npu"}, "is not there"),
         ({"seeds": [0], "resume": True}, "no seed's run"),

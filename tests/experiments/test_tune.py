@@ -31,7 +31,7 @@ def test_a_killed_study_goes_on_and_a_trial_that_turns_nan_fails_alone(tmp_path,
     space.write_text('{"--lr": ["1e30", 0.001, 0.002], "hidden-sizes": ["4,4"]}', "utf-16")
     command = ["tune", "a2c", "CartPole-v1", "--study-dir", str(study), "--jobs", "2"]
     first = ["--space", str(space), "--steps", "400", "--optimizer", "sgd", "--eval-episodes", "2"]
-    first += ["--trials", "4", "--fresh-seeds", "1"]
+    first += ["--trials", "3", "--fresh-seeds", "1"]
     with subprocess.Popen([sys.executable, "-m", "parl_algos", *command, *first]) as process:
         deadline = time.monotonic() + 120
         while not list(study.glob("trials/trial-*/checkpoints/step-*")):
@@ -47,7 +47,7 @@ def test_a_killed_study_goes_on_and_a_trial_that_turns_nan_fails_alone(tmp_path,
     trials = trials_of(study)
     assert [trial["lr"] for trial in trials[: len(begun)]] == [trial["lr"] for trial in begun]
     outcomes = {(trial["lr"] == "1e+30", trial["state"]) for trial in trials}
-    assert (len(trials), outcomes) == (4, {(True, "failed"), (False, "finished")})
+    assert (len(trials), outcomes) == (3, {(True, "failed"), (False, "finished")})
     groups = {(group["label"].split("-")[0], group["runs"]) for group in parl_algos.compare(study)}
     assert groups == {("winner", 1), ("defaults", 1)}
 
