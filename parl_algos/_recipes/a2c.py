@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from parl_algos._recipes.base import (
     agent_options,
     lr_decay_setting,
-    optimizer_with_epsilon,
     setting,
 )
+from parl_algos._recipes.needs import optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import StochasticRecipe, entropy_setting
 from parl_algos._recipes.values import (

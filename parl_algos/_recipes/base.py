@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES, MOST_EPISODES
 from parl_algos._base.spelling import option
-from parl_algos._recipes.needs import SHAPES_NETWORK, Need, Setup, same_as_initial_policy
+from parl_algos._recipes.defaults import default_settings
+from parl_algos._recipes.needs import (
+    SHAPES_NETWORK,
+    Need,
+    Setup,
+    no_atari_threads,
+    same_as_initial_policy,
+    stepped_environment,
+)
 from parl_algos._recipes.objective import Objective
 from parl_algos._recipes.schedules import Schedule, read_schedule
 from parl_algos._recipes.values import (
@@ -35,6 +43,7 @@ if TYPE_CHECKING:
     from parl_algos.collect import Feed
 
 _ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
+_UNUSED = "Not used by this algorithm."
 
 
 def setting(
@@ -72,13 +81,22 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def _no_atari_threads(name: str, setup: Setup) -> str | None:
-    if not setup.steps_in_threads:
-        return None
-    return (
-        "does not apply to an Atari game, whose copies run side by side in threads. Leave it out; "
-        f"for processes, use {option('collectors')}."
-    )
+def unused(value: object, why: str, *, acts_as_value: bool = True) -> Any:
+    """Declare again an inherited setting that an algorithm does not read. No help lists it.
+
+    Args:
+        value: What the run's config holds.
+        why: A clause about the algorithm, for the refusal.
+        acts_as_value: Whether a user who asks for ``value`` gets it all the same.
+    """
+
+    def nothing_else(name: str, setup: Setup) -> str | None:
+        if acts_as_value and setup.asked[name] == value:
+            return None
+        algorithm = type(setup.recipe).__name__.removesuffix("Recipe")
+        return f"would have no effect: {algorithm} {why}. Leave it out."
+
+    return setting(value, _UNUSED, lambda name, given: given, needs=nothing_else)
 
 
 def _adamw(name: str, setup: Setup) -> str | None:
@@ -90,15 +108,6 @@ def _adamw(name: str, setup: Setup) -> str | None:
     return f"needs {option('optimizer', 'adamw')}: {optimizer} does not decay weights."
 
 
-def _stepped_environment(name: str, setup: Setup) -> str | None:
-    if getattr(setup.recipe, "dataset", None) is None:
-        return None
-    return (
-        f"changes the steps that a run plays, and the rows of {option('dataset')} are learned as "
-        "they are. Change the data, and leave it out."
-    )
-
-
 def lr_decay_setting() -> Any:
     """Declare ``lr_decay``, for an algorithm that lowers its own learning rate."""
 
@@ -108,13 +117,6 @@ def lr_decay_setting() -> Any:
         return f"and {option('lr_schedule')} both say how the learning rate changes. Keep one."
 
     return setting(True, "Let the learning rate fall linearly to 0.", needs=no_other_schedule)
-
-
-def optimizer_with_epsilon(name: str, setup: Setup) -> str | None:
-    """Need an optimiser that divides by a moment."""
-    if setup.recipe.optimizer != "sgd":
-        return None
-    return f"means nothing to {option('optimizer', 'sgd')}, which has no epsilon. Leave one out."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,13 +134,13 @@ class Recipe:
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Other defaults, by the kind of task. Where several kinds apply, the later one wins.
 
+    A subclass lists only what it changes. That wins over all that it inherits, and the rest stays.
+
     The kinds are ``any``, ``continuous``, ``classic`` (classic control), ``box2d``, ``mujoco``,
     ``atari``, ``recurrent``, ``hindsight`` and ``dataset``.
     """
 
     _for_teams: ClassVar[bool] = False
-    _unused: ClassVar[tuple[str, ...]] = ()
-    """Inherited settings that would do nothing. No help lists them, and they cannot be changed."""
 
     steps: int = setting(
         100_000,
@@ -149,7 +151,7 @@ class Recipe:
     seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
     num_envs: int = setting(1, "Copies of the environment.", size(MOST_COPIES))
     subprocesses: bool = setting(
-        False, "Step each copy in a process of its own.", needs=_no_atari_threads
+        False, "Step each copy in a process of its own.", needs=no_atari_threads
     )
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     cluster: str | None = setting(
@@ -232,19 +234,16 @@ class Recipe:
         False, "Divide rewards by the deviation of the return.", search=(False, True)
     )
     clip_rewards: bool = setting(
-        False, "Learn from the sign of each reward.", needs=_stepped_environment
+        False, "Learn from the sign of each reward.", needs=stepped_environment
     )
     life_ends_return: bool = setting(
-        False, "Treat a lost life as terminal while learning.", needs=_stepped_environment
+        False, "Treat a lost life as terminal while learning.", needs=stepped_environment
     )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = field.metadata["read"](field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
-            if field.name in self._unused and value != field.default:
-                algorithm = type(self).__name__.removesuffix("Recipe")
-                raise InputError(f"{algorithm} has no use for {field.name}={value!r}; leave it out")
         column = self.objective.column
         if column.startswith("info/"):
             keys = (*self.log_info, column.removeprefix("info/"))
@@ -322,7 +321,7 @@ def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:
 
 def offered_settings(kind: type[Recipe]) -> list[dataclasses.Field[Any]]:
     """Return the fields that help lists and ``tune`` may search."""
-    return [field for field in dataclasses.fields(kind) if field.name not in kind._unused]
+    return [field for field in dataclasses.fields(kind) if field.metadata["help"] != _UNUSED]
 
 
 def common_setting(recipe: Recipe, name: str) -> Any:
@@ -340,9 +339,7 @@ def _is_common(kind: type[Recipe], name: str) -> bool:
 
 def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
     """Lay the ``given`` settings over a recipe's defaults for these kinds of task."""
-    settings = {field.name: field.default for field in dataclasses.fields(kind)}
-    for task in tasks:
-        settings.update(kind.defaults.get(task, {}))
+    settings = default_settings(kind, tasks)
     settings.update(given)
     kind._settle(settings, given)
     if settings["lr_schedule"] and "lr_decay" in settings and _is_common(kind, "lr_schedule"):

@@ -47,7 +47,9 @@ class CQLRecipe(SACRecipe):
     lagrange_thresh: float | None = setting(
         None, "Learn a multiplier that holds the penalty at this size.", optional(number())
     )
-    policy_eval_start: int = setting(0, "Before this update, the actor only clones the data.")
+    policy_eval_start: int = setting(
+        0, "Before this update, the actor only clones; by default at most a fifth of all."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,6 +58,13 @@ class CQLRecipe(SACRecipe):
                 f"cql learns from recorded data alone: add {option('dataset', 'FILE')}. To learn "
                 "online, use sac"
             )
+
+    @classmethod
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        super()._settle(settings, given)
+        if "policy_eval_start" not in given:  # Or a short run would do nothing but clone.
+            share = settings["steps"] // 5
+            settings["policy_eval_start"] = min(settings["policy_eval_start"], share)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         from parl_algos.algorithms import CQL

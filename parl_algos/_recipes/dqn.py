@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
-from parl_algos._recipes.needs import SHAPES_NETWORK
+from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import ReplayRecipe
 from parl_algos._recipes.rollout import CENTER_HELP
@@ -83,7 +83,9 @@ class DQNRecipe(ReplayRecipe):
         0.05, "The last one.", SHARE, search={"low": 0.005, "high": 0.2, "log": True}
     )
     epsilon_steps: int | None = setting(
-        None, "The steps over which it falls; by default a fifth of all.", optional(count(), "auto")
+        None,
+        "The steps over which it falls; by default at most a fifth of all.",
+        optional(count(), "auto"),
     )
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
@@ -132,4 +134,7 @@ class DQNRecipe(ReplayRecipe):
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
         # Stored as a number, so that a resume with more steps does not explore anew.
-        settings["epsilon_steps"] = settings["epsilon_steps"] or max(settings["steps"] // 5, 1)
+        if not given.get("epsilon_steps"):
+            share = max(settings["steps"] // 5, 1)
+            is_auto = "epsilon_steps" in given or settings["epsilon_steps"] is None
+            settings["epsilon_steps"] = share if is_auto else min(settings["epsilon_steps"], share)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
+from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.needs import optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos._recipes.values import (

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import agent_options, setting
+from parl_algos._recipes.base import agent_options, setting, unused
 from parl_algos._recipes.needs import SHAPES_NETWORK
 from parl_algos._recipes.ppo import PPORecipe
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.team import UNUSED_BY_TEAMS
+from parl_algos._recipes.team import TeamSettings
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @register_recipe("mappo")
 @dataclass(frozen=True, kw_only=True)
-class MAPPORecipe(PPORecipe):
+class MAPPORecipe(TeamSettings, PPORecipe):
     """PPO with a central critic, for several agents with any action spaces."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -41,12 +41,11 @@ class MAPPORecipe(PPORecipe):
             "eval_episodes": 100,
         },
     }
-    _for_teams: ClassVar[bool] = True
-    _unused: ClassVar[tuple[str, ...]] = (
-        *UNUSED_BY_TEAMS,
-        *("recurrent", "lstm_size", "sequence_length", "center_frames"),
-    )
 
+    recurrent: bool = unused(False, "has no recurrent network")
+    lstm_size: int = unused(64, "has no recurrent network", acts_as_value=False)
+    sequence_length: int = unused(16, "has no recurrent network", acts_as_value=False)
+    center_frames: bool = unused(False, "does not centre frames")
     central_critic: bool = setting(
         True,
         "Let each critic see the global state, and not only its agent's observation.",

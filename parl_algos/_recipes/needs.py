@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from parl_algos._base.spelling import option
+from parl_algos._recipes.defaults import TASK_KINDS, default_settings
 from parl_algos.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,16 +96,12 @@ def _read(kind: type[Recipe], name: str, value: object) -> Any:
 
 def other_than_defaults(kind: type[Recipe], settings: Mapping[str, Any]) -> set[str]:
     """Return the names that somebody chose, among the complete ``settings`` of a stored run."""
+    by_task = [default_settings(kind, ["any", task]) for task in TASK_KINDS]
     chosen = set()
-    for field in dataclasses.fields(kind):
-        by_task = [table[field.name] for table in kind.defaults.values() if field.name in table]
-        defaults = [
-            _read(kind, field.name, default)
-            for default in (field.default, *by_task)
-            if default is not dataclasses.MISSING
-        ]
-        if field.name in settings and settings[field.name] not in defaults:
-            chosen.add(field.name)
+    for name, value in settings.items():
+        defaults = [each[name] for each in by_task if each[name] is not dataclasses.MISSING]
+        if value not in [_read(kind, name, default) for default in defaults]:
+            chosen.add(name)
     return chosen
 
 
@@ -126,6 +123,33 @@ def part_of(feature: str, switch: str, example: object) -> Need:
         )
 
     return need
+
+
+def no_atari_threads(name: str, setup: Setup) -> str | None:
+    """Need an environment whose copies can have processes."""
+    if not setup.steps_in_threads:
+        return None
+    return (
+        "does not apply to an Atari game, whose copies run side by side in threads. Leave it out; "
+        f"for processes, use {option('collectors')}."
+    )
+
+
+def stepped_environment(name: str, setup: Setup) -> str | None:
+    """Need a run that plays its own steps."""
+    if getattr(setup.recipe, "dataset", None) is None:
+        return None
+    return (
+        f"changes the steps that a run plays, and the rows of {option('dataset')} are learned as "
+        "they are. Change the data, and leave it out."
+    )
+
+
+def optimizer_with_epsilon(name: str, setup: Setup) -> str | None:
+    """Need an optimiser that divides by a moment."""
+    if setup.recipe.optimizer != "sgd":
+        return None
+    return f"means nothing to {option('optimizer', 'sgd')}, which has no epsilon. Leave one out."
 
 
 def ready_network(name: str, setup: Setup) -> str | None:

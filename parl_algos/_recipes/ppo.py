@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_REPEATS
 from parl_algos._base.spelling import option
-from parl_algos._recipes.base import lr_decay_setting, optimizer_with_epsilon, setting
-from parl_algos._recipes.needs import Setup
+from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.needs import Setup, optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos._recipes.values import (

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import setting
+from parl_algos._recipes.base import setting, unused
 from parl_algos._recipes.needs import SHAPES_NETWORK
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.team import TeamReplayRecipe
@@ -41,8 +41,8 @@ class QMIXRecipe(TeamReplayRecipe):
             "eval_episodes": 100,
         },
     }
-    _unused: ClassVar[tuple[str, ...]] = (*TeamReplayRecipe._unused, "tau")
 
+    tau: float = unused(0.005, "copies its target whole, by target_every", acts_as_value=False)
     batch_size: int = setting(32, "Episodes in one update.", count(), search=(16, 32, 64))
     mixer_size: int = setting(
         32, "The width of the ready mixer.", count(1, 4096), needs=SHAPES_NETWORK

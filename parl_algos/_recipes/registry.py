@@ -10,6 +10,7 @@ from parl_algos._base.checks import suggestion
 from parl_algos._base.importing import import_named
 from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe
+from parl_algos._recipes.defaults import check_defaults
 from parl_algos._recipes.other_names import our_name_for
 from parl_algos.errors import InputError, InputTypeError
 
@@ -49,7 +50,7 @@ def name_algorithm(algo: str | type[Recipe]) -> str:
         importlib.import_module("parl_algos._backend")  # Before the user's module imports Paddle.
         name, found = str(algo), import_named("algo", str(algo), "mine:MyRecipe")
     else:
-        find_recipe(algo)
+        _checked(algo, find_recipe(algo))
         return algo.lower()
     _NAMED_BY_MODULE[name] = _checked(name, found)
     return name
@@ -121,4 +122,5 @@ def _checked(name: str, found: object) -> type[Recipe]:
             raise InputTypeError(
                 f"{found.__name__}.{field.name} must be declared as setting(default, help)"
             )
+    check_defaults(found)
     return found

@@ -77,9 +77,7 @@ class StochasticRecipe(Recipe):
     initial_log_std: float = setting(
         0.0, "The ready network's first log standard deviation.", needs=SHAPES_NETWORK
     )
-    action_masks: bool | None = setting(
-        None, f"{MASKS_HELP} Unset, a run only says that it found one.", optional_flag
-    )
+    action_masks: bool = setting(True, MASKS_HELP, optional_flag)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an action space that has no :class:`~parl_algos.agents.ActionHead`."""
@@ -118,7 +116,6 @@ class RolloutRecipe(StochasticRecipe):
     }
 
     num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))
-    action_masks: bool = setting(True, MASKS_HELP)
     rollout_steps: int = setting(
         128, "Steps of each copy in one update.", count(), search=(32, 128, 256, 512)
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import setting
+from parl_algos._recipes.base import setting, unused
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import DeterministicRecipe
 from parl_algos._recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
@@ -35,7 +35,10 @@ class TD7Recipe(DeterministicRecipe):
         "classic": {"hidden_sizes": (64, 64)},
         "mujoco": {**DeterministicRecipe.defaults["mujoco"], "warmup_steps": 25_000},
     }
-    _unused: ClassVar[tuple[str, ...]] = ("tau", "importance_exponent", "any_image_layout")
+
+    tau: float = unused(0.005, "copies its targets whole, by target_every", acts_as_value=False)
+    importance_exponent: float = unused(0.4, "does not correct for priorities", acts_as_value=False)
+    any_image_layout: bool = unused(True, "takes no images")
 
     embedding_lr: float = setting(
         3e-4, "The embeddings' learning rate.", POSITIVE, search=LEARNING_RATES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import setting
+from parl_algos._recipes.base import setting, unused
 from parl_algos._recipes.replay import MemoryRecipe, algorithm_name, replay_options
 from parl_algos._recipes.rollout import MASKS_HELP
 
@@ -17,19 +17,27 @@ if TYPE_CHECKING:
     from parl_algos.agents import Exploration, PolicyAgent
     from parl_algos.algorithms import ReplayAlgorithm
 
-UNUSED_BY_TEAMS = ("clip_rewards", "life_ends_return", "any_image_layout")
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSettings:
+    """Makes a recipe one for several agents. It goes first among the bases."""
+
+    _for_teams: ClassVar[bool] = True
+
+    clip_rewards: bool = unused(False, "learns from each agent's reward as it is")
+    life_ends_return: bool = unused(False, "counts no lives")
+    any_image_layout: bool = unused(True, "gives every image a CNN")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamReplayRecipe(MemoryRecipe):
+class TeamReplayRecipe(TeamSettings, MemoryRecipe):
     """The settings of a team that learns from one replay memory."""
 
-    _for_teams: ClassVar[bool] = True
-    _unused: ClassVar[tuple[str, ...]] = (
-        *UNUSED_BY_TEAMS,
-        *("n_step", "priority_exponent", "importance_exponent", "her_goals", "dataset"),
-    )
-
+    n_step: int = unused(1, "sums no rewards of several steps")
+    priority_exponent: float = unused(0.0, "samples uniformly")
+    importance_exponent: float = unused(0.4, "samples uniformly", acts_as_value=False)
+    her_goals: int = unused(0, "relabels no goals")
+    dataset: str | None = unused(None, "learns only from its own play")
     action_masks: bool = setting(True, MASKS_HELP)
 
     def build_algorithm(

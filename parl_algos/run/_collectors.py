@@ -50,8 +50,8 @@ def check_cluster(recipe: Recipe, named: bool) -> None:
     """Refuse a cluster without collectors, and an address that only a file gave."""
     if recipe.cluster is not None and not recipe.collectors:
         raise InputError(
-            f"{option('cluster')} only hosts collectors; add {option('collectors', 2)} or more to a new "
-            "run"
+            f"{option('cluster')} only hosts collectors; add {option('collectors', 2)} or more "
+            "to a new run"
         )
     if recipe.cluster not in (None, "local") and not named:
         raise InputError(
@@ -75,7 +75,12 @@ def build_with_collectors(
     if isinstance(model, str):
         import_model(model)  # A mistake shows at once, and a cluster is sent the model's package.
     copies = functools.partial(
-        make_env, env, env_kwargs=env_kwargs, subprocesses=recipe.subprocesses, threads=1
+        make_env,
+        env,
+        env_kwargs=env_kwargs,
+        seed=int(generator(recipe.seed, "feed").integers(2**31)),
+        subprocesses=recipe.subprocesses,
+        threads=1,
     )
     hosted: Callable[[range], Copies] = functools.partial(Copies, copies)
     collector: Callable[..., Feed] = InStepCollector
