@@ -227,6 +227,11 @@ class Recipe:
         "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes.",
         needs=SHAPES_NETWORK,
     )
+    images_by_bounds: bool = setting(
+        True,
+        "Scale every image by its bounds. Without it, only pixels' usual ranges get a CNN.",
+        needs=same_as_initial_policy,
+    )
     normalize_obs: bool = setting(
         False, "Standardise observations by running statistics.", search=(False, True)
     )

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from parl_algos._backend import paddle
+from parl_algos._base.former_images import follow_former_rule, former_rule
 from parl_algos._base.importing import import_named
 from parl_algos._base.spelling import option
 from parl_algos._envs.space_limits import check_one_hot_width
@@ -47,12 +48,16 @@ def build_agent(
         check_one_hot_width(observation_space)
     check_network_fits(recipe, observation_space, is_ready=model is None)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
-    if model is None:
-        network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
-    else:
-        network = _call_factory(import_model(model) if isinstance(model, str) else model, spaces)
+    with former_rule(not recipe.images_by_bounds):
+        if model is None:
+            network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
+        else:
+            factory = import_model(model) if isinstance(model, str) else model
+            network = _call_factory(factory, spaces)
     if not isinstance(network, paddle.nn.Layer):
         raise InputTypeError(f"model must give a Paddle layer, got {type(network).__name__}")
+    if not recipe.images_by_bounds:
+        follow_former_rule(network)  # The user may have built it beforehand.
     if str(place_of(network)) != str(paddle.zeros([1]).place):
         network.to(device=paddle.get_device())
     if not network.training:

@@ -155,7 +155,7 @@ OF_THE_RUN = {
     *("checkpoint_every", "eval_every", "eval_episodes", "eval_seed", "stop_at_return"),
     *("maximize", "minimize", "log_info", "lr_schedule", "dataset"),
 }
-OF_IMAGES = {"center_frames", "any_image_layout"}
+OF_IMAGES = {"center_frames", "any_image_layout", "images_by_bounds"}
 # What turns on the feature that a setting belongs to.
 SWITCHES = {
     "weight_decay": {"optimizer": "adamw"},
