@@ -66,8 +66,8 @@ def config_of(run_dir):
         ("a2c", CART, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("impala", CART, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("mappo", RelayWithState, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
-        ("td7", PENDULUM, {"tau": 0.005}, "tau=0.005 would have no effect: TD7 .* target_every"),
-        ("maddpg", RelayWithState, {"n_step": 3}, "n_step=3 would have no effect: MADDPG"),
+        ("td7", PENDULUM, {"tau": 0.005}, "tau=0.005 would do nothing. TD7 .* target_every"),
+        ("maddpg", RelayWithState, {"n_step": 3}, "n_step=3 would do nothing. MADDPG"),
         ("ppo", CART, {"weight_decay": 0.1, "seeds": [0, 1]}, "needs optimizer='adamw'"),
     ],
 )
