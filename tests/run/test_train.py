@@ -270,7 +270,7 @@ def test_a_folder_with_a_run_or_a_writer_is_refused(tmp_path):
     train("a2c", "CartPole-v1", tmp_path, steps=40, callbacks=[intrude])
     before = files(tmp_path)
     for settings, message in [
-        ({}, "already holds a run.*--resume"),
+        ({}, "already holds a run.*resume=True"),
         ({"resume": True, "lr": 0.5}, "cannot change lr: .* has 0.0007, got 0.5"),
         ({"resume": True, "model": WithDropout}, "cannot change model"),
         ({"resume": True, "env_kwargs": {"sutton_barto_reward": True}}, "cannot change env_kwargs"),
