@@ -1,4 +1,4 @@
-"""Compile the C++ at first use, into a cache.
+"""Compile the C++ at first use.
 
 An operator is tied to the Paddle and the Python that it was built against. Building here, and not
 when the package is installed, fits whichever wheel is there, however the package came.
@@ -12,13 +12,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paddle
-from filelock import FileLock
 
 from parl_algos._base.tuning import default_threads
 
@@ -94,31 +92,12 @@ def compilations() -> list[tuple[Path, list[str]]]:
     return jobs
 
 
-def build(library: Path, compiler: Sequence[str]) -> None:
-    """Build ``library``, unless another process does so first.
+def compile_and_link(compiler: Sequence[str], folder: Path) -> Path:
+    """Build the library in ``folder``, and return its path.
 
     Raises:
-        BuildError: The compiler failed, or the cache cannot be written.
+        subprocess.CalledProcessError: The compiler failed.
     """
-    try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            if library.exists():
-                return
-            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-                os.replace(_compile_and_link(compiler, Path(folder)), library)
-    except subprocess.CalledProcessError as error:
-        log = library.with_suffix(".log")
-        log.write_text(f"{shlex.join(error.cmd)}\n{error.stdout}")
-        raise BuildError(f"{compiler[0]} could not build the kernels. See {log}") from error
-    except OSError as error:
-        raise BuildError(
-            f"the kernels could not be built in {library.parent} ({error.strerror}). "
-            "Set XDG_CACHE_HOME to a folder that you may write to"
-        ) from error
-
-
-def _compile_and_link(compiler: Sequence[str], folder: Path) -> Path:
     objects, commands = [], []
     for index, (source, flags) in enumerate(compilations()):
         objects.append(str(folder / f"{index}.o"))

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.tuning import is_tuned
-from parl_algos._kernels import build, second_derivative
+from parl_algos._kernels import build, cache, second_derivative
 from parl_algos._paddle.device import is_on_device
 from parl_algos._paddle.private_api import register_custom_operators, use_array_copier
 
@@ -126,18 +126,14 @@ def describe_path() -> str:
 
 def _build_and_import() -> Native:
     build.check_platform()
-    library = build.library_path()
-    if not os.path.exists(library):
-        compiler = build.find_compiler()
-        _log.info("Building the CPU kernels, once, in %s", library.parent)
-        build.build(library, compiler)
+    library = cache.whole_library()
     try:
         native = _import(library)
-    except ImportError as error:
+        register_custom_operators(library)
+    except (ImportError, OSError, RuntimeError) as error:
         raise build.BuildError(
             f"the kernels do not load ({error}). Delete {library} to have them built again"
         ) from error
-    register_custom_operators(library)
     native.use_for_second_derivatives(second_derivative.differentiate_backward_pass)
     use_array_copier(native.copy_array)
     return native

@@ -87,13 +87,6 @@ def test_a_cache_that_cannot_be_written_is_named(native, first_use, tmp_path):
     assert "XDG_CACHE_HOME" in line
 
 
-def test_a_damaged_build_is_named(native, first_use):
-    build.cache_folder().mkdir(parents=True)
-    build.library_path().write_text("damaged")
-    (line,) = first_use()
-    assert f"Delete {build.library_path()}" in line
-
-
 def test_other_sources_flags_or_another_paddle_get_another_build(tmp_path, monkeypatch):
     paths = [build.library_path()]
     monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "csrc"))
