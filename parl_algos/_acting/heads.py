@@ -10,6 +10,7 @@ import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
+from parl_algos._acting.choice_groups import GroupedChoices, group_choices
 from parl_algos._base.spaces import as_sample, parts_of
 from parl_algos._base.types import Nest
 from parl_algos._envs.masks import choice_sizes
@@ -147,26 +148,16 @@ class _DiscreteHead(_ChoiceHead):
 
 
 class _MultiDiscreteHead(_ChoiceHead):
-    """Pads every choice to the widest, so that any number of them costs the same few calls."""
-
     def __init__(self, space: spaces.MultiDiscrete) -> None:
         super().__init__(space, sum(choice_sizes(space)), space.start.astype(np.int64))
-        sizes = np.array(self._sizes)[:, None]
-        first_columns = np.cumsum(sizes, axis=0) - sizes
-        options = np.arange(sizes.max())
-        self._exists = (options < sizes).astype(np.float32)
-        self._columns = (first_columns + np.minimum(options, sizes - 1)).ravel()
+        self._groups = group_choices(np.array(self._sizes))
 
     def _distribution(
         self, output: Tensor, log_std: Tensor | None, mask: Tensor | None
     ) -> Distribution:
-        legal = paddle.ones_like(output) if mask is None else mask.astype("float32")
-        legal = self._padded(legal) * constant_like(self._exists[None], output)
-        return MultiCategorical(self._padded(output), legal > 0)
-
-    def _padded(self, rows: Tensor) -> Tensor:
-        columns = constant_like(self._columns, rows)
-        return paddle.gather(rows, columns, axis=1).reshape([-1, *self._exists.shape])
+        if len(self._groups) == 1:
+            return self._groups[0].distribution(output, mask)
+        return GroupedChoices(self._groups, output, mask)
 
 
 class _MultiBinaryHead(_ChoiceHead):
@@ -229,7 +220,6 @@ class _NestedHead(ActionHead):
         heads = self._parts.values()
         width = sum(head.width for head in heads)
         super().__init__(space, width, sum(head.continuous_size for head in heads))
-        self._outputs = _consecutive(head.width for head in heads)
         self._deviations = _consecutive(head.continuous_size for head in heads)
         self._flags = _consecutive(head.mask_size for head in heads)
         self.spec = self._pack(head.spec for head in heads)
@@ -257,12 +247,13 @@ class _NestedHead(ActionHead):
                 f"the model's policy must give {self.continuous_size} log standard deviations, one "
                 f"for each continuous number of {self.space}, got shape {list(log_std.shape)}"
             )
+        # Not a slice for each part, whose gradient would be as wide as all of them.
+        outputs = paddle.split(output, [head.width for head in self._parts.values()], axis=1)
         parts = []
         for i, head in enumerate(self._parts.values()):
-            its_output = _columns(output, self._outputs[i])
             its_log_std = _columns(log_std, self._deviations[i])
             its_mask = _columns(mask, self._flags[i])
-            parts.append(head._distribution(its_output, its_log_std, its_mask))
+            parts.append(head._distribution(outputs[i], its_log_std, its_mask))
         return Joint(self._pack(parts))
 
     def _pack(self, values: Iterable[object]) -> Any:

@@ -13,6 +13,23 @@ from paddle.nn import functional
 from parl_algos._kernels.operator import Operator
 
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_WIDEST_FOR_PADDLE = 64
+_LOWEST_LOGIT = -64.0
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """Return log-probabilities along the last axis, in time linear in its width.
+
+    On a CPU, Paddle's own takes time quadratic in the width, so it gets only narrow rows. Like it
+    and the C++, this takes no logit to be more than 64 below the largest, but keeps its gradient.
+    """
+    if logits.shape[-1] <= _WIDEST_FOR_PADDLE:
+        return functional.log_softmax(logits, axis=-1)
+    finite = logits.clip(min=-1e30)
+    values = finite.detach()
+    floored = (values - values.max(axis=-1, keepdim=True)).clip(min=_LOWEST_LOGIT)
+    shifted = floored + (finite - values)
+    return shifted - shifted.exp().sum(axis=-1, keepdim=True).log()
 
 
 @Operator
@@ -39,14 +56,14 @@ def squashed_sample(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
 def categorical_log_prob(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
     """From logits ``[B, A]`` and int64 actions ``[B]``: their log-probability ``[B]``."""
     logits, actions = tensors
-    log_probs = functional.log_softmax(logits, axis=-1)
+    log_probs = log_softmax(logits)
     return [paddle.index_sample(log_probs, actions.unsqueeze(1)).squeeze(1)]
 
 
 @Operator
 def categorical_entropy(tensors: list[Tensor], _: Sequence[float]) -> list[Tensor]:
     """From logits ``[B, A]``: the entropy ``[B]``. Actions of probability 0 add nothing."""
-    log_probs = functional.log_softmax(tensors[0], axis=-1)
+    log_probs = log_softmax(tensors[0])
     return [-(paddle.exp(log_probs) * log_probs.clip(min=-1e30)).sum(-1)]
 
 

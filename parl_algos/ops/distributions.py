@@ -12,7 +12,6 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.nn import functional
 
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, NestLike, TensorLike
@@ -104,8 +103,8 @@ class Categorical(Distribution):
 
     @functools.cached_property
     def _log_probs(self) -> Tensor:
-        log_probs = functional.log_softmax(self._logits, axis=-1)
-        # On a CPU, Paddle's log_softmax never goes below -64.
+        log_probs = kernels.log_softmax(self._logits)
+        # That never goes far below -64.
         return log_probs if self._mask is None else _where(self._mask, log_probs, -math.inf)
 
 
