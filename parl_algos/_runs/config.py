@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -11,21 +12,23 @@ from typing import Any
 import parl_algos
 from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.checks import check_count, check_version
+from parl_algos._base.spelling import option
 from parl_algos._envs.source import imports_users_code
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import find_recipe, read_settings, same_algorithm
-from parl_algos._runs.code_names import is_code, name_code
-from parl_algos._runs.env_kwargs import as_json, exact_values
+from parl_algos._runs.code_names import as_argument, is_code, name_code, without_arguments
+from parl_algos._runs.env_kwargs import as_json
 from parl_algos.errors import InputError, InputTypeError, UserError
 
-_VERSION = 1
-_ABOUT = (
+VERSION = 2
+ABOUT = (
     "format_version",
     "run_id",
     "algo",
     "env",
     "env_kwargs",
     "env_literals",
+    "left_out",
     "wrappers",
     "eval_env",
     "code_values",
@@ -34,27 +37,39 @@ _ABOUT = (
     "init_from",
     "versions",
 )
+"""The keys that are no settings. Only a policy's config has ``left_out``."""
 _TYPES = {
     "run_id": str,
     "algo": str,
     "env": str,
     "env_kwargs": dict,
     "env_literals": dict,
+    "left_out": list,
     "wrappers": list,
     "eval_env": str,
     "code_values": dict,
+    "model": str,
+    "init_from": str,
 }
 _LEFT_OUT_IF_EMPTY = ("run_id", "env_literals", "wrappers", "eval_env", "code_values")
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "gymnasium", "ale-py", "mujoco")
 _LARGEST_FILE = 64 * 2**20
+_JSON_MISTAKES = (
+    (r"```", "a code fence; delete the lines that begin with ```"),
+    (r"//|/\*|#", "a comment, which JSON does not allow; delete it"),
+    (r",\s*[]}]", "a trailing comma, which JSON does not allow; delete it"),
+    (r"['\u201c\u201d\u2018\u2019]", 'other quotes than JSON\'s; use "straight double" ones'),
+    (r"True|False|None", "a word of Python's; JSON has true, false and null"),
+)
 _OLDER_DEFAULTS = {
     "center_frames": False,
     "any_image_layout": False,
+    "images_by_bounds": False,
     "eval_seed": None,
 }
 """Each of these settings as it was for the runs that are older than it."""
-_NETWORK_SETTINGS = (
-    *("center_frames", "any_image_layout"),
+NETWORK_SETTINGS = (
+    *("center_frames", "any_image_layout", "images_by_bounds"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
     *("mixer_size", "central_critic"),
 )
@@ -62,7 +77,10 @@ _NETWORK_SETTINGS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """A whole run. ``env`` and ``model`` are only ever compared or shown, never imported."""
+    """A whole run. ``env`` and ``model`` are only ever compared or shown, never imported.
+
+    ``code_values`` has a slow hash of the values that each piece of the user's code uses.
+    """
 
     run_id: str | None
     algo: str
@@ -79,9 +97,9 @@ class Config:
 
     def content(self) -> dict[str, Any]:
         """Return the file's content, in JSON values."""
-        about = {name: getattr(self, name) for name in _ABOUT[1:-1]}
+        about = {name: getattr(self, name) for name in ABOUT if name in vars(self)}
         about = {k: v for k, v in about.items() if v or k not in _LEFT_OUT_IF_EMPTY}
-        content = {"format_version": _VERSION, **about, **self._settings(), "versions": versions()}
+        content = {"format_version": VERSION, **about, **self._settings(), "versions": versions()}
         return as_json(content)
 
     def write(self, path: Path) -> None:
@@ -137,35 +155,60 @@ def parse_config(
     content: Mapping[str, Any], path: StrPath, algo: str | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return what the config at ``path`` says about its run, and its checked settings."""
-    content = dict(content)
     try:
-        about = {name: content.pop(name) for name in _ABOUT if name in content}
-        version = check_count("format_version", about.get("format_version", 1))
-        check_version("it", version, _VERSION)
+        version = check_count("format_version", content.get("format_version", 1))
+        check_version("it", version, VERSION)
         for name, kind in _TYPES.items():
-            if name in about and not isinstance(about[name], kind):
-                raise InputTypeError(f"{name} must be a {kind.__name__}, got {about[name]!r}")
+            may_be_null = name in ("model", "init_from") and content.get(name) is None
+            if name in content and not (may_be_null or isinstance(content[name], kind)):
+                raise InputTypeError(f"{name} must be a {kind.__name__}, got {content[name]!r}")
+        content = without_plain_values(content)
+        about = {name: content.pop(name) for name in ABOUT if name in content}
         stored = about.get("algo", algo or "")
         if algo is not None and not same_algorithm(stored, algo):
             raise InputError(f"it is for {stored}, not {algo}; train {stored}, or use another file")
         found = algo or stored
         if "versions" in about:  # A run's own file.
-            content = {**older_defaults(find_recipe(found)), **content}
+            content = with_older_defaults(find_recipe(found), content)
         return about, read_settings(found, content)
     except UserError as error:
         raise InputError(f"{path}: {error}") from error
 
 
+def without_plain_values(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's content without the values of the user's code, which version 1 kept."""
+    if content.get("format_version", 1) != 1:
+        return dict(content)
+    kept = {key: value for key, value in content.items() if key != "code_values"}
+    for key, value in kept.items():
+        if isinstance(value, str):
+            kept[key] = without_arguments(value)
+    if "wrappers" in kept:
+        kept["wrappers"] = [without_arguments(str(name)) for name in kept["wrappers"]]
+    return kept
+
+
+def with_older_defaults(recipe: type[Recipe], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's own settings as they are spelled now, with those that are newer than it."""
+    settings = {**older_defaults(recipe), **stored}
+    if settings.get("action_masks", False) is None:
+        settings["action_masks"] = False
+    return settings
+
+
 def older_defaults(recipe: type[Recipe]) -> dict[str, Any]:
     """Return what stands for each of a recipe's settings where a run's own file lacks it."""
-    return {name: old for name, old in _OLDER_DEFAULTS.items() if hasattr(recipe, name)}
+    older = dict(_OLDER_DEFAULTS)
+    if issubclass(recipe, find_recipe("a2c") | find_recipe("reinforce")):
+        older["action_masks"] = False
+    return {name: old for name, old in older.items() if hasattr(recipe, name)}
 
 
 def network_settings(algo: str, content: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with which ``algo`` can use the weights of a run with this config."""
     recipe = find_recipe(algo)
     content = {**older_defaults(recipe), **content}
-    shared = [name for name in _NETWORK_SETTINGS if name in content and hasattr(recipe, name)]
+    shared = [name for name in NETWORK_SETTINGS if name in content and hasattr(recipe, name)]
     return read_settings(algo, {name: content[name] for name in shared})
 
 
@@ -186,6 +229,8 @@ def read_json(path: Path, kind: str = "config") -> dict[str, Any]:
         raise InputError(
             f"cannot read the {kind} file {path} ({error.strerror}); check the path"
         ) from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {_explain(error)}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); mend it there") from error
     if not isinstance(content, dict):
@@ -196,6 +241,18 @@ def read_json(path: Path, kind: str = "config") -> dict[str, Any]:
         return _without_repeats(named)
     except ValueError as error:
         raise InputError(f"{path}: {error}, in two spellings; keep one") from error
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    """Name the mistake at which the parser stopped, if it is one that people often make."""
+    # Before Python 3.13 the parser stops after a trailing comma, and not at it.
+    last_read = len(error.doc[: error.pos].rstrip()) - 1
+    for position in (error.pos, last_read):
+        for pattern, mistake in _JSON_MISTAKES:
+            if position >= 0 and re.match(pattern, error.doc[position:]):
+                line = error.doc.count("\n", 0, position) + 1
+                return f"line {line} has {mistake}"
+    return f"{error}; mend it there"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -217,24 +274,10 @@ def versions() -> dict[str, str]:
     return found
 
 
-def env_of(config: Config, env: str | None, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return the environment to play a run's policy in, and its arguments, with those ``given``."""
-    if env is None and config.needs_env_named:
-        name = "module:id" if is_code(config.env) else config.env
-        raise InputError(
-            "the run used an environment of its own, and nothing is imported because a file says "
-            f"so. Name it again: --env {name}"
-        )
-    same = env is None or env == config.env or is_code(config.env)
-    stored = {key: value for key, value in config.env_kwargs.items() if same and key not in given}
-    return env or config.env, {**exact_values(stored, config.env_literals), **given}
-
-
 def check_wrappers_named(recorded: Sequence[str], given: object, where: str) -> None:
     """Refuse to go on without a run's wrappers, which no file may cause to be imported."""
     if recorded and not given:
-        flags = " ".join(f"--wrapper {'module:name' if is_code(n) else n}" for n in recorded)
         raise InputError(
             f"{where} used the wrappers {', '.join(recorded)}, and nothing is imported because a "
-            f"file says so. Name them again: {flags}, or wrappers= in Python."
+            f"file says so. Name them again: {option('wrappers', [*map(as_argument, recorded)])}"
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.spelling import is_command_line, option
 from parl_algos.errors import InputError, InputTypeError
 
 _DEEPEST_NESTING = 32
@@ -57,9 +58,28 @@ def exact_values(stored: Mapping[str, Any], literals: Mapping[str, str]) -> dict
             value = ast.literal_eval(literals[key])
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise InputError(
-                f"the run's env_kwargs[{key!r}] was {literals[key]!s:.80}, which a file cannot "
-                "give back; pass env_kwargs again"
+                f"the run's env_kwargs[{key!r}] was of a class that a file cannot give back; "
+                f"pass {option('env_kwargs')} again"
             ) from None
         if as_json(value) == stored[key]:  # Otherwise the user has edited the value.
             values[key] = value
     return values
+
+
+def stored_arguments(config: Mapping[str, Any], given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the ``env_kwargs`` of a config's content, under those ``given``.
+
+    Raises:
+        InputError: It is that of a policy's file, and an argument that it left out is not given.
+    """
+    given = given or {}
+    lacking = [key for key in config.get("left_out", ()) if key not in given]
+    if lacking:
+        example = dict.fromkeys(lacking, "...")
+        spelled = option("env_kwargs", json.dumps(example) if is_command_line() else example)
+        raise InputError(
+            f"the policy's file left out the environment's {', '.join(map(repr, lacking))}, as it "
+            f"does every argument with text in it. Pass what the run had: {spelled}"
+        )
+    stored = {k: v for k, v in (config.get("env_kwargs") or {}).items() if k not in given}
+    return {**exact_values(stored, config.get("env_literals", {})), **given}

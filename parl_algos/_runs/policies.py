@@ -1,8 +1,11 @@
-"""A trained policy, wherever it is kept: in a run's folder, a checkpoint or a policy file."""
+"""A trained policy, wherever it is kept: in a run's folder, a checkpoint, a file or an agent."""
 
+import copy
+import os
+import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
 
@@ -18,16 +21,18 @@ from parl_algos._base.state_files import (
 )
 from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json, space_to_json
-from parl_algos._runs.config import read_json
+from parl_algos._runs.config import read_json, without_plain_values
 from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.shared_config import config_to_share
 from parl_algos.agents import PolicyAgent, ReinforceAgent
 from parl_algos.core import Optimizer, TargetNetwork
-from parl_algos.errors import DamagedFileError, InputError
+from parl_algos.core.agent import AGENT_KIND, AGENT_VERSION, BLUEPRINT_KEY
+from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
-_KIND, _VERSION = "policy", 1
+_KIND = "policy"
+_VERSION = 2
 _POLICY_KEYS = ("agent", "spaces")
-# Paths and addresses, which mean nothing to whoever gets the file.
-_LOCAL_SETTINGS = {"init_from": None, "cluster": None}
+_AGENT_PREFIX = "<agent"
 
 
 class StoredPolicy(NamedTuple):
@@ -51,25 +56,67 @@ class StoredPolicy(NamedTuple):
             agent.alg.sync_target(decay=0)
 
 
-def read_policy(source: StrPath, checkpoint: str = "latest") -> StoredPolicy:
+PolicyLike: TypeAlias = StrPath | PolicyAgent | StoredPolicy
+"""A run's folder, a file that holds a policy, or the policy itself."""
+
+
+def read_policy(source: PolicyLike, checkpoint: str = "latest") -> StoredPolicy:
     """Read a run's policy, leaving any replay memory on disk; or the one policy of a file."""
     if checkpoint not in ("latest", "best"):
         raise InputError(f"checkpoint must be 'latest' or 'best', got {checkpoint!r}")
+    if isinstance(source, StoredPolicy):
+        return source
+    if isinstance(source, PolicyAgent):
+        return _policy_of(source)
     path = Path(source).expanduser()
+    header = read_header(path) if path.is_file() else None
     if not path.is_file() and (path.is_dir() or path.suffix != ".safetensors"):
         folder = RunFolder(path)
         folder.check_holds_run()
         state = (folder.load_best if checkpoint == "best" else folder.load_latest)(_POLICY_KEYS)
-    elif (header := read_header(path)) and header.kind == CHECKPOINT_KIND:
+    elif header and header.kind == CHECKPOINT_KIND:
         folder, state = _run_of(path, header.notes), load_checkpoint(path, _POLICY_KEYS)
+    elif header and header.kind == AGENT_KIND:
+        return _read_agent_file(path)
     else:
         return _read_policy_file(path)
-    return StoredPolicy(path, folder.path, read_json(folder.config), _spaces(state), state["agent"])
+    config = without_plain_values(read_json(folder.config))
+    return StoredPolicy(path, folder.path, config, _spaces(state), state["agent"])
+
+
+def as_start(init_from: PolicyLike | None) -> StrPath | StoredPolicy | None:
+    """Return ``init_from`` as another process can take it: a path, or a copy of an agent."""
+    if isinstance(init_from, PolicyAgent):
+        return _policy_of(init_from)
+    if not isinstance(init_from, str | os.PathLike | StoredPolicy | None):
+        raise InputTypeError(
+            "init_from must be a run's folder, a policy's file, or an agent from train or load, "
+            f"got {type(init_from).__name__}"
+        )
+    return init_from
+
+
+def name_start(start: StrPath | StoredPolicy) -> str:
+    """Return how a config records what :func:`as_start` gave."""
+    return str(start.path if isinstance(start, StoredPolicy) else start)
+
+
+def names_an_agent(recorded: object) -> bool:
+    """Say whether a config's ``init_from`` stands for an agent, which no file holds."""
+    return isinstance(recorded, str) and recorded.startswith(_AGENT_PREFIX)
+
+
+def attach_run(agent: PolicyAgent, run_dir: Path | None, config: dict[str, Any]) -> None:
+    """Tell ``agent`` which run it is from, and what its ``save`` is to write of that."""
+    agent.run_dir = run_dir
+    agent.run_config = config
+    spaces = [space_to_json(space) for space in (agent.observation_space, agent.action_space)]
+    agent.blueprint = {"config": config_to_share(config), "spaces": spaces}
 
 
 def write_policy_file(agent: PolicyAgent, path: Path) -> None:
     """Write all that ``predict`` and ``sample`` depend on, with the spaces and the settings."""
-    if agent.run_config is None:
+    if agent.blueprint is None:
         raise InputError(
             "a policy file holds a run's settings, so the agent must come from train or load; "
             "for one that you built, use its save"
@@ -81,22 +128,40 @@ def write_policy_file(agent: PolicyAgent, path: Path) -> None:
     state["algorithm"] = {k: v for k, v in state["algorithm"].items() if k not in left_out}
     if isinstance(agent, ReinforceAgent):
         state.update(running=[], finished=[])
-    content = {
-        "config": {**agent.run_config, **_LOCAL_SETTINGS},
-        "spaces": [space_to_json(space) for space in (agent.observation_space, agent.action_space)],
-        "agent": state,
-        "left_out": left_out,
-    }
+    content = {**agent.blueprint, "agent": state, "left_out": left_out}
     save_state(path, content, kind=_KIND, version=_VERSION)
+
+
+def _policy_of(agent: PolicyAgent) -> StoredPolicy:
+    """Return a copy of an agent's state, named by a checksum of its weights."""
+    weights = b"".join(array.tobytes() for array in agent.get_weights().values())
+    name = Path(f"{_AGENT_PREFIX} {zlib.crc32(weights):08x}>")
+    spaces = [agent.observation_space, agent.action_space]
+    state = copy.deepcopy(agent.state_dict())
+    # Of an agent that was built by hand, only its state tells anything.
+    config = agent.run_config or {"normalize_obs": bool(state["observations"])}
+    return StoredPolicy(name, None, config, spaces, state)
 
 
 def _read_policy_file(path: Path) -> StoredPolicy:
     state = load_state(path, kind=_KIND, version=_VERSION)
     try:
-        config, agent = dict(state["config"]), dict(state["agent"])
+        config = without_plain_values(dict(state["config"]))
+        agent = dict(state["agent"])
         return StoredPolicy(path, None, config, _spaces(state), agent, list(state["left_out"]))
     except (KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged ({error!r}); use another copy") from error
+
+
+def _read_agent_file(path: Path) -> StoredPolicy:
+    state = load_state(path, kind=AGENT_KIND, version=AGENT_VERSION)
+    blueprint = state.pop(BLUEPRINT_KEY, None)
+    if blueprint is None:
+        raise InputError(
+            f"{path} holds an agent's state, but no run's settings to build the agent from. Build "
+            "it as before, or load its run, and then call its restore with this file."
+        )
+    return StoredPolicy(path, None, blueprint["config"], _spaces(blueprint), state)
 
 
 def _run_of(checkpoint: Path, notes: dict[str, Any]) -> RunFolder:

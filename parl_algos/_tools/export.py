@@ -5,12 +5,18 @@ from pathlib import Path
 from parl_algos._acting.graph import PredictGraph
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.outputs import check_output
+from parl_algos._base.spelling import option
 from parl_algos._paddle.tracing import save_onnx_model, save_paddle_model
 from parl_algos._runs.policies import write_policy_file
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError, InputTypeError
 
 _FORMATS = ("paddle", "onnx", "safetensors")
+_FORMAT_OF_SUFFIX = {
+    "onnx": "onnx",
+    "safetensors": "safetensors",
+    **dict.fromkeys(("json", "pdmodel", "pdiparams"), "paddle"),
+}
 _WRITERS = {"paddle": save_paddle_model, "onnx": save_onnx_model}
 
 
@@ -38,8 +44,8 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
         The files written: Paddle's graph and then its weights, or the one file.
 
     Raises:
-        InputError: The path or format cannot be used, or the network cannot become a graph.
-            Earlier files are still there.
+        InputError: The path or format cannot be used, the two disagree, or the network cannot
+            become a graph. Earlier files are still there.
         InputTypeError: ``agent`` is not a :class:`~parl_algos.agents.PolicyAgent`.
         MissingPackageError: ONNX needs ``paddle2onnx``, Paddle 3 and Python 3.12 or older.
     """
@@ -51,12 +57,14 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
     path = check_output("out", out)
     suffix = path.suffix.lower().removeprefix(".")
     if format is None:
-        format = suffix if suffix in _FORMATS else "paddle"
+        format = _FORMAT_OF_SUFFIX.get(suffix, "paddle")
     if format not in _FORMATS:
         raise InputError(f"format must be 'paddle', 'onnx' or 'safetensors', got {format!r}")
-    if format != "onnx" and suffix == "onnx":
-        stem = path.with_suffix("")
-        raise InputError(f"out ends in .onnx, but the format is {format}; use {stem}")
+    if _FORMAT_OF_SUFFIX.get(suffix, format) != format:
+        raise InputError(
+            f"out ends in .{suffix}, which is for {_FORMAT_OF_SUFFIX[suffix]}, but the format is "
+            f"{format}. Leave out {option('format')}, or use {path.with_suffix('')}"
+        )
     if format not in ("paddle", suffix):
         path = Path(f"{path}.{format}")
     if format == "safetensors":

@@ -50,6 +50,10 @@ class Video(contextlib.ExitStack):
             self._add = self.enter_context(self._writer(scratch, frame.shape[1::-1], fps))
         self._add(frame)
 
+    def end_round(self, env: VectorEnv) -> None:
+        """Film no more: all copies are about to start anew."""
+        self._done = True
+
 
 def _first_frame(env: VectorEnv) -> np.ndarray:
     # Drawing the other copies too would take many times as long.
@@ -136,11 +140,16 @@ class Recorder:
         self._path = check_output("record", path, (".npz",))
         self._steps: list[Experience] = []
         self._copies: list[np.ndarray] = []
+        self._earlier_copies = 0
 
     def watch(self, env: VectorEnv, step: Experience, counted: np.ndarray) -> None:
         """Keep the rows of ``step`` that are ``counted``."""
         self._steps.append(map_nest(lambda part: part[counted], step))
-        self._copies.append(np.flatnonzero(counted))
+        self._copies.append(self._earlier_copies + np.flatnonzero(counted))
+
+    def end_round(self, env: VectorEnv) -> None:
+        """Take any further rows for those of other copies, since all start anew."""
+        self._earlier_copies += env.num_envs
 
     def __enter__(self) -> "Recorder":
         return self

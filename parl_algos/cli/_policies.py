@@ -10,9 +10,12 @@ from typing import Any
 
 from parl_algos import run as runs
 from parl_algos._recipes.values import count
-from parl_algos._runs.config import Config, check_wrappers_named, env_of
+from parl_algos._runs.code_names import is_code, may_be_same
+from parl_algos._runs.config import Config, check_wrappers_named
+from parl_algos._runs.env_kwargs import stored_arguments
 from parl_algos._runs.scores import describe_scores
 from parl_algos.cli._train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
+from parl_algos.errors import InputError
 
 
 def add_commands(commands: Commands) -> None:
@@ -69,12 +72,24 @@ def _eval(
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
         agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
         config = Config.parse(agent.run_config or {}, Path(run_dir), algo)
-        if env in (None, config.env):
+        env = env or _stored_env(config)
+        if may_be_same(config.env, env):
             check_wrappers_named(config.wrappers, options["wrappers"], f"the run in {run_dir}")
-        env, options["env_kwargs"] = env_of(config, env, options["env_kwargs"] or {})
+        if env == config.env or is_code(config.env):
+            options["env_kwargs"] = stored_arguments(agent.run_config or {}, options["env_kwargs"])
         scores = runs.evaluate(agent, env, **options)
     line = f"{describe_scores(scores)} over {len(scores['returns'])} episodes"
     print(json.dumps(scores) if as_json else line)
+
+
+def _stored_env(config: Config) -> str:
+    if config.needs_env_named:
+        name = "module:id" if is_code(config.env) else config.env
+        raise InputError(
+            "the run used an environment of its own, and nothing is imported because a file says "
+            f"so. Name it again: --env {name}"
+        )
+    return config.env
 
 
 def _export(

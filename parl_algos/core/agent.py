@@ -8,6 +8,7 @@ import paddle
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_model_method
+from parl_algos._base.former_images import Rebuildable, fitted_to
 from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
 from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.state_files import (
@@ -21,10 +22,12 @@ from parl_algos.core import _weights
 from parl_algos.core._state import attribute_state, load_attribute_state
 from parl_algos.errors import InputError, InputTypeError
 
-_KIND, _VERSION = "agent", 1
+AGENT_KIND = "agent"
+AGENT_VERSION = 2
+BLUEPRINT_KEY = "__blueprint__"
 
 
-class Agent:
+class Agent(Rebuildable):
     """Stands between an environment's arrays and an algorithm's tensors.
 
     A subclass defines ``learn``, ``predict`` and ``sample``.
@@ -32,10 +35,14 @@ class Agent:
     Attributes:
         alg: The algorithm.
         training: False after :meth:`eval`, until :meth:`train`.
+        blueprint: For an agent from ``train`` or ``load``, the settings and spaces from which
+            ``load`` builds it again; otherwise None.
 
     Raises:
         InputTypeError: ``algorithm`` has no ``learn`` method.
     """
+
+    blueprint: dict[str, Any] | None = None
 
     def __init__(self, algorithm: Any) -> None:
         if not callable(getattr(algorithm, "learn", None)):
@@ -96,11 +103,15 @@ class Agent:
     def save(self, save_path: StrPath, model: paddle.nn.Layer | None = None) -> None:
         """Write :meth:`state_dict`, or only the weights of ``model``, to one file, atomically.
 
+        ``load`` opens the whole state of an agent that came from ``train`` or ``load``.
+
         Raises:
             OSError: The file could not be written; an earlier one is still there.
         """
         state = self.state_dict() if model is None else {"weights": _weights.get_weights(model)}
-        save_state(save_path, state, kind=_KIND, version=_VERSION)
+        if model is None and self.blueprint is not None:
+            state = {**state, BLUEPRINT_KEY: self.blueprint}
+        save_state(save_path, state, kind=AGENT_KIND, version=AGENT_VERSION)
 
     def restore(self, save_path: StrPath, model: paddle.nn.Layer | None = None) -> None:
         """Read a file of :meth:`save`, a run's checkpoint, or weights that PARL saved.
@@ -117,16 +128,18 @@ class Agent:
         elif (header := read_header(save_path)) and header.kind == CHECKPOINT_KIND:
             state = load_checkpoint(save_path, only=["agent"])["agent"]
         else:
-            state = load_state(save_path, kind=_KIND, version=_VERSION)
-        if model is not None:
-            saved = state["weights"] if "weights" in state else state["algorithm"].get("model")
-            _weights.set_weights(model, saved)
-        elif "weights" in state:
-            _weights.set_weights(self.alg.model, state["weights"])
-            if hasattr(self.alg, "target_model"):
-                _weights.set_weights(self.alg.target_model, state["weights"])
-        else:
-            load_all_or_nothing(self, state, save_path)
+            state = load_state(save_path, kind=AGENT_KIND, version=AGENT_VERSION)
+            state.pop(BLUEPRINT_KEY, None)
+        saved = state["weights"] if "weights" in state else state["algorithm"].get("model")
+        with fitted_to(saved, self, model):
+            if model is not None:
+                _weights.set_weights(model, saved)
+            elif "weights" in state:
+                _weights.set_weights(self.alg.model, saved)
+                if hasattr(self.alg, "target_model"):
+                    _weights.set_weights(self.alg.target_model, saved)
+            else:
+                load_all_or_nothing(self, state, save_path)
 
     def save_inference_model(
         self,

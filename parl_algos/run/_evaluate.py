@@ -10,22 +10,24 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
+from parl_algos._acting.actor import GreedyActor
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_size
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_EPISODES
-from parl_algos._base.nest import map_nest, take_rows
-from parl_algos._base.notices import once_each
+from parl_algos._base.nest import leaves, map_nest, take_rows
+from parl_algos._base.notices import once_each, warn
 from parl_algos._base.spaces import nest_of_space
+from parl_algos._base.spelling import option
 from parl_algos._base.tuning import default_threads
 from parl_algos._base.types import Nest
 from parl_algos._envs.copies import OneCopyError
-from parl_algos._envs.masks import choice_sizes
+from parl_algos._envs.masks import call_copies, choice_sizes
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._envs.vector import ResumableVectorEnv
-from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
+from parl_algos._envs.wrappers import WrapperLike, check_wrappers
 from parl_algos._paddle.modes import training_modes
-from parl_algos._recipes.values import names
+from parl_algos._recipes.values import flag, names
 from parl_algos._runs.config import Config
 from parl_algos._tools.watchers import Recorder, Video
 from parl_algos.agents import PolicyAgent
@@ -35,11 +37,14 @@ from parl_algos.env import is_atari, make_env
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run._build import generator
 from parl_algos.run._curves import SUCCESS, info_value, is_success
-from parl_algos.run._environments import Environment, warn_of_other_wrappers
-from parl_algos.run._match import RecordedEnv, check_spaces_match, name_env
+from parl_algos.run._environments import Environment
+from parl_algos.run._match import check_can_play
+from parl_algos.run._own_task import as_in_run, check_has_wrappers
 
 _log = logging.getLogger(__name__)
 _USUAL_COPIES = 16
+# A game starts alike every time, so a policy with no randomness would play one episode only.
+_ATARI_EPSILON = 0.01
 
 
 class Predictor(Protocol):
@@ -58,7 +63,7 @@ def evaluate(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
-    num_envs: int = _USUAL_COPIES,
+    num_envs: int | None = None,
     log_info: Sequence[str] | None = None,
     video: StrPath | None = None,
     record: StrPath | None = None,
@@ -66,7 +71,8 @@ def evaluate(
     """Play whole episodes, and return their true scores. The agent's training is not disturbed.
 
     Episodes are shared out evenly over the copies beforehand, so that short ones do not bias
-    the mean. Atari games end after 108,000 frames, and any episode is cut after 100,000 steps.
+    the mean. Atari games end after 108,000 frames. An episode is cut after 100,000 steps, unless
+    its environment has a longer time limit.
     An agent that uses action masks gets those that the environment offers.
 
     Args:
@@ -75,12 +81,14 @@ def evaluate(
         env: An id or a factory, or a vector environment from ``make_env``, which is left open.
         episodes: How many to play.
         seed: Seeds the environment and a ready agent's sampling.
-        deterministic: Whether to ``predict`` or to ``sample``. By default Atari policies sample,
-            and others do not.
-        env_kwargs: For the environment's constructor.
-        wrappers: As ``train`` takes them. A run's own must be given again.
-        num_envs: The most copies to play side by side. An environment that cannot be made twice
-            is played in one, with a warning.
+        deterministic: Whether to ``predict`` or to ``sample``. By default ``predict``, but on
+            Atari a policy samples, and DQN takes a random action at one step in a hundred.
+        env_kwargs: For the environment's constructor. On the environment of the agent's run, they
+            are by default the run's.
+        wrappers: As ``train`` takes them, and by default likewise the run's; ``[]`` is none. A
+            loaded agent asks for those that are not imported yet, since no file can import.
+        num_envs: The most copies to play side by side; by default 16. An environment that cannot
+            be made twice is played in one.
         log_info: Keys of each episode's last ``info`` to average, or paths such as ``costs.fuel``.
             By default the run's.
         video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
@@ -91,54 +99,63 @@ def evaluate(
         last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
         With several agents, a return is the mean of theirs, and ``agent_returns`` has each one's.
         For each of ``log_info``, ``info/KEY`` is the mean over the episodes that have that number.
+        If any were cut, ``cut_episodes`` says how many.
 
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
     """
     episodes = check_size("episodes", episodes, MOST_EPISODES)
-    seed, num_envs = check_count("seed", seed, 0), check_count("num_envs", num_envs)
+    seed = check_count("seed", seed, 0)
+    copies = min(episodes, _USUAL_COPIES if num_envs is None else check_count("num_envs", num_envs))
+    if deterministic is not None:
+        deterministic = flag("deterministic", deterministic)
     if not callable(getattr(agent, "predict", None)):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
-    config = agent.run_config if isinstance(agent, PolicyAgent) else None
-    if log_info is None:
-        log_info = (config or {}).get("log_info", ())
-    log_info = names("log_info", log_info)
-    wrappers = check_wrappers(wrappers)
-    if wrappers and isinstance(env, VectorEnv):
-        raise InputError("wrappers go around each copy, so env must be an id or a factory")
-    if deterministic is None:
-        if isinstance(env, VectorEnv):
-            deterministic = not hasattr(env.unwrapped, "ale")
-        else:
-            deterministic = not is_atari(env, env_kwargs)
+    config = (agent.run_config if isinstance(agent, PolicyAgent) else None) or {}
+    log_info = names("log_info", config.get("log_info", ()) if log_info is None else log_info)
+    if wrappers is not None:
+        wrappers = check_wrappers(wrappers)
     threads = default_threads()
     with contextlib.ExitStack() as stack:
         stack.enter_context(once_each())
         if isinstance(agent, PolicyAgent):
             stack.enter_context(training_modes())
             stack.enter_context(use_kernels(agent.alg.model, threads))
-        watchers: list[Video | Recorder] = [stack.enter_context(Video(video))] if video else []
-        watchers += [stack.enter_context(Recorder(record))] if record else []
-        if not isinstance(env, VectorEnv):
-            recorded = None if config is None else RecordedEnv.of(config)
-            played = wrap(env if recorded is None else recorded.as_played(env), wrappers)
-            copies = min(episodes, num_envs)
-            vector = stack.enter_context(_open(played, env_kwargs, copies, threads, bool(video)))
-            if recorded is not None:
-                recorded.warn_if_other(name_env(env, getattr(vector, "envs", [None])[0]))
-                is_bare = isinstance(env, str | type)  # A function may have them inside it.
-                if wrappers or is_bare:
-                    warn_of_other_wrappers(recorded.wrappers, wrappers)
-                if is_bare and env_kwargs is None and recorded.env_kwargs:
-                    _log.warning(
-                        "The run had env_kwargs=%.200s, and this has none.", recorded.env_kwargs
-                    )
-            env = vector
+        watchers: list[Video | Recorder] = []
+        if video is not None:
+            watchers.append(stack.enter_context(Video(video)))
+        if record is not None:
+            watchers.append(stack.enter_context(Recorder(record)))
+        if isinstance(env, VectorEnv):
+            _check_is_made_already(env, env_kwargs, wrappers, num_envs)
+            if config and wrappers is None:
+                check_has_wrappers(env, config)
+            vector = env
+            on_atari = hasattr(env.unwrapped, "ale")
+        else:
+            playing = as_in_run(agent, env, env_kwargs, wrappers)
+            played = stack.enter_context(playing)
+            on_atari = deterministic is None and is_atari(*played)
+            vector = stack.enter_context(_open(*played, copies, threads, video is not None))
         if isinstance(agent, PolicyAgent):
-            given = env.single_observation_space, env.single_action_space
-            check_spaces_match((agent.observation_space, agent.action_space), given)
-        scores = _play(agent, env, episodes, seed, deterministic, log_info, watchers=watchers)
+            given = vector.single_observation_space, vector.single_action_space
+            check_can_play((agent.observation_space, agent.action_space), given)
+        player = _Player(agent, vector, deterministic, on_atari, seed)
+        player.needs_next_mask = record is not None
+        scores = _score(player, vector, episodes, seed, log_info, watchers=watchers)
     return scores or {}
+
+
+def _check_is_made_already(
+    env: VectorEnv, env_kwargs: object, wrappers: object, num_envs: int | None
+) -> None:
+    """Refuse the arguments that say how to make an environment."""
+    if wrappers:
+        raise InputError("wrappers go around each copy, so env must be an id or a factory")
+    if env_kwargs:
+        raise InputError("env_kwargs are for making each copy, so env must be an id or a factory")
+    if num_envs is not None and num_envs < env.num_envs:
+        raise InputError(f"num_envs is {num_envs}, but env has {env.num_envs} copies; leave it out")
 
 
 def evaluate_in_run(
@@ -155,7 +172,8 @@ def evaluate_in_run(
     if seed is None:
         seed = int(generator(recipe.seed, "evaluation").integers(2**31))
     with _open(*environment, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
-        return _play(agent, vector, episodes, seed, not config.atari, recipe.log_info, cancelled)
+        player = _Player(agent, vector, None, config.atari, seed)
+        return _score(player, vector, episodes, seed, recipe.log_info, cancelled)
 
 
 def _open(
@@ -169,22 +187,25 @@ def _open(
         return make(1)
 
 
-def _play(
-    agent: Predictor,
+def _play_round(
+    player: "_Player",
     env: VectorEnv,
     episodes: int,
     seed: int,
-    deterministic: bool,
-    log_info: Sequence[str],
-    cancelled: Callable[[], bool] = bool,
-    watchers: Sequence[Video | Recorder] = (),
-) -> dict[str, Any] | None:
-    player = _Player(agent, env, deterministic, seed)
-    player.needs_next_mask = any(isinstance(watcher, Recorder) for watcher in watchers)
-    collector, copies = Collector(env, player, seed=seed), env.num_envs
+    cancelled: Callable[[], bool],
+    watchers: Sequence[Video | Recorder],
+) -> tuple[list[Episode], int] | None:
+    """Return the episodes, and how many of them were cut. A copy plays no more after such a one."""
+    collector = Collector(env, player, seed=seed)
+    copies = env.num_envs
+    player.end_episodes(np.ones(copies, bool))
+    time_limits = call_copies(env, "declared_step_limit")
+    longest = max([LONGEST_EPISODE, *filter(None, time_limits)])
     shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
-    returns, lengths = np.zeros(copies), np.zeros(copies, np.int64)
+    returns = np.zeros(copies)
+    lengths = np.zeros(copies, np.int64)
     played: list[Episode] = []
+    cut = 0
     while shares.any():
         if cancelled():
             return None
@@ -196,14 +217,37 @@ def _play(
             if shares[episode.copy]:
                 shares[episode.copy] -= 1
                 played.append(episode)
-        returns, lengths = (returns + step.reward) * ~step.last, (lengths + 1) * ~step.last
-        for i in np.flatnonzero((lengths >= LONGEST_EPISODE) & (shares > 0)).tolist():
-            _log.warning(
-                "An episode was cut after %d steps; give it a time limit.", LONGEST_EPISODE
-            )
+        returns = (returns + step.reward) * ~step.last
+        lengths = (lengths + 1) * ~step.last
+        for i in np.flatnonzero((lengths >= longest) & (shares > 0)).tolist():
+            warn("cut", f"An episode was cut after {longest} steps; give it a time limit.")
             played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
             shares[i] = 0
-    played.sort(key=lambda episode: episode.copy)
+            cut += 1
+    for watcher in watchers:
+        watcher.end_round(env)
+    return sorted(played, key=lambda episode: episode.copy), cut
+
+
+def _score(
+    player: "_Player",
+    env: VectorEnv,
+    episodes: int,
+    seed: int,
+    log_info: Sequence[str],
+    cancelled: Callable[[], bool] = bool,
+    watchers: Sequence[Video | Recorder] = (),
+) -> dict[str, Any] | None:
+    played: list[Episode] = []
+    cut_episodes = 0
+    while len(played) < episodes:  # More than once only if an episode was cut.
+        lacking = episodes - len(played)
+        outcome = _play_round(player, env, lacking, seed, cancelled, watchers)
+        if outcome is None:
+            return None
+        played += outcome[0]
+        cut_episodes += outcome[1]
+        seed = int(np.random.default_rng(seed).integers(2**31))
     scores = [episode.episode_return for episode in played]
     result: dict[str, Any] = {
         "mean_return": float(np.mean(scores)),
@@ -211,6 +255,8 @@ def _play(
         "returns": scores,
         "lengths": [episode.episode_length for episode in played],
     }
+    if cut_episodes:
+        result["cut_episodes"] = cut_episodes
     if any(SUCCESS in episode.info for episode in played):
         result["success_rate"] = sum(map(is_success, played)) / len(played)
     for key in log_info:
@@ -229,8 +275,20 @@ class _Player:
 
     needs_next_mask = False
 
-    def __init__(self, agent: Predictor, env: VectorEnv, deterministic: bool, seed: int) -> None:
-        self._agent, self._deterministic = agent, deterministic
+    def __init__(
+        self, agent: Predictor, env: VectorEnv, deterministic: bool | None, atari: bool, seed: int
+    ) -> None:
+        self._agent = agent
+        self._epsilon = 0.0
+        if deterministic is None and atari and _explores_by_schedule(agent):
+            self._epsilon = _ATARI_EPSILON
+        self._deterministic = (
+            (not atari or self._epsilon > 0) if deterministic is None else deterministic
+        )
+        if not self._deterministic and not callable(getattr(agent, "sample", None)):
+            raise InputTypeError(
+                f"{type(agent).__name__} has no sample method; pass {option('deterministic', True)}"
+            )
         self._rng, self._copies = np.random.default_rng(seed), env.num_envs
         self._state: np.ndarray | None = None
         self._action_spaces = nest_of_space(env.single_action_space)
@@ -253,7 +311,14 @@ class _Player:
             action = agent.sample(obs, self._state, rng=self._rng, **mask)
         if agent.state_size:
             action, self._state = action
-        return action
+        return self._with_random_rows(agent, action, action_mask) if self._epsilon else action
+
+    def _with_random_rows(self, agent: PolicyAgent, best: Nest, mask: np.ndarray | None) -> Nest:
+        is_random = self._rng.random(self._copies) < self._epsilon
+        drawn = agent.to_env(agent.as_actor().head.uniform(self._copies, self._rng, mask))
+        for chosen, random in zip(leaves(best), leaves(drawn), strict=True):
+            chosen[is_random] = random[is_random]
+        return best
 
     def to_env(self, action: Nest) -> Nest:
         return action
@@ -267,6 +332,12 @@ class _Player:
         choose = getattr(self._agent, "predict" if self._deterministic else "sample")
         actions = [choose(take_rows(obs, copy)) for copy in range(self._copies)]
         return map_nest(_stack_actions, self._action_spaces, *actions)
+
+
+def _explores_by_schedule(agent: Predictor) -> bool:
+    """Say whether the agent's ``sample`` is the exploration of training, and not its policy."""
+    actor = agent.as_actor() if isinstance(agent, PolicyAgent) else None
+    return isinstance(actor, GreedyActor) and actor.exploration is not None
 
 
 def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:

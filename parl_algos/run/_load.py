@@ -7,7 +7,7 @@ from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.registry import name_algorithm
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.policies import read_policy
+from parl_algos._runs.policies import attach_run, read_policy
 from parl_algos.agents import PolicyAgent
 from parl_algos.run._build import ModelLike, build_agent, check_model_named
 
@@ -25,7 +25,8 @@ def load(
     No environment is made, and nothing is imported or run because a file says so.
 
     Args:
-        run_dir: The run's folder, one of the checkpoints in it, or a policy file.
+        run_dir: The run's folder, one of the checkpoints in it, a policy file, or what the ``save``
+            of an agent from ``train`` or ``load`` wrote.
         model: If the run had a network of the user's own, that again, as ``train`` takes it.
         checkpoint: ``"latest"``, or ``"best"`` for the policy with the highest evaluation. A file
             holds one policy, which either gives.
@@ -45,5 +46,5 @@ def load(
     with training_modes(), use_device(resolve_device(device)):
         agent = build_agent(config.recipe, model, *policy.spaces)
         policy.load_into(agent)
-    agent.run_dir, agent.run_config = policy.run_dir, policy.config
+    attach_run(agent, policy.run_dir, policy.config)
     return agent

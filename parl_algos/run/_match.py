@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium import Space, spaces
 
-from parl_algos._base.nest import named_leaves
+from parl_algos._base.nest import leaves, named_leaves
 from parl_algos._base.spaces import nest_of_space, parts_of
 from parl_algos._envs.atari_ids import find_game, lacks_version
 from parl_algos._envs.copies import innermost
@@ -26,14 +27,11 @@ class RecordedEnv(NamedTuple):
 
     name: str
     has_run_id: bool
-    wrappers: Sequence[str] = ()
-    env_kwargs: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "RecordedEnv":
         """Read it from the content of a run's config."""
-        name, has_run_id = str(config.get("env")), "run_id" in config
-        return cls(name, has_run_id, config.get("wrappers", ()), config.get("env_kwargs"))
+        return cls(str(config.get("env")), "run_id" in config)
 
     def as_played(self, env: EnvLike) -> EnvLike:
         """Return ``env`` as the run played it.
@@ -44,23 +42,25 @@ class RecordedEnv(NamedTuple):
             return functools.partial(gymnasium.make, self.name)
         return env
 
-    def is_other_id(self, name: str) -> bool:
-        """Say whether both names are plain ids, and of different environments."""
-        if name == self.name or _is_users_own(name) or _is_users_own(self.name):
-            return False
-        return _identity(name) != _identity(self.name)
 
-    def warn_if_other(self, name: str) -> None:
-        """Say so if ``name`` is not the environment that the run was trained on."""
-        are_ids = not (_is_users_own(name) or _is_users_own(self.name))
-        if self.is_other_id(name) if are_ids else not may_be_same(self.name, name):
-            _log.warning("The run was trained on %s, and this is %s.", self.name, name)
+def is_same_environment(first: str, second: str) -> bool:
+    """Say whether two recorded names can stand for one environment."""
+    if first == second:
+        return True
+    if _is_users_own(first) or _is_users_own(second):
+        return may_be_same(first, second)
+    return _identity(first) == _identity(second)
 
 
 def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:
     """Return how a run records ``env``, of which ``made`` is a copy."""
     inner = None if made is None else innermost(made)
     return name_code(env, getattr(getattr(inner, "spec", None), "id", inner))
+
+
+def name_made(made: gymnasium.Env) -> str:
+    """Return how a run records a lambda that makes this: by its id, or else by its class."""
+    return name_env(lambda: made, made)
 
 
 def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None:
@@ -85,20 +85,34 @@ def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None
                 f"the run has other spaces: the agent was built for the {what} {first}, but this "
                 f"environment has {second}; use the environment that it was trained on"
             )
-    warn_of_other_spaces(trained, given)
 
 
-def warn_of_other_spaces(trained: Sequence[Space], given: Sequence[Space]) -> None:
-    """Name any difference, such as other bounds, between two such pairs."""
+def check_can_play(trained: Sequence[Space], given: Sequence[Space]) -> None:
+    """As :func:`check_spaces_match`, and refuse bounds that the policy's actions may exceed."""
+    check_spaces_match(trained, given)
+    parts = [leaves(nest_of_space(actions)) for _, actions in (trained, given)]
+    for before, now in zip(*parts, strict=True):
+        if not (isinstance(before, spaces.Box) and isinstance(now, spaces.Box)):
+            continue
+        # In float32, so that the same bounds in another type are the same.
+        is_too_low = before.low.astype(np.float32) < now.low.astype(np.float32)
+        is_too_high = before.high.astype(np.float32) > now.high.astype(np.float32)
+        if is_too_low.any() or is_too_high.any():
+            raise InputError(
+                f"the policy acts in {before}, and this environment takes only {now}. Use the "
+                "bounds that it was trained with, or convert its actions in a wrapper, such as "
+                "Gymnasium's RescaleAction."
+            )
+    if difference := other_bounds(trained, given):
+        _log.warning("The agent meets other bounds or types: %s.", difference)
+
+
+def other_bounds(trained: Sequence[Space], given: Sequence[Space]) -> str | None:
+    """Name a difference, such as other bounds, between two such pairs."""
     for what, first, second in zip(("observations", "actions"), trained, given, strict=True):
         if _described(first) != _described(second):
-            _log.warning(
-                "The agent was trained on the %s %s, and this environment has other bounds or "
-                "types: %s.",
-                what,
-                first,
-                second,
-            )
+            return f"its {what} were {first}, and these are {second}"
+    return None
 
 
 def _layout(space: Space) -> list[object]:

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import sys
 from collections.abc import Sequence
 from typing import Literal
 
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.notices import once_each
+from parl_algos._base.spelling import option
 from parl_algos._base.streams import forgiving_streams
 from parl_algos._base.tuning import default_threads
 from parl_algos._paddle.device import resolve_device, use_device
@@ -19,7 +19,7 @@ from parl_algos._recipes.needs import check_needs
 from parl_algos._runs.code_names import may_be_same, name_code
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.policies import read_policy
+from parl_algos._runs.policies import attach_run, read_policy
 from parl_algos._runs.writer import RunWriter
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
@@ -32,15 +32,15 @@ from parl_algos.run._callbacks import Checkpoints, Evaluation, stored_evaluation
 from parl_algos.run._collectors import build_with_collectors, check_cluster
 from parl_algos.run._curves import Curves, LoggedValues
 from parl_algos.run._evaluate import evaluate_in_run
+from parl_algos.run._identity import another_task
 from parl_algos.run._loop import Callback, Run, run_loop
 from parl_algos.run._optimizers import RateSchedule
+from parl_algos.run._own_task import remember_task
 from parl_algos.run._progress import Progress
+from parl_algos.run._request import Request, stored_start
 from parl_algos.run._resume import Start, has_started, restore, take_policy
-from parl_algos.run._settle import Plan, Request, plan_new_run, plan_resumed_run
+from parl_algos.run._settle import Plan, plan_new_run, plan_resumed_run
 from parl_algos.run._task import check_can_evaluate
-
-_log = logging.getLogger(__name__)
-
 
 Resume = bool | Literal["auto"]
 
@@ -67,20 +67,22 @@ def train_one(
         check_cluster(recipe, request.names_cluster)
         stack.enter_context(use_device(resolve_device(recipe.device)))
         agent, feed = _build(plan, request.model, stack)
-        config = _with_model_name(plan.config, request.model, agent, resumed is not None)
+        config = _with_model_name(plan.config, request, agent, resumed)
         if schedule := common_setting(recipe, "lr_schedule"):
             callbacks = [RateSchedule(agent.alg, schedule), *callbacks]
 
         start = Start()
         if resumed is not None and has_started(resumed):
-            start = restore(resumed, config, agent, feed)
-        elif source := init_from or config.init_from:
-            take_policy(agent, read_policy(source), config.env, request.wrappers)
+            start = restore(resumed, config, agent, feed, request.same_task)
+        elif config.init_from is not None:
+            source = init_from or request.init_from or stored_start(config.init_from, "the run")
+            take_policy(agent, read_policy(source), config)
         folder = folder or fresh_folder(request)
         if resumed is None:
             stack.enter_context(folder.locked())
             folder.check_is_free()  # Another process may have been quicker.
-        agent.run_dir, agent.run_config = folder.path, config.content()
+        attach_run(agent, folder.path, config.content())
+        remember_task(agent, request, plan.training.env_kwargs)
         plan = plan._replace(config=config)
         _run(plan, folder, agent, feed, start, callbacks, name if progress else None, stack)
     return agent
@@ -97,7 +99,9 @@ def check_resume(resume: object, folder: StrPath | None) -> None:
     if isinstance(resume, str) and resume != "auto":
         raise InputError(f"resume must be True, False or 'auto', got {resume!r}")
     if resume and folder is None:
-        raise InputError("--resume needs --run-dir, the folder of the run to go on with")
+        raise InputError(
+            f"{option('resume')} needs {option('run_dir')}, the folder of the run to go on with"
+        )
 
 
 def _folder_to_resume(resume: Resume, folder: RunFolder | None) -> RunFolder | None:
@@ -110,8 +114,8 @@ def _folder_to_resume(resume: Resume, folder: RunFolder | None) -> RunFolder | N
     folder.check_is_free()
     if folder.seeds():
         raise InputError(
-            f"{folder.path} already holds a run for each seed. Pass --resume to go on with them, "
-            "or choose another --run-dir."
+            f"{folder.path} already holds a run for each seed. Pass {option('resume', True)} to go "
+            f"on with them, or choose another {option('run_dir')}."
         )
     return None
 
@@ -176,7 +180,7 @@ def _run(
     has_reached_target = run.has_reached_target() and writer.evaluations.last_step == run.step
     if feed.steps >= recipe.steps or has_reached_target:
         if reporters:
-            remedy = "--stop-at-return" if has_reached_target else "--steps"
+            remedy = option("stop_at_return" if has_reached_target else "steps")
             print(
                 f"{folder.path} is at step {feed.steps:,} already; a higher {remedy} trains on.",
                 file=sys.stderr,
@@ -191,14 +195,15 @@ def _run(
 
 
 def _with_model_name(
-    config: Config, model: ModelLike | None, agent: PolicyAgent, resume: bool
+    config: Config, request: Request, agent: PolicyAgent, resumed: RunFolder | None
 ) -> Config:
-    """Record the user's network in a new run's config, or compare it with a resumed run's."""
-    if model is None:
+    """Record the user's network, which a lambda names only once it is built."""
+    if request.model is None:
         return config
-    name = name_code(model, agent.alg.model)
-    if not resume:
-        return dataclasses.replace(config, model=name)
-    if not may_be_same(str(config.model), name):
-        _log.warning("The run was trained with %s, and this is %s.", config.model, name)
-    return config
+    name = name_code(request.model, agent.alg.model)
+    if resumed is not None and may_be_same(str(config.model), name):
+        return config
+    if resumed is not None and not request.same_task:
+        difference = f"its model was {config.model}, and this is {name}"
+        raise another_task(f"the run in {resumed.path}", {"model": difference})
+    return dataclasses.replace(config, model=name)

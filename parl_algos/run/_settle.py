@@ -1,115 +1,34 @@
 """Settle the settings: a new run's from its task's defaults, a resumed run's from its file."""
 
 import dataclasses
-import logging
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.spelling import option
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
-from parl_algos._envs.wrappers import WrapperLike, check_wrappers, wrap
+from parl_algos._envs.wrappers import wrap
 from parl_algos._recipes.base import Recipe, common_setting, with_defaults
-from parl_algos._recipes.needs import Setup, check_needs, other_than_defaults
-from parl_algos._recipes.registry import find_recipe, name_algorithm, read_settings, same_algorithm
-from parl_algos._runs.code_names import is_code, may_be_same, name_code, values_inside
-from parl_algos._runs.config import (
-    Config,
-    check_wrappers_named,
-    network_settings,
-    parse_config,
-    read_json,
-)
+from parl_algos._recipes.needs import Setup, check_needs
+from parl_algos._recipes.registry import find_recipe, same_algorithm
+from parl_algos._runs.code_names import is_code, name_code
+from parl_algos._runs.config import Config, check_wrappers_named, network_settings, read_json
 from parl_algos._runs.env_kwargs import as_json, exact_values, literals_of, without_numpy
 from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.policies import read_policy
+from parl_algos._runs.policies import name_start, read_policy
 from parl_algos.errors import InputError
-from parl_algos.run._build import ModelLike, check_model_named
+from parl_algos.run._build import check_model_named
 from parl_algos.run._collectors import share_out
-from parl_algos.run._environments import (
-    Environment,
-    evaluation_environment,
-    stored_eval_env,
-    warn_of_other_wrappers,
-)
+from parl_algos.run._environments import Environment, evaluation_environment
+from parl_algos.run._identity import another_task
 from parl_algos.run._match import RecordedEnv
+from parl_algos.run._request import Request
 from parl_algos.run._task import describe_task
 
-_log = logging.getLogger(__name__)
 _KINDS_BY_SETTING = {"recurrent": "recurrent", "hindsight": "her_goals", "dataset": "dataset"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What ``train`` was asked for. ``env_kwargs`` is None where none were given."""
-
-    algo: str
-    env: EnvLike
-    env_kwargs: Mapping[str, Any] | None
-    wrappers: Sequence[WrapperLike]
-    eval_env: EnvLike | None
-    model: ModelLike | None
-    settings: Mapping[str, Any]
-    names_cluster: bool
-    """Whether ``cluster`` came from the user, and not from a file."""
-    asked: frozenset[str] = frozenset()
-    """The settings that the user chose. A new run refuses those that would have no effect."""
-
-    @classmethod
-    def of(
-        cls,
-        algo: str | type[Recipe],
-        env: EnvLike,
-        env_kwargs: Mapping[str, Any] | None,
-        wrappers: Sequence[WrapperLike] | None,
-        eval_env: EnvLike | None,
-        model: ModelLike | None,
-        settings: Mapping[str, object],
-    ) -> "Request":
-        """Check the user's arguments."""
-        name, listed = name_algorithm(algo), check_wrappers(wrappers)
-        checked = read_settings(name, settings)
-        names_cluster = "cluster" in settings
-        asked = frozenset(settings)
-        return cls(name, env, env_kwargs, listed, eval_env, model, checked, names_cluster, asked)
-
-    def code_values(self) -> dict[str, str]:
-        """Return what tells the request's lambdas from others of the same name."""
-        named = {"env": self.env, "eval_env": self.eval_env, "model": self.model}
-        wrappers = {f"wrappers.{i}": wrapper for i, wrapper in enumerate(self.wrappers)}
-        return values_inside({**named, **wrappers, **self.settings})
-
-    def with_settings(self, **settings: object) -> "Request":
-        """Return the request with these settings over its own."""
-        merged = {**self.settings, **read_settings(self.algo, settings)}
-        return dataclasses.replace(self, settings=merged)
-
-    def over_config_file(self, path: StrPath) -> "Request":
-        """Return the request with a file's values wherever it has none of its own."""
-        content = read_json(Path(path))
-        request = self.over_config(content, path)
-        chosen = content.keys() & request.settings.keys()
-        if "format_version" in content:  # A run or a study wrote it, with the defaults spelled out.
-            chosen &= other_than_defaults(find_recipe(self.algo), request.settings)
-        return dataclasses.replace(request, asked=self.asked | chosen)
-
-    def over_config(self, content: Mapping[str, Any], path: StrPath) -> "Request":
-        """As :meth:`over_config_file`, for what the file at ``path`` holds."""
-        about, from_file = parse_config(content, path, self.algo)
-        check_model_named(about.get("model"), self.model, f"the run of {path}")
-        name = name_code(self.env)
-        stored = about.get("env", name)
-        env_kwargs = self.env_kwargs
-        is_same_env = stored == name or (is_code(stored) and is_code(name))
-        if env_kwargs is None and is_same_env and "env_kwargs" in about:
-            env_kwargs = exact_values(about["env_kwargs"], about.get("env_literals", {}))
-        settings = {**from_file, **self.settings}
-        check_wrappers_named(about.get("wrappers", ()), self.wrappers, f"the run of {path}")
-        eval_env = self.eval_env or stored_eval_env(about.get("eval_env"), f"the run of {path}")
-        return dataclasses.replace(
-            self, env_kwargs=env_kwargs, eval_env=eval_env, settings=settings
-        )
+_OBJECTIVES = ("maximize", "minimize")
 
 
 class Plan(NamedTuple):
@@ -126,6 +45,7 @@ class Plan(NamedTuple):
 
 def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
     """Lay the request's settings over the defaults for its kind of task."""
+    init_from = init_from or request.init_from
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
     initial_config = {} if init_from is None else read_policy(init_from).config
@@ -149,10 +69,10 @@ def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
         env_literals=literals_of(env_kwargs),
         wrappers=[name_code(wrapper) for wrapper in request.wrappers],
         eval_env=None if request.eval_env is None else _name(request.eval_env, evaluation),
-        code_values=request.code_values(),
+        code_values=request.code.hashes(task.name),
         model=None,  # Named once it is built.
         atari="atari" in task.kinds,
-        init_from=None if init_from is None else str(init_from),
+        init_from=None if init_from is None else name_start(init_from),
         recipe=recipe,
     )
     return Plan(config, training, evaluation, setup, task.kinds)
@@ -172,61 +92,75 @@ def settle_recipe(
 
 def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
     """Take the run's own config, with those of the request's settings that may change."""
-    stored_algo = str(read_json(folder.config).get("algo", request.algo))
+    stored = read_json(folder.config)
+    stored_algo = str(stored.get("algo", request.algo))
     if not same_algorithm(stored_algo, request.algo):
         raise _cannot_change(folder, "algo", stored_algo, request.algo)
-    config = Config.read(folder.config, request.algo)
-    recorded = RecordedEnv(config.env, config.run_id is not None)
-    if isinstance(request.env, str) and recorded.is_other_id(request.env):
-        raise _cannot_change(folder, "env", config.env, request.env)
+    config = Config.parse(stored, folder.config, request.algo)
+    where = f"the run in {folder.path}"
+    recipe = _resumed_recipe(request, config.recipe, folder)
+    if config.model is None and request.model is not None:
+        raise _cannot_change(folder, "model", None, name_code(request.model))
+    check_model_named(config.model, request.model, where)
+    check_wrappers_named(config.wrappers, request.wrappers, where)
+    _check_same_start(request, config, folder)
+    request = request.with_stored_eval_env(config.eval_env, where)
 
-    fixed: dict[str, tuple[object, object]] = {}
     if request.env_kwargs is None:
         env_kwargs = exact_values(config.env_kwargs, config.env_literals)
     else:
         env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
-        fixed["env_kwargs"] = config.env_kwargs, as_json(env_kwargs)
-    if config.model is None and request.model is not None:
-        fixed["model"] = None, name_code(request.model)
-    if request.wrappers and len(request.wrappers) != len(config.wrappers):
-        fixed["wrappers"] = config.wrappers, [name_code(each) for each in request.wrappers]
-    if config.eval_env is None and request.eval_env is not None:
-        fixed["eval_env"] = None, name_code(request.eval_env)
-    if request.settings.get("lr_schedule") and common_setting(config.recipe, "lr_schedule"):
-        kept = {k: v for k, v in request.settings.items() if k != "lr_decay"}  # As at the start.
-        request = dataclasses.replace(request, settings=kept)
-    for field in dataclasses.fields(config.recipe):
-        if field.name in request.settings and not field.metadata["resumable"]:
-            fixed[field.name] = getattr(config.recipe, field.name), request.settings[field.name]
-    for name, (stored, given) in fixed.items():
-        if callable(given) and isinstance(stored, str) and is_code(stored):
-            if not may_be_same(stored, name_code(given)):
-                _log.warning("The run's %s was %s, and this is %s.", name, stored, name_code(given))
-        elif stored != given:
-            raise _cannot_change(folder, name, stored, given)
-    where = f"the run in {folder.path}"
-    check_model_named(config.model, request.model, where)
-    check_wrappers_named(config.wrappers, request.wrappers, where)
-
+    recorded = RecordedEnv(config.env, config.run_id is not None)
     training = Environment(wrap(recorded.as_played(request.env), request.wrappers), env_kwargs)
-    eval_env = request.eval_env or stored_eval_env(config.eval_env, where)
-    evaluation = evaluation_environment(training, eval_env, request.wrappers)
-    if eval_env is not None:
-        name = _name(eval_env, evaluation)
-        if not may_be_same(str(config.eval_env), name):  # Its scores decide the best policy.
-            raise _cannot_change(folder, "eval_env", config.eval_env, name)
-    recorded.warn_if_other(_name(request.env, training))
-    warn_of_other_wrappers(config.wrappers, request.wrappers)
-    for name, values in request.code_values().items():
-        if config.code_values.get(name, values) != values:
-            _log.warning(
-                "The run's %s had %s in it, and this has %s.",
-                name,
-                config.code_values[name],
-                values,
-            )
-    recipe = dataclasses.replace(config.recipe, **request.settings)
-    return Plan(dataclasses.replace(config, recipe=recipe), training, evaluation)
+    evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
+    given = dataclasses.replace(
+        config,
+        env=_name(request.env, training),
+        env_kwargs=as_json(env_kwargs),
+        env_literals=literals_of(env_kwargs),
+        wrappers=[name_code(wrapper) for wrapper in request.wrappers],
+        eval_env=None if request.eval_env is None else _name(request.eval_env, evaluation),
+        recipe=recipe,
+    )
+    differences = request.code.differences(stored, given.content())
+    if differences and not request.same_task:
+        raise another_task(where, differences)
+    # A name that is only spelled otherwise stays, so that the run stays with its other seeds.
+    resumed = given if differences else dataclasses.replace(config, recipe=recipe)
+    resumed = dataclasses.replace(resumed, code_values=request.code.hashes(resumed.env))
+    return Plan(resumed, training, evaluation)
+
+
+def _resumed_recipe(request: Request, stored: Recipe, folder: RunFolder) -> Recipe:
+    """Return the run's settings under the request's, and refuse any that cannot change."""
+    settings = dict(request.settings)
+    if settings.get("lr_schedule") and common_setting(stored, "lr_schedule"):
+        settings.pop("lr_decay", None)  # As at the start.
+    if any(settings.get(name) for name in _OBJECTIVES):
+        settings = dict.fromkeys(_OBJECTIVES) | settings
+    for field in dataclasses.fields(stored):
+        if field.name not in settings or field.metadata["resumable"] or field.name in _OBJECTIVES:
+            continue
+        before = getattr(stored, field.name)
+        given = settings[field.name]
+        is_users_code = callable(given) and is_code(str(before))  # It is compared with the task.
+        if before != given and not is_users_code:
+            shown = name_code(given) if callable(given) else given
+            raise _cannot_change(folder, field.name, before, shown)
+    return dataclasses.replace(stored, **settings)
+
+
+def _check_same_start(request: Request, config: Config, folder: RunFolder) -> None:
+    """Refuse an ``init_from`` that the run did not start from, since it goes on from its own."""
+    if request.init_from is None:
+        return
+    given = name_start(request.init_from)
+    if config.init_from is None or _absolute(config.init_from) != _absolute(given):
+        raise _cannot_change(folder, "init_from", config.init_from, given)
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 def _name(env: EnvLike, environment: Environment) -> str:
@@ -234,7 +168,8 @@ def _name(env: EnvLike, environment: Environment) -> str:
 
 
 def _cannot_change(folder: RunFolder, name: str, stored: object, given: object) -> InputError:
+    remedy = "Leave it out" if name == "init_from" else "Keep it"
     return InputError(
-        f"--resume cannot change {name}: the run in {folder.path} has {stored!r}, got "
-        f"{given!r}. Keep it, or start a new run with --init-from {folder.path}."
+        f"{option('resume')} cannot change {name}: the run in {folder.path} has {stored!r}, got "
+        f"{given!r}. {remedy}, or start a new run with {option('init_from', str(folder.path))}."
     )

@@ -16,7 +16,7 @@ from parl_algos.agents import PolicyAgent
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, UserError
 from parl_algos.run._environments import Environment
-from parl_algos.run._match import check_spaces_match, name_env
+from parl_algos.run._match import check_can_play, name_env
 
 _log = logging.getLogger(__name__)
 # The kinds of task that show in the modules of an environment's classes.
@@ -64,7 +64,7 @@ def check_can_evaluate(
     trained = agent.observation_space, agent.action_space
     if not isinstance(source, Source):
         with make_env(evaluation.env, env_kwargs=env_kwargs, threads=1) as game:
-            check_spaces_match(trained, (game.single_observation_space, game.single_action_space))
+            check_can_play(trained, (game.single_observation_space, game.single_action_space))
         return
     remedy = "Pass eval_every=0 (--eval-every 0), and evaluate after the run"
     try:
@@ -78,7 +78,7 @@ def check_can_evaluate(
         ) from error
     if not any(is_same_env(extra, copy) for copy in getattr(training, "envs", ())):
         extra.close()
-        check_spaces_match(trained, (extra.observation_space, extra.action_space))
+        check_can_play(trained, (extra.observation_space, extra.action_space))
     elif recipe.eval_every < recipe.steps:  # One evaluation at the very end disturbs nothing.
         raise InputError(
             "env returned the same object twice, so evaluation would step the copy that trains. "

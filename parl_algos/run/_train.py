@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from parl_algos._base.atomic import StrPath
+from parl_algos._base.spelling import option
 from parl_algos._base.streams import forgiving_streams
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.wrappers import WrapperLike
@@ -15,8 +16,9 @@ from parl_algos.run._build import ModelLike
 from parl_algos.run._load import load
 from parl_algos.run._loop import CallbackLike, as_callbacks
 from parl_algos.run._one_run import Resume, check_resume, train_one
+from parl_algos.run._own_task import remember_task
+from parl_algos.run._request import Request
 from parl_algos.run._seeds import Seeds, read_seeds, train_seeds
-from parl_algos.run._settle import Request
 
 
 @overload
@@ -40,9 +42,10 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
     wrappers: Sequence[WrapperLike] | None = None,
     eval_env: EnvLike | None = None,
     callbacks: Iterable[CallbackLike] = (),
-    init_from: StrPath | None = None,
+    init_from: StrPath | PolicyAgent | None = None,
     run_dir: StrPath | None = None,
     resume: Resume = False,
+    same_task: bool = False,
     seeds: Seeds | None = None,
     jobs: int | None = None,
     config: StrPath | None = None,
@@ -70,11 +73,14 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         callbacks: :class:`~parl_algos.run.Callback` objects, or functions that get the
             :class:`~parl_algos.run.Run` after each update.
         init_from: Start from these weights and observation statistics, in a network of their
-            shape: a run's latest, its ``checkpoints/best.safetensors``, or a policy file's.
+            shape: a run's latest, its ``checkpoints/best.safetensors``, a policy file's, or those
+            of an agent, which is left as it is.
         run_dir: The run's folder; by default a fresh one under ``runs/``.
         resume: Go on with the run in ``run_dir``. Only ``steps``, ``device``, ``threads``,
-            ``cluster``, the two intervals, ``stop_at_return`` and ``log_info`` may change.
-            ``"auto"`` starts a run if the folder holds none.
+            ``cluster``, the two intervals, ``stop_at_return``, ``log_info``, ``maximize`` and
+            ``minimize`` may change. ``"auto"`` starts a run if the folder holds none.
+        same_task: Resume although the environment, its arguments, the wrappers, the model or the
+            schedule seem to be others, as after a rename or with a new password.
         seeds: Train each of these in a process of its own, into ``run_dir/seed-N``. Each process
             gets a copy of the callbacks. One that fails does not stop the others; its error is
             raised at the end. ``resume`` finishes them all.
@@ -92,7 +98,9 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         NonFiniteError: Something became NaN. The last good checkpoint stays.
         OSError: The disk is full. The last whole checkpoint stays.
     """
-    request = Request.of(algo, env, env_kwargs, wrappers, eval_env, model, settings)
+    request = Request.of(
+        algo, env, env_kwargs, wrappers, eval_env, model, settings, init_from, same_task
+    )
     hooks = as_callbacks(callbacks)
     if config is not None:
         request = request.over_config_file(config)
@@ -102,13 +110,21 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         seeds = folder.seeds() or None
     if seeds is None:
         if jobs is not None:
-            raise InputError("jobs is how many seeds train side by side; add --seeds, as in 0,1,2")
-        return train_one(request, folder, resume, init_from, hooks, progress)
+            raise InputError(
+                f"jobs is how many seeds train side by side; add {option('seeds', [0, 1, 2])}"
+            )
+        with request.code.running():
+            return train_one(request, folder, resume, request.init_from, hooks, progress)
 
     if "seed" in settings:
         raise InputError("give seed for one run or seeds for several, not both")
-    with forgiving_streams():
+    with forgiving_streams(), request.code.running():
         numbers = read_seeds(seeds)
-        folders = train_seeds(request, numbers, jobs, folder, resume, init_from, hooks, progress)
+        folders = train_seeds(
+            request, numbers, jobs, folder, resume, request.init_from, hooks, progress
+        )
     device = request.settings.get("device", "auto")
-    return [load(each, model, device=device, algo=request.algo) for each in folders]
+    agents = [load(each, model, device=device, algo=request.algo) for each in folders]
+    for agent in agents:
+        remember_task(agent, request, request.env_kwargs)
+    return agents

@@ -85,7 +85,7 @@ def test_damaged_later_and_misplaced_files_get_short_messages(tmp_path):
         with pytest.raises(InputError, match="is damaged"):
             parl_algos.load(file)
     with safe_open(STORED, "np") as stored:
-        save_file(load_file(STORED), file, {**stored.metadata(), "version": "2"})
+        save_file(load_file(STORED), file, {**stored.metadata(), "version": "3"})
     with pytest.raises(InputError, match="upgrade parl-algos"):
         parl_algos.load(file)
     with pytest.raises(InputError, match="there is no policy file"):

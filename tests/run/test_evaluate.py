@@ -2,15 +2,18 @@ import itertools
 
 import numpy as np
 import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 
 import parl_algos
 from parl_algos.agents import OnPolicyAgent
 from parl_algos.algorithms import A2C
+from parl_algos.data import load_dataset
 from parl_algos.env import make_env
-from parl_algos.errors import InputError
+from parl_algos.errors import InputError, UserError
 from parl_algos.models import ActorCritic
 from parl_algos.run import _evaluate
-from tests.tasks import Counter, assert_same_state
+from tests.tasks import Counter, assert_same_state, train
 
 
 class Plain:
@@ -68,10 +71,53 @@ def test_the_seed_decides_and_the_agent_is_not_disturbed():
     assert_same_state(agent.state_dict(), before)
 
 
-def test_an_endless_episode_is_cut(monkeypatch, caplog):
+def test_an_endless_episode_is_cut(monkeypatch, caplog, tmp_path):
+    record = tmp_path / "rows.npz"
     monkeypatch.setattr(_evaluate, "LONGEST_EPISODE", 50)
-    assert parl_algos.evaluate(Plain(), lambda: Counter([10**9]), 2)["returns"] == [50, 50]
+    scores = parl_algos.evaluate(Plain(), lambda: Counter([10**9]), 3, num_envs=2, record=record)
+    assert (scores["returns"], scores["cut_episodes"]) == ([50, 50, 50], 3)
+    assert np.flatnonzero(load_dataset(record).last).tolist() == [49, 99, 149]
     assert "time limit" in caplog.text
+    limited = parl_algos.evaluate(Plain(), lambda: TimeLimit(Counter([10**9]), 70), 1)
+    assert limited["returns"] == [70]
+    assert "cut_episodes" not in limited
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env_kwargs": {"lengths": [5]}}, "env must be an id or a factory"),
+        ({"num_envs": 1}, "env has 2 copies"),
+        ({"deterministic": "no"}, "true or false"),
+        ({"video": ""}, "video"),
+    ],
+)
+def test_an_argument_that_would_have_no_effect_is_refused(options, message):
+    with make_env(Counter, 2) as vector, pytest.raises(UserError, match=message):
+        parl_algos.evaluate(Plain(), vector, **options)
+
+
+class Arcade(Counter):
+    """Passes for an Atari game, and pays for each use of action 1."""
+
+    ale = None
+
+    def __init__(self):
+        super().__init__([400], action_space=spaces.Discrete(2))
+
+    def step(self, action):
+        _, _, *rest = super().step(action)
+        return np.zeros(2, np.float32), float(action), *rest
+
+
+def test_dqn_on_atari_is_evaluated_at_a_small_fixed_epsilon(tmp_path):
+    settings = {"steps": 1, "num_envs": 1, "memory_size": 10, "eval_episodes": 16}
+    agent = train("dqn", Arcade, tmp_path, eval_every=1, **settings)
+    greedy = parl_algos.evaluate(agent, Arcade, 1, deterministic=True)["mean_return"]
+    in_run = float((tmp_path / "evaluations.csv").read_text().splitlines()[-1].split(",")[2])
+    # Of 400 steps four are random, and half of those take the other action.
+    for mean in (in_run, parl_algos.evaluate(agent, Arcade, 16)["mean_return"]):
+        assert abs(mean - greedy) == pytest.approx(2, abs=1.2)
 
 
 def test_an_environment_that_does_not_fit_is_refused():

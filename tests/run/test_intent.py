@@ -83,7 +83,7 @@ def test_reinforce_warns_of_an_endless_episode_and_then_stops(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("first", "second"), [(E, F), (lambda: E(), lambda: F())])
-def test_code_is_recorded_by_name_and_another_name_only_warns(tmp_path, caplog, first, second):
+def test_code_is_recorded_by_name_and_another_is_not_resumed(tmp_path, caplog, first, second):
     agent = train("a2c", first, tmp_path / "e", steps=40)
     recorded = json.loads((tmp_path / "e" / "config.json").read_text())["env"]
     assert recorded == f"<code {__name__}:E>"
@@ -92,26 +92,27 @@ def test_code_is_recorded_by_name_and_another_name_only_warns(tmp_path, caplog, 
     assert "trained on" not in caplog.text
     parl_algos.evaluate(agent, second)
     train("a2c", second, tmp_path / "f", steps=40, init_from=tmp_path / "e")
-    train("a2c", second, tmp_path / "e", steps=120, resume=True)
-    assert caplog.text.count(f"trained on {recorded}, and this is <code {__name__}:F>") == 3
+    assert caplog.text.count(f"trained on {recorded}, and this is <code {__name__}:F>") == 2
+    with pytest.raises(InputError, match=f"env was {recorded}, and this is <code {__name__}:F>"):
+        train("a2c", second, tmp_path / "e", steps=120, resume=True)
     picture = plot([tmp_path / "e", tmp_path / "f"], tmp_path / "c.svg").read_text()
     assert picture.count('id="axes_') == 2
     assert main(["eval", str(tmp_path / "e")]) == 2  # The name is never imported.
 
 
-def test_other_bounds_warn_and_spaces_that_cannot_work_are_refused(tmp_path, caplog):
+def test_spaces_that_cannot_work_are_refused(tmp_path):
     def env(space):
         return lambda: Counter(action_space=space)
 
     agent = train("a2c", env(PUSH), tmp_path, steps=64)
-    parl_algos.evaluate(agent, env(spaces.Box(-2, 2, (1,))))
-    train("a2c", env(spaces.Box(-2, 2, (1,))), tmp_path, steps=128, resume=True)
-    assert caplog.text.count("other bounds or types: Box(-2.0, 2.0") == 2
+    assert parl_algos.evaluate(agent, env(spaces.Box(-2, 2, (1,))))["mean_return"] == 3
+    with pytest.raises(InputError, match=r"acts in Box\(-1.0, 1.0.*takes only Box\(0.0, 2.0"):
+        parl_algos.evaluate(agent, env(spaces.Box(0, 2, (1,))))
     for space in (spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([1])):
         with pytest.raises(InputError, match="other spaces"):
             parl_algos.evaluate(agent, env(space))
         with pytest.raises(InputError, match="other spaces"):
-            train("a2c", env(space), tmp_path, steps=256, resume=True)
+            train("a2c", env(space), tmp_path, steps=256, resume=True, same_task=True)
 
 
 given = []
@@ -136,7 +137,7 @@ def test_the_environment_gets_the_same_arguments_every_time(tmp_path):
 def test_an_argument_that_no_file_gives_back_is_asked_for(tmp_path):
     env_kwargs = {"goal": collections.namedtuple("Goal", "x y")(2, 3)}
     train("a2c", remembering, tmp_path, steps=40, env_kwargs=env_kwargs)
-    with pytest.raises(InputError, match=r"Goal\(x=2, y=3\).*pass env_kwargs again"):
+    with pytest.raises(InputError, match=r"'goal'.*pass env_kwargs again"):
         train("a2c", remembering, tmp_path, steps=80, resume=True)
     train("a2c", remembering, tmp_path, steps=80, resume=True, env_kwargs=env_kwargs)
     assert given[-1] == "{'goal': Goal(x=2, y=3)}"

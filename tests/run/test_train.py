@@ -341,7 +341,7 @@ def test_a_config_repeats_its_run_however_it_was_saved(tmp_path, encoding):
         ('{"lr": 1, "lr": 2}', "given twice"),
         ('{"gamma": 2}', "c.json: gamma must be"),
         ('{"algo": "td3"}', "it is for td3"),
-        ('{"format_version": 2}', "upgrade"),
+        ('{"format_version": 3}', "upgrade"),
         ('{"model": "os:abort"}', "nothing is imported because a file says so"),
     ],
 )
