@@ -3,7 +3,7 @@
 import copy
 import os
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +21,7 @@ from parl_algos._base.state_files import (
 )
 from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json, space_to_json
+from parl_algos._runs.changes import AgentChanges
 from parl_algos._runs.config import read_json, without_plain_values
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.shared_config import config_to_share
@@ -31,7 +32,7 @@ from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
 _KIND = "policy"
 _VERSION = 2
-_POLICY_KEYS = ("agent", "spaces")
+_POLICY_KEYS = ("agent", "spaces", "changes")
 _AGENT_PREFIX = "<agent"
 
 
@@ -45,9 +46,12 @@ class StoredPolicy(NamedTuple):
     agent: State
     left_out: Collection[str] = ()
     """The keys of the algorithm's state that only learning needs, and a policy file lacks."""
+    changes: Mapping[str, Any] = {}
+    """The agent's plain attributes that a run's hooks changed."""
 
     def load_into(self, agent: PolicyAgent) -> None:
-        """Give ``agent`` this state. After an error it is as it was."""
+        """Give ``agent`` this state."""
+        AgentChanges(agent).apply(self.changes)
         fresh = agent.state_dict()["algorithm"]
         unlearned = {key: fresh[key] for key in self.left_out if key in fresh}
         state = {**self.agent, "algorithm": {**self.agent["algorithm"], **unlearned}}
@@ -81,7 +85,8 @@ def read_policy(source: PolicyLike, checkpoint: str = "latest") -> StoredPolicy:
     else:
         return _read_policy_file(path)
     config = without_plain_values(read_json(folder.config))
-    return StoredPolicy(path, folder.path, config, _spaces(state), state["agent"])
+    changes = state.get("changes", {})
+    return StoredPolicy(path, folder.path, config, _spaces(state), state["agent"], changes=changes)
 
 
 def as_start(init_from: PolicyLike | None) -> StrPath | StoredPolicy | None:

@@ -136,7 +136,7 @@ def evaluate(
             playing = as_in_run(agent, env, env_kwargs, wrappers)
             played = stack.enter_context(playing)
             on_atari = deterministic is None and is_atari(*played)
-            vector = stack.enter_context(_open(*played, copies, threads, video is not None))
+            vector = stack.enter_context(_open(*played, copies, seed, threads, video is not None))
         if isinstance(agent, PolicyAgent):
             given = vector.single_observation_space, vector.single_action_space
             check_can_play((agent.observation_space, agent.action_space), given)
@@ -171,15 +171,22 @@ def evaluate_in_run(
     seed = recipe.eval_seed
     if seed is None:
         seed = int(generator(recipe.seed, "evaluation").integers(2**31))
-    with _open(*environment, min(episodes, _USUAL_COPIES), threads, render=False) as vector:
+    with _open(*environment, min(episodes, _USUAL_COPIES), seed, threads, render=False) as vector:
         player = _Player(agent, vector, None, config.atari, seed)
         return _score(player, vector, episodes, seed, recipe.log_info, cancelled)
 
 
 def _open(
-    env: EnvLike, env_kwargs: Mapping[str, Any] | None, copies: int, threads: int, render: bool
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None,
+    copies: int,
+    seed: int,
+    threads: int,
+    render: bool,
 ) -> ResumableVectorEnv:
-    make = functools.partial(make_env, env, env_kwargs=env_kwargs, threads=threads, render=render)
+    make = functools.partial(
+        make_env, env, seed=seed, env_kwargs=env_kwargs, threads=threads, render=render
+    )
     try:
         return make(copies)
     except OneCopyError:

@@ -16,6 +16,7 @@ from parl_algos._paddle.device import resolve_device, use_device
 from parl_algos._paddle.modes import training_modes
 from parl_algos._recipes.base import common_setting
 from parl_algos._recipes.needs import check_needs
+from parl_algos._runs.changes import AgentChanges
 from parl_algos._runs.code_names import may_be_same, name_code
 from parl_algos._runs.config import Config
 from parl_algos._runs.folder import RunFolder
@@ -28,7 +29,7 @@ from parl_algos.env import make_env
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import warn_of_large_flat_inputs
 from parl_algos.run._build import ModelLike, build_agent, generator
-from parl_algos.run._callbacks import Checkpoints, Evaluation, stored_evaluation
+from parl_algos.run._callbacks import Checkpoints, Evaluation, check_objective, stored_evaluation
 from parl_algos.run._collectors import build_with_collectors, check_cluster
 from parl_algos.run._curves import Curves, LoggedValues
 from parl_algos.run._evaluate import evaluate_in_run
@@ -67,13 +68,14 @@ def train_one(
         check_cluster(recipe, request.names_cluster)
         stack.enter_context(use_device(resolve_device(recipe.device)))
         agent, feed = _build(plan, request.model, stack)
+        changes = AgentChanges(agent)
         config = _with_model_name(plan.config, request, agent, resumed)
         if schedule := common_setting(recipe, "lr_schedule"):
             callbacks = [RateSchedule(agent.alg, schedule), *callbacks]
 
         start = Start()
         if resumed is not None and has_started(resumed):
-            start = restore(resumed, config, agent, feed, request.same_task)
+            start = restore(resumed, config, agent, feed, changes, request.same_task)
         elif config.init_from is not None:
             source = init_from or request.init_from or stored_start(config.init_from, "the run")
             take_policy(agent, read_policy(source), config)
@@ -84,7 +86,8 @@ def train_one(
         attach_run(agent, folder.path, config.content())
         remember_task(agent, request, plan.training.env_kwargs)
         plan = plan._replace(config=config)
-        _run(plan, folder, agent, feed, start, callbacks, name if progress else None, stack)
+        reported_as = name if progress else None
+        _run(plan, folder, agent, feed, start, changes, callbacks, reported_as, stack)
     return agent
 
 
@@ -130,6 +133,7 @@ def _build(
         vector = make_env(
             plan.training.env,
             recipe.num_envs,
+            seed=int(generator(recipe.seed, "feed").integers(2**31)),
             env_kwargs=plan.training.env_kwargs,
             subprocesses=recipe.subprocesses,
             threads=recipe.threads,
@@ -141,6 +145,7 @@ def _build(
         stack.callback(feed.close)
     if plan.setup is not None:
         check_needs(dataclasses.replace(plan.setup, agent=agent))
+    check_objective(recipe, agent)
     check_can_evaluate(plan.evaluation, vector, agent, recipe)
     warn_of_large_flat_inputs(agent.alg.model)
     return agent, feed
@@ -152,6 +157,7 @@ def _run(
     agent: PolicyAgent,
     feed: Feed,
     start: Start,
+    changes: AgentChanges,
     users_hooks: Sequence[Callback],
     name: str | None,
     stack: contextlib.ExitStack,
@@ -166,7 +172,7 @@ def _run(
     writer = stack.enter_context(
         RunWriter(folder, config, feed.steps, start.notes, start.stored_memory)
     )
-    run = Run(agent, recipe, folder.path, feed.steps, start.seconds)
+    run = Run(agent, recipe, folder.path, feed.steps, start.seconds, changes)
     run.losses.update(start.losses)
     run.evaluation = stored_evaluation(writer)
 
@@ -177,6 +183,10 @@ def _run(
     reporters = [] if name is None else [Progress(config, writer, stack, name)]
     evaluation = Evaluation(writer, evaluate, start.evaluation_due, [*hooks, *reporters])
 
+    curves = Curves(writer, start.curves)
+    # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
+    saving = Checkpoints(writer, curves, feed), evaluation
+
     has_reached_target = run.has_reached_target() and writer.evaluations.last_step == run.step
     if feed.steps >= recipe.steps or has_reached_target:
         if reporters:
@@ -186,11 +196,8 @@ def _run(
                 file=sys.stderr,
             )
         run.stop()
-        run_loop(run, feed, [evaluation])  # A kill may have come during the last one.
+        run_loop(run, feed, saving)  # A kill may have come during the last one.
         return
-    curves = Curves(writer, start.curves)
-    # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
-    saving = Checkpoints(writer, curves, feed), evaluation
     run_loop(run, feed, [curves, *hooks, *saving, *reporters])
 
 

@@ -129,9 +129,7 @@ class Request:
         is_from_a_run = "format_version" in content
         records = [key for key in _RECORDS if key in content]
         if records and not is_from_a_run:
-            raise InputError(
-                f"{path}: {records[0]} is no setting; delete it"
-            )
+            raise InputError(f"{path}: {records[0]} is no setting; delete it")
         if self._may_be_on(content.get("env")):
             return
         mismatch = f"{path} is for {content['env']}, and this run is on {name_code(self.env)}"

@@ -9,6 +9,7 @@ from gymnasium import Space
 from parl_algos._base.restore import load_all_or_nothing
 from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json
+from parl_algos._runs.changes import AgentChanges, check_nothing_left_out
 from parl_algos._runs.code_names import is_code, may_be_same
 from parl_algos._runs.config import Config, with_older_defaults, without_plain_values
 from parl_algos._runs.folder import RunFolder
@@ -18,6 +19,7 @@ from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
 from parl_algos.run._identity import TASK_KEYS, another_task, other_arguments
 from parl_algos.run._match import check_spaces_match, is_same_environment, other_bounds
+from parl_algos.run._settle import OBJECTIVES
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +42,12 @@ def has_started(folder: RunFolder) -> bool:
 
 
 def restore(
-    folder: RunFolder, config: Config, agent: PolicyAgent, feed: Feed, same_task: bool
+    folder: RunFolder,
+    config: Config,
+    agent: PolicyAgent,
+    feed: Feed,
+    changes: AgentChanges,
+    same_task: bool,
 ) -> Start:
     """Load the latest whole checkpoint into ``agent`` and ``feed``.
 
@@ -67,7 +74,9 @@ def restore(
         raise another_task(where, edits)
     if "settings" in notes:
         _warn_of_edits(folder, then, now)
+    changes.apply(state.get("changes", {}))
     load_all_or_nothing(agent, state["agent"], folder.path)
+    check_nothing_left_out(agent, state)
     feed.load_state_dict(state["feed"])
     folder.set_aside_after(step)
     is_due = state.get("evaluation_due", step >= config.recipe.steps)
@@ -121,8 +130,8 @@ def _task_edits(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, st
 
 def _warn_of_edits(folder: RunFolder, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     for name, before in then.items():
-        is_task = name in TASK_KEYS or is_code(str(before))
-        if name in now and not is_task and repr(before) != repr(now[name]):
+        is_settled = name in (*TASK_KEYS, *OBJECTIVES) or is_code(str(before))
+        if name in now and not is_settled and repr(before) != repr(now[name]):
             _log.warning(
                 "%s has %s=%r, but the run was trained with %r until now.",
                 folder.config,

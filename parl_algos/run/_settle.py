@@ -28,7 +28,7 @@ from parl_algos.run._request import Request
 from parl_algos.run._task import describe_task
 
 _KINDS_BY_SETTING = {"recurrent": "recurrent", "hindsight": "her_goals", "dataset": "dataset"}
-_OBJECTIVES = ("maximize", "minimize")
+OBJECTIVES = ("maximize", "minimize")
 
 
 class Plan(NamedTuple):
@@ -136,10 +136,10 @@ def _resumed_recipe(request: Request, stored: Recipe, folder: RunFolder) -> Reci
     settings = dict(request.settings)
     if settings.get("lr_schedule") and common_setting(stored, "lr_schedule"):
         settings.pop("lr_decay", None)  # As at the start.
-    if any(settings.get(name) for name in _OBJECTIVES):
-        settings = dict.fromkeys(_OBJECTIVES) | settings
+    if any(settings.get(name) for name in OBJECTIVES):
+        settings = dict.fromkeys(OBJECTIVES) | settings
     for field in dataclasses.fields(stored):
-        if field.name not in settings or field.metadata["resumable"] or field.name in _OBJECTIVES:
+        if field.name not in settings or field.metadata["resumable"] or field.name in OBJECTIVES:
             continue
         before = getattr(stored, field.name)
         given = settings[field.name]
