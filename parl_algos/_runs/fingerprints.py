@@ -4,6 +4,7 @@
 a secret. A digest of such values stays in memory; a run stores only a slow hash of the digest.
 """
 
+import copyreg
 import dis
 import enum
 import functools
@@ -125,6 +126,9 @@ class _Speller:
             return ["list", *self._each(value)]
         if isinstance(value, np.ndarray):
             return [str(value.dtype), str(value.shape), self._spell_items(value)]
+        wrapped = inspect.getattr_static(value, "__wrapped__", None)
+        if isinstance(wrapped, FunctionType):  # As under functools.cache.
+            return self._each([wrapped])
         return self._words_of_object(value)
 
     def _each(self, values: Iterable[object]) -> list[str]:
@@ -142,7 +146,8 @@ class _Speller:
         """Go by what the object says that a copy of it needs, as ``copy`` and ``pickle`` do."""
         handles_before = self._handles
         try:
-            reduced = value.__reduce_ex__(_PICKLE_PROTOCOL)
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(_PICKLE_PROTOCOL)
             parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
         except Exception:  # A lock, a socket or an open file, each with an error of its own.
             self._handles += 1

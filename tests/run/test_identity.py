@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -110,6 +111,8 @@ FACTORIES = {
     "set": lambda n: holds({"wall", "door", n}),
     "long text": lambda n: holds("x" * 100 + str(n)),
     "space": lambda n: holds(spaces.Discrete(n)),
+    "pattern": lambda n: holds(re.compile("a" * n)),
+    "cached function": lambda n: holds(functools.cache(lambda: n)),
     "range": lambda n: holds(range(n)),
 }
 
