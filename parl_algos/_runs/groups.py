@@ -14,8 +14,8 @@ from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.objective import Objective
 from parl_algos._recipes.registry import known_recipe
-from parl_algos._runs.code_names import is_code
-from parl_algos._runs.config import older_defaults, read_json
+from parl_algos._runs.code_names import is_code, names_in, without_arguments
+from parl_algos._runs.config import read_json, with_older_defaults, without_plain_values
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.study import STUDY_FILE, TRIALS_FOLDER
 from parl_algos.errors import InputError, InputTypeError, UserError
@@ -24,11 +24,12 @@ _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
 # The objective chooses among a run's policies, and changes nothing that the run learns.
 _NOT_SETTINGS = (
-    *("format_version", "run_id", "env", "atari", "versions", "seed"),
+    *("format_version", "run_id", "env", "env_literals", "atari", "versions", "seed"),
     *("maximize", "minimize"),
 )
 _TASK_SETTINGS = ("env_kwargs", "wrappers", "eval_env")
-_CODE_VALUES = "code_values"
+_UNSHOWN = "code_values"
+"""The key, among a run's settings, of all that tells its task from others and may be a secret."""
 _COMMON = ("steps", "seed", "stop_at_return", "maximize", "minimize")
 
 RunDirs = StrPath | Iterable[StrPath]
@@ -123,11 +124,9 @@ def name_groups(groups: Sequence[Sequence[FoundRun]]) -> list[str]:
     # Two algorithms must not look like rivals where they met different tasks.
     varying_task = _varying([run.settings for run in firsts]) & set(_TASK_SETTINGS)
     labels = []
-    for run, code_words in zip(firsts, _name_code_values(groups), strict=True):
+    for run, code_words in zip(firsts, _name_unshown(groups), strict=True):
         names = varying_by_title[run.title] | (varying_task & run.settings.keys())
-        words = [
-            f"{name}={spell(run.settings.get(name))}" for name in sorted(names - {_CODE_VALUES})
-        ]
+        words = [f"{name}={spell(run.settings.get(name))}" for name in sorted(names - {_UNSHOWN})]
         labels.append(", ".join([run.title, *code_words, *words]))
     return labels
 
@@ -147,12 +146,12 @@ def _varying(contents: Sequence[Mapping[str, Any]]) -> set[str]:
     }
 
 
-def _name_code_values(groups: Sequence[Sequence[FoundRun]]) -> list[list[str]]:
-    """Return words such as ``env as in small`` for the groups whose code holds other values.
+def _name_unshown(groups: Sequence[Sequence[FoundRun]]) -> list[list[str]]:
+    """Return words such as ``env as in small`` for the groups that differ in unshown values.
 
     The values may be secrets, so the folder of the first group that has them stands for them.
     """
-    values = [group[0].settings.get(_CODE_VALUES, {}) for group in groups]
+    values = [group[0].settings.get(_UNSHOWN, {}) for group in groups]
     varying = sorted(_varying(values))
     if not varying:
         return [[] for _ in groups]
@@ -244,14 +243,15 @@ def _read(folder: RunFolder, label: str | None) -> FoundRun:
         raise InputError(f"{folder.config} lacks 'algo' or 'env', so it is not a run's config.json")
     algo = algo if ":" in algo else algo.lower()
     recipe = known_recipe(algo) or Recipe
-    content = {**_unwritten_settings(recipe), **config}
-    content.update(algo=algo, env_kwargs=config.get("env_kwargs") or None)
-    ignored = _ignored_settings(recipe)
-    settings = {k: v for k, v in content.items() if k not in ignored and v is not None}
     try:
         common = Recipe(**{name: config[name] for name in _COMMON if name in config})
+        shown, unshown = _part_secrets(config)
     except UserError as error:
         raise InputError(f"{folder.config}: {error}") from error
+    content = {**_declared_defaults(recipe), **with_older_defaults(recipe, shown)}
+    content.update({"algo": algo, _UNSHOWN: unshown or None})
+    ignored = _ignored_settings(recipe)
+    settings = {k: v for k, v in content.items() if k not in ignored and v is not None}
     if "steps" in config:
         settings["steps"] = common.steps
     if common.stop_at_return is not None:
@@ -259,7 +259,7 @@ def _read(folder: RunFolder, label: str | None) -> FoundRun:
     return FoundRun(
         folder=folder,
         title=label or (algo if ":" in algo else algo.upper()),
-        env=env,
+        env=shown["env"],
         run_id=str(config["run_id"]) if "run_id" in config else None,
         seed=common.seed if "seed" in config else None,
         settings=settings,
@@ -267,11 +267,35 @@ def _read(folder: RunFolder, label: str | None) -> FoundRun:
     )
 
 
+def _part_secrets(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what a label may show of a config, and by name the values that it may not."""
+    given = {name: value for name, value in config.items() if value is not None}
+    for name, kind in {"env_kwargs": dict, "code_values": dict, "wrappers": list}.items():
+        if name in given and not isinstance(given[name], kind):
+            raise InputTypeError(f"{name} must be a {kind.__name__}, got {given[name]!r:.80}")
+    unshown = dict(given.get("code_values", {}))
+    for key, name in names_in(given).items():
+        if without_arguments(name) != name:  # Version 1 spelled out the arguments of a partial.
+            unshown[key] = name
+    numeric = {}
+    for key, value in given.get("env_kwargs", {}).items():
+        if _has_text(value):
+            unshown[f"env_kwargs[{key}]"] = value
+        else:
+            numeric[key] = value
+    return {**config, **without_plain_values(given), "env_kwargs": numeric or None}, unshown
+
+
+def _has_text(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_text, value))
+    return isinstance(value, str | dict)
+
+
 @functools.cache
-def _unwritten_settings(recipe: type[Recipe]) -> dict[str, Any]:
-    """Return the value that each setting had in the runs that are older than it."""
+def _declared_defaults(recipe: type[Recipe]) -> dict[str, Any]:
+    """Return the value that a setting had in the runs that are older than it, as a rule."""
     defaults = {field.name: field.default for field in dataclasses.fields(recipe)}
-    defaults.update(older_defaults(recipe))
     return json.loads(json.dumps(defaults, default=str))
 
 

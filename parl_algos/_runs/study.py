@@ -71,6 +71,7 @@ class Study:
         try:
             version = count()("format_version", _entry(content, "format_version", object))
             fixed = _entry(content, "fixed", dict)
+            _entry(fixed, "env", str)
         except UserError as error:
             raise _damaged(file, error) from error
         check_version(str(file), version, _VERSION)
@@ -124,6 +125,11 @@ class Study:
         self.trials.append(trial)
         self.write()
         return trial
+
+    def run_dirs(self) -> list[Path]:
+        """Return the folders of the runs that have begun: trials, and those on fresh seeds."""
+        patterns = (f"{TRIALS_FOLDER}/trial-*", "winner-*/seed-*", "defaults/seed-*")
+        return [file.parent for each in patterns for file in self.path.glob(f"{each}/config.json")]
 
     def run_dir(self, trial: Trial) -> Path:
         """Return the folder of a trial's run."""

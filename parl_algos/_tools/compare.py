@@ -13,7 +13,7 @@ from parl_algos._base.outputs import check_output
 from parl_algos._base.spelling import option
 from parl_algos._base.spreadsheets import write_csv
 from parl_algos._recipes.objective import Objective
-from parl_algos._recipes.values import optional, text
+from parl_algos._recipes.values import text
 from parl_algos._runs.groups import (
     FoundRun,
     Labels,
@@ -93,9 +93,7 @@ def compare(
             column, or the runs name different columns and none is given here.
     """
     path = None if out is None else check_output("out", out, (".csv",))
-    maximize = optional(text)("maximize", maximize)
-    minimize = optional(text)("minimize", minimize)
-    asked = Objective.of(maximize, minimize) if maximize or minimize else None
+    asked = _asked_objective(maximize, minimize)
     evaluations = _last_evaluations(find_runs(run_dirs, labels))
     groups: list[Group] = []
     for task in grouped(evaluations, lambda last: last.run.task):
@@ -160,6 +158,15 @@ def _last_evaluation(run: FoundRun) -> _LastEvaluation | None:
     has_reached_total = steps[-1] >= run.settings.get("steps", 0)
     has_reached_target = returns[-1] >= run.settings.get("stop_at_return", math.inf)
     return _LastEvaluation(run, int(steps[-1]), bool(has_reached_total or has_reached_target))
+
+
+def _asked_objective(maximize: str | None, minimize: str | None) -> Objective | None:
+    """Read the two keywords. Unlike a run, this takes a column that the user has added, too."""
+    if minimize is None:
+        return None if maximize is None else Objective(text("maximize", maximize))
+    if maximize is None:
+        return Objective(text("minimize", minimize), maximize=False)
+    raise InputError(f"give {option('maximize')} or {option('minimize')}, not both")
 
 
 def _objective_of(runs: Sequence[FoundRun]) -> Objective:

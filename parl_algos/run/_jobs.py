@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count
 from parl_algos._base.ram import check_processes_fit
 from parl_algos._base.signals import deferred_signals, exit_for
@@ -24,7 +23,7 @@ from parl_algos._workers.calls import CREATE, GRACE_SECONDS, WorkerDiedError, re
 from parl_algos._workers.processes import ProcessWorker
 from parl_algos.run._loop import Callback
 from parl_algos.run._one_run import train_one
-from parl_algos.run._settle import Request
+from parl_algos.run._request import Request
 
 _POLL_SECONDS = 0.05
 
@@ -36,7 +35,6 @@ class Job:
     name: str
     request: Request
     run_dir: Path
-    init_from: StrPath | None = None
     callbacks: Sequence[Callback] = ()
     progress: bool = False
 
@@ -160,4 +158,4 @@ class _HostedRun:
         folder = RunFolder(job.run_dir)
         # The process of an earlier try outlives a killed parent by a moment.
         folder.wait_until_free(2 * GRACE_SECONDS)
-        train_one(job.request, folder, "auto", job.init_from, job.callbacks, job.progress, job.name)
+        train_one(job.request, folder, "auto", job.callbacks, job.progress, job.name)

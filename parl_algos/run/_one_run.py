@@ -50,7 +50,6 @@ def train_one(
     request: Request,
     folder: RunFolder | None,
     resume: Resume,
-    init_from: StrPath | None,
     callbacks: Sequence[Callback],
     progress: bool,
     name: str = "",
@@ -62,7 +61,7 @@ def train_one(
             stack.enter_context(resumed.locked())
             plan = plan_resumed_run(request, resumed)
         else:
-            plan = plan_new_run(request, init_from)
+            plan = plan_new_run(request)
 
         recipe = plan.config.recipe
         check_cluster(recipe, request.names_cluster)
@@ -77,7 +76,7 @@ def train_one(
         if resumed is not None and has_started(resumed):
             start = restore(resumed, config, agent, feed, changes, request.same_task)
         elif config.init_from is not None:
-            source = init_from or request.init_from or stored_start(config.init_from, "the run")
+            source = request.init_from or stored_start(config.init_from, "the run")
             take_policy(agent, read_policy(source), config)
         folder = folder or fresh_folder(request)
         if resumed is None:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from parl_algos._backend import paddle
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.spelling import option
 from parl_algos._paddle.device import check_device_is_there
 from parl_algos._recipes.values import count
@@ -23,7 +22,8 @@ from parl_algos.errors import InputError, InputTypeError, UserError
 from parl_algos.run._jobs import Job, count_processes, run_jobs
 from parl_algos.run._loop import Callback
 from parl_algos.run._one_run import Resume, fresh_folder
-from parl_algos.run._settle import Request, plan_new_run, plan_resumed_run
+from parl_algos.run._request import Request
+from parl_algos.run._settle import plan_new_run, plan_resumed_run
 
 _log = logging.getLogger(__name__)
 _MOST_SEEDS = 1000
@@ -74,13 +74,29 @@ def seed_job(job: Job, seed: int) -> Job:
     )
 
 
+def record_resume(request: Request, folder: RunFolder) -> None:
+    """Write into a run's config what a resume by ``request`` changes, without training.
+
+    A finished run gets the changes too, so that it stays in one group with the other seeds.
+    """
+    folder.wait_until_free(2 * GRACE_SECONDS)
+    # The run's own process meets any such error again, and reports it without stopping the others.
+    with contextlib.suppress(UserError), folder.locked():
+        stored = Config.read(folder.config, request.algo)
+        config = plan_resumed_run(request, folder).config
+        if max(folder.numbered(), default=0) >= config.recipe.steps:
+            recipe = dataclasses.replace(config.recipe, steps=stored.recipe.steps)
+            config = dataclasses.replace(config, recipe=recipe)
+        if config.content() != stored.content():
+            config.write(folder.config)
+
+
 def train_seeds(
     request: Request,
     seeds: Sequence[int],
     jobs: int | None,
     folder: RunFolder | None,
     resume: Resume,
-    init_from: StrPath | None,
     callbacks: Sequence[Callback],
     progress: bool,
 ) -> list[Path]:
@@ -89,16 +105,17 @@ def train_seeds(
     processes = count_processes(jobs, len(seeds))
     started = _started_runs(folder, seeds, resume)
     # A mistake shows here, once, and before anything is written.
-    config = _plan_resumed(request, started) if started else plan_new_run(request, init_from).config
+    config = _plan_resumed(request, started) if started else plan_new_run(request).config
     check_device_is_there(config.recipe.device)
     path = (folder or fresh_folder(request)).path
 
-    shared = Job("", request, path, init_from, callbacks, progress)
+    shared = Job("", request, path, callbacks, progress)
     todo = [seed_job(shared, seed) for seed in seeds]
     for job in todo:
         job.run_dir.mkdir(parents=True, exist_ok=True)  # A resume finds the seeds by these.
-        if started:
-            _record_resume(job, config)
+        if started:  # Before any seed trains, or an interruption would lose what has changed.
+            _write_first_config(job, config)
+            record_resume(job.request, RunFolder(job.run_dir))
     errors: list[Exception] = []
 
     def on_end(job: Job, error: Exception | None) -> None:
@@ -149,23 +166,14 @@ def _plan_resumed(request: Request, started: Mapping[int, RunFolder]) -> Config:
     raise errors[0]
 
 
-def _record_resume(job: Job, other_seeds: Config) -> None:
-    """Write a seed's new config before any seed trains, or an interruption would lose the changes.
-
-    A seed that has not begun takes the settings of the others, whatever the defaults are today.
-    """
+def _write_first_config(job: Job, other_seeds: Config) -> None:
+    """Give a seed that has not begun the others' settings, whatever the defaults are today."""
     folder = RunFolder(job.run_dir)
-    folder.wait_until_free(2 * GRACE_SECONDS)
-    # The seed's own process meets any such error again, and reports it without stopping the others.
+    recipe = dataclasses.replace(other_seeds.recipe, seed=job.request.settings["seed"])
     with contextlib.suppress(UserError), folder.locked():
-        if folder.config.is_file():
-            config = plan_resumed_run(job.request, folder).config
-        else:
-            folder.check_is_free()
-            recipe = dataclasses.replace(other_seeds.recipe, seed=job.request.settings["seed"])
-            config = dataclasses.replace(other_seeds, run_id=uuid.uuid4().hex, recipe=recipe)
-        if max(folder.numbered(), default=0) < config.recipe.steps:
-            config.write(folder.config)
+        folder.check_is_free()
+        config = dataclasses.replace(other_seeds, run_id=uuid.uuid4().hex, recipe=recipe)
+        config.write(folder.config)
 
 
 def _print_summary(path: Path, folders: Sequence[Path]) -> None:

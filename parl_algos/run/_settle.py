@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.spelling import option
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
 from parl_algos._envs.wrappers import wrap
@@ -43,9 +42,9 @@ class Plan(NamedTuple):
     """The kinds of task that chose a new run's defaults."""
 
 
-def plan_new_run(request: Request, init_from: StrPath | None) -> Plan:
+def plan_new_run(request: Request) -> Plan:
     """Lay the request's settings over the defaults for its kind of task."""
-    init_from = init_from or request.init_from
+    init_from = request.init_from
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
     initial_config = {} if init_from is None else read_policy(init_from).config

@@ -13,18 +13,20 @@ from parl_algos._base.atomic import StrPath
 from parl_algos._base.spelling import option
 from parl_algos._recipes.needs import Setup, check_search
 from parl_algos._recipes.ranges import SearchSpace, declared_space, landmarks, read_space
-from parl_algos._runs.code_names import name_code
+from parl_algos._runs.code_names import is_code, name_code
 from parl_algos._runs.config import network_settings, read_json
 from parl_algos._runs.env_kwargs import as_json
 from parl_algos._runs.folder import RunFolder
 from parl_algos._runs.study import STUDY_FILE, Study
 from parl_algos.errors import InputError, InputTypeError, UserError
-from parl_algos.run._settle import Request, plan_new_run, plan_resumed_run, settle_recipe
+from parl_algos.run._identity import TASK_KEYS, another_task
+from parl_algos.run._request import Request
+from parl_algos.run._settle import plan_new_run, plan_resumed_run, settle_recipe
 
 _EVALUATIONS = 5
 _COMBINATIONS_TO_CHECK = 200
 _MAY_CHANGE = ("threads", "device", "cluster", "checkpoint_every")
-_ABOUT = ("format_version", "algo", "env", "env_kwargs", "env_literals", "wrappers", "eval_env")
+_ABOUT = ("format_version", "algo", *TASK_KEYS, "init_from")
 
 SpaceLike = StrPath | Mapping[str, object]
 
@@ -38,14 +40,14 @@ class StudyPlan:
         fixed: The same as a config file's content.
     """
 
-    def __init__(self, request: Request, init_from: StrPath | None) -> None:
-        plan = plan_new_run(request, init_from)
+    def __init__(self, request: Request) -> None:
+        plan = plan_new_run(request)
         self.request = request
         self.setup = cast(Setup, plan.setup)
         self._kinds = plan.kinds
         content = plan.config.content()
         content["model"] = None if request.model is None else name_code(request.model)
-        about = [name for name in (*_ABOUT, "model", "init_from") if content.get(name)]
+        about = [name for name in _ABOUT if content.get(name)]
         self.fixed = {name: content[name] for name in (*about, *request.settings)}
 
     def shared_request(self, study: Study) -> Request:
@@ -100,7 +102,18 @@ class StudyPlan:
 
     def resumed(self, study: Study, space: SpaceLike | None) -> Study:
         """Return ``study`` as it goes on, unless its next trials would be unlike its first."""
-        names = [name for name in (*study.fixed, *self.fixed) if name != "format_version"]
+        differences = self.request.code.differences(study.fixed, self.fixed)
+        if differences and not self.request.same_task:
+            raise another_task(f"the study of {study.path / STUDY_FILE}", differences)
+        settings = self.request.settings
+        # Code that the study had too, such as a schedule, was compared as a part of the task.
+        compared = [
+            name
+            for name in settings
+            if callable(settings[name]) and is_code(str(study.fixed.get(name)))
+        ]
+        names = ["init_from", *(name for name in settings if name not in compared)]
+        names += [] if "model" in study.fixed else ["model"]
         pairs = {name: (study.fixed.get(name), self.fixed.get(name)) for name in names}
         if space is not None:
             pairs["space"] = study.space, self._read_space(space)[1]

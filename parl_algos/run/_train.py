@@ -114,15 +114,13 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
                 f"jobs is how many seeds train side by side; add {option('seeds', [0, 1, 2])}"
             )
         with request.code.running():
-            return train_one(request, folder, resume, request.init_from, hooks, progress)
+            return train_one(request, folder, resume, hooks, progress)
 
     if "seed" in settings:
         raise InputError("give seed for one run or seeds for several, not both")
     with forgiving_streams(), request.code.running():
         numbers = read_seeds(seeds)
-        folders = train_seeds(
-            request, numbers, jobs, folder, resume, request.init_from, hooks, progress
-        )
+        folders = train_seeds(request, numbers, jobs, folder, resume, hooks, progress)
     device = request.settings.get("device", "auto")
     agents = [load(each, model, device=device, algo=request.algo) for each in folders]
     for agent in agents:

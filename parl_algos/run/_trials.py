@@ -112,7 +112,8 @@ class Trials:
         if values and self._target is not None and returns[-1] >= self._target:
             trial.score = values[-1]
         elif values and steps[-1] >= self._steps:
-            trial.score = statistics.fmean(values[-_LAST_EVALUATIONS:])
+            is_clock = self._study.objective.column in ("step", "seconds")
+            trial.score = values[-1] if is_clock else statistics.fmean(values[-_LAST_EVALUATIONS:])
         trial.state = "pruned" if trial.score is None else "finished"
 
     def _describe(self, trial: Trial) -> str:

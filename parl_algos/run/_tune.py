@@ -21,6 +21,8 @@ from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.needs import without_idle
 from parl_algos._runs.code_names import as_argument
 from parl_algos._runs.config import write_json
+from parl_algos._runs.folder import RunFolder
+from parl_algos._runs.policies import names_an_agent
 from parl_algos._runs.study import (
     MOST_FRESH_SEEDS,
     MOST_TRIALS,
@@ -30,13 +32,14 @@ from parl_algos._runs.study import (
     locked_study_folder,
 )
 from parl_algos._tools.compare import Group, compare, format_table, spell_score
+from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError
 from parl_algos.run._build import ModelLike
 from parl_algos.run._jobs import Job, count_processes, run_jobs
 from parl_algos.run._loop import CallbackLike, as_callbacks
 from parl_algos.run._one_run import Resume, check_resume
-from parl_algos.run._seeds import check_model_is_factory, seed_job
-from parl_algos.run._settle import Request
+from parl_algos.run._request import Request
+from parl_algos.run._seeds import check_model_is_factory, record_resume, seed_job
 from parl_algos.run._study_plan import SpaceLike, StudyPlan
 
 _log = logging.getLogger(__name__)
@@ -66,12 +69,13 @@ def tune(
     jobs: int | None = None,
     fresh_seeds: int | None = None,
     resume: Resume = False,
+    same_task: bool = False,
     model: ModelLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
     eval_env: EnvLike | None = None,
     callbacks: Iterable[CallbackLike] = (),
-    init_from: StrPath | None = None,
+    init_from: StrPath | PolicyAgent | None = None,
     config: StrPath | None = None,
     progress: bool = True,
     **settings: object,
@@ -105,46 +109,57 @@ def tune(
     from parl_algos.run._trials import Trials
 
     path = Path(study_dir).expanduser()
-    given = Request.of(algo, env, env_kwargs, wrappers, eval_env, model, settings)
+    given = Request.of(
+        algo, env, env_kwargs, wrappers, eval_env, model, settings, init_from, same_task
+    )
     check_model_is_factory(given)
     request = given if config is None else given.over_config_file(config)
     hooks = as_callbacks(callbacks)
     stored = _study_to_resume(path, resume, given.algo)
     trials, fresh_seeds = _settle_counts(stored, trials, fresh_seeds)
     processes = count_processes(jobs, max(trials, 2 * fresh_seeds))
-    if stored is None:
-        plan = StudyPlan(request, init_from)
-        held = given.settings.keys()
-        searched = plan.default_space(held) if space is None else plan.users_space(space, held)
-        study = Study(path, plan.fixed, searched, trials, fresh_seeds)
-    else:
-        # Its settings were accepted when it began, and it goes on with them.
-        request = dataclasses.replace(request, asked=frozenset())
-        request = request.over_config(stored.fixed, path / STUDY_FILE)
-        init_from = init_from or stored.fixed.get("init_from")
-        plan = StudyPlan(request, init_from)
-        study = dataclasses.replace(
-            plan.resumed(stored, space), total=trials, fresh_seeds=fresh_seeds
-        )
-    check_device_is_there(plan.setup.recipe.device)
-    shared = Job("", plan.shared_request(study), path, init_from, hooks)
+    with given.code.running(), forgiving_streams():
+        if stored is None:
+            plan = StudyPlan(request)
+            held = given.settings.keys()
+            searched = plan.default_space(held) if space is None else plan.users_space(space, held)
+            study = Study(path, plan.fixed, searched, trials, fresh_seeds)
+        else:
+            plan = StudyPlan(_over_study(request, stored))
+            study = plan.resumed(stored, space)
+            study = dataclasses.replace(study, total=trials, fresh_seeds=fresh_seeds)
+        check_device_is_there(plan.setup.recipe.device)
+        shared = Job("", plan.shared_request(study), path, hooks)
 
-    with forgiving_streams(), locked_study_folder(path):
-        if _study_to_resume(path, resume, given.algo) != stored:
-            raise InputError(f"another process has just changed the study in {path}; try again")
-        study.write()
-        search = Trials(study, shared, plan.is_usable, progress)
-        search.run(processes)
-        winner = study.winner()
-        if winner is None:
-            raise search.errors[0] if search.errors else _no_winner(path)
-        best = path / "best.json"
-        found = _write_best(best, plan, study, winner)
-        scores = _score_again(shared, plan.setup.recipe, winner, fresh_seeds, processes)
+        with locked_study_folder(path):
+            if _study_to_resume(path, resume, given.algo) != stored:
+                raise InputError(f"another process has just changed the study in {path}; try again")
+            if stored is not None and (same_task or stored.fixed != study.fixed):
+                for run_dir in study.run_dirs():  # They must all record their task alike.
+                    record_resume(
+                        dataclasses.replace(plan.request, settings={}), RunFolder(run_dir)
+                    )
+            study.write()
+            search = Trials(study, shared, plan.is_usable, progress)
+            search.run(processes)
+            winner = study.winner()
+            if winner is None:
+                raise search.errors[0] if search.errors else _no_winner(path)
+            best = path / "best.json"
+            found = _write_best(best, plan, study, winner)
+            scores = _score_again(shared, plan.setup.recipe, winner, fresh_seeds, processes)
         tuned = Tuned(settings=found, config=best, winner=scores[0], defaults=scores[1])
         if progress:
             _print_summary(study, winner, tuned)
     return tuned
+
+
+def _over_study(request: Request, study: Study) -> Request:
+    """Return the request with a stored study's values wherever it has none of its own."""
+    # Its settings were accepted when it began, and its arguments hold for a renamed env too.
+    request = dataclasses.replace(request, asked=frozenset())
+    content = {name: value for name, value in study.fixed.items() if name != "env"}
+    return request.over_config(content, study.path / STUDY_FILE)
 
 
 def _study_to_resume(path: Path, resume: Resume, algo: str) -> Study | None:
@@ -184,9 +199,9 @@ def _write_best(path: Path, plan: StudyPlan, study: Study, winner: Trial) -> dic
     older = {name: value for name, value in study.older_defaults.items() if name != "eval_seed"}
     settings = {**older, **plan.request.settings, **winner.settings}
     found = without_idle(plan.setup, settings)
-    idle = settings.keys() - found.keys()
+    left_out = {"code_values", *(settings.keys() - found.keys())}
     content = {**older, **study.fixed, **winner.settings}
-    write_json(path, {name: value for name, value in content.items() if name not in idle})
+    write_json(path, {name: value for name, value in content.items() if name not in left_out})
     return found
 
 
@@ -254,6 +269,10 @@ def _print_summary(study: Study, winner: Trial, tuned: Tuned) -> None:
     words += ["--model", fixed["model"]] if "model" in fixed else []
     words += [word for wrapper in fixed.get("wrappers", ()) for word in ("--wrapper", wrapper)]
     words += ["--eval-env", fixed["eval_env"]] if "eval_env" in fixed else []
-    words += ["--init-from", fixed["init_from"]] if "init_from" in fixed else []
+    if "init_from" in fixed:
+        words += [
+            "--init-from",
+            "RUN" if names_an_agent(fixed["init_from"]) else fixed["init_from"],
+        ]
     lines.append(f"Next:\n  {shlex.join(['parl-algos', 'train', *map(as_argument, words)])}")
     print("\n".join(lines), file=sys.stderr)

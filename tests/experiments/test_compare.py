@@ -10,7 +10,8 @@ import pytest
 from parl_algos import compare
 from parl_algos.cli import main
 from parl_algos.errors import InputError
-from tests.tasks import train
+from parl_algos.run import plot
+from tests.tasks import Counter, train
 
 
 @pytest.fixture
@@ -111,6 +112,44 @@ def test_a_label_names_another_task_also_between_algorithms(runs, tmp_path):
     runs("b", [1], env_kwargs={"size": 5}, algo="dqn")
     labels = [group["label"] for group in compare(tmp_path)]
     assert labels == ['PPO, env_kwargs={"size":9}', 'DQN, env_kwargs={"size":5}']
+
+
+def test_lambdas_with_other_values_are_kept_apart_under_their_folders_names(tmp_path):
+    def env_of(**config):
+        return lambda: Counter(**config)
+
+    for name, length in {"short": 1, "long": 20}.items():
+        for seed in (0, 1):
+            env = env_of(lengths=(length,), nan_in="hunter2")
+            options = {"seed": seed, "steps": 40, "eval_every": 40, "eval_episodes": 1}
+            train("a2c", env, tmp_path / name / str(seed), **options)
+    found = [(group["label"], group["runs"], group["mean"]) for group in compare(tmp_path)]
+    assert found == [("A2C, env as in long", 2, 20), ("A2C, env as in short", 2, 1)]
+    picture = plot(tmp_path, tmp_path / "curves.svg", y="mean_return").read_text()
+    assert "env as in long (2 seeds)" in picture
+    assert "scrypt" not in picture
+
+
+@pytest.mark.parametrize(
+    ("holding", "name"),
+    [
+        (lambda text: {"env_kwargs": {"size": 3, "login": [text]}}, "env_kwargs[login]"),
+        # As configs of version 1 have them.
+        (lambda text: {"code_values": {"env": repr(text)}}, "env"),
+        (lambda text: {"env": f"<code mine:Sim({text!r})>"}, "env"),
+        (lambda text: {"wrappers": [f"<code mine:Login(key={text!r})>"]}, "wrappers.0"),
+    ],
+)
+def test_no_text_that_may_be_a_secret_is_shown(runs, tmp_path, holding, name):
+    runs("a", [2, 2], **holding("hunter2"))
+    runs("b", [1], **holding("hunter3"))
+    groups = compare(tmp_path, tmp_path / "table.csv")
+    assert [group["label"] for group in groups] == [
+        f"PPO, {name} as in a",
+        f"PPO, {name} as in b/seed-0",
+    ]
+    assert "hunter" not in (tmp_path / "table.csv").read_text()
+    assert "hunter" not in plot(tmp_path, tmp_path / "curves.svg").read_text()
 
 
 def test_each_unfinished_run_is_apart(runs, tmp_path):

@@ -1,6 +1,7 @@
 """What a study tries and chooses, with formulas in the place of training."""
 
 import errno
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from parl_algos._recipes.objective import Objective
 from parl_algos.errors import InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
 from parl_algos.run import _jobs
+from tests.tasks import Counter, train
 
 pytest.importorskip("optuna")
 STORED = Path(__file__).parents[1] / "fixtures" / "study-v1"
@@ -73,9 +75,9 @@ def formula(monkeypatch):
 
 @pytest.fixture
 def tune(tmp_path):
-    def call(algo="a2c", **options):
+    def call(algo="a2c", env="CartPole-v1", **options):
         options = {"steps": 400, "fresh_seeds": 0, "jobs": 1, "progress": False, **options}
-        return parl_algos.tune(algo, "CartPole-v1", study_dir=tmp_path / "study", **options)
+        return parl_algos.tune(algo, env, study_dir=tmp_path / "study", **options)
 
     return call
 
@@ -204,6 +206,58 @@ def test_what_no_trial_would_get_is_refused(tune, tmp_path, options, message):
     assert not (tmp_path / "study").exists()
 
 
+def text_under(folder):
+    return "".join(path.read_text() for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_study_keeps_no_secret_and_goes_on_only_with_its_task(tune, trials, tmp_path):
+    def env_of(**config):
+        return lambda: Counter(**config)
+
+    tuned = tune(env=env_of(nan_in="hunter2"), space=GAMMAS, trials=1)
+    assert "scrypt" not in tuned["config"].read_text()
+    tune(env=env_of(nan_in="hunter2"), trials=2, resume=True)
+    with pytest.raises(InputError, match=r"another task.*same_task=True") as raised:
+        tune(env=env_of(nan_in="hunter3"), trials=3, resume=True)
+    tune(env=env_of(nan_in="hunter3"), trials=3, resume=True, same_task=True)
+    tune(env=env_of(nan_in="hunter3"), trials=4, resume=True)
+    assert len(trials()) == 4
+    assert "hunter" not in text_under(tmp_path) + str(raised.value)
+
+
+def test_a_study_of_version_1_keeps_its_task_and_its_defaults(tune, tmp_path):
+    study = shutil.copytree(STORED.with_name("study-v1-code"), tmp_path / "study")
+    first = json.loads((study / "trials/trial-0/config.json").read_text())
+    with pytest.raises(InputError, match="another task"):
+        tune(env=functools.partial(Counter, nan_in="other"), steps=200, resume=True)
+    env = functools.partial(Counter, nan_in="hunter2")
+    tuned = tune(env=env, steps=200, trials=2, resume=True)
+    assert "hunter" not in text_under(study)
+
+    (second,) = Formula.started
+    again = train("a2c", env, tmp_path / "again", **second.settings).run_config
+    assert again["eval_seed"] is None
+    best = train("a2c", env, tmp_path / "best", config=tuned["config"]).run_config
+    for name in ("normalize_obs", "normalize_reward", "lr", "num_envs", "rollout_steps"):
+        assert again[name] == best[name] == first[name]
+
+    content = json.loads((study / "study.json").read_text())
+    content["fixed"]["steps"] = 400
+    (study / "study.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match="has steps=400, but trial 0 was trained with 200"):
+        tune(env=env, resume=True)
+
+
+def test_an_agent_to_start_from_reaches_the_trials_and_its_network_is_not_searched(tune, tmp_path):
+    agent = train("a2c", "CartPole-v1", tmp_path / "first", steps=40)
+    tune(init_from=agent, trials=1)
+    assert "normalize_obs" not in Formula.started[0].settings
+    with pytest.raises(InputError, match="Pass init_from again"):
+        tune(resume=True)
+    tune(init_from=agent, trials=2, resume=True)
+    assert all(run.job.request.init_from is not None for run in Formula.started)
+
+
 def edit_stored_study(tmp_path, path, value):
     """Copy the stored study, and set the entry at ``path``, or delete it for ``...``."""
     file = shutil.copytree(STORED, tmp_path / "study") / "study.json"
@@ -253,7 +307,7 @@ def test_an_edited_study_goes_on(tune, trials, tmp_path, path, value):
         ("format_version", 99, "upgrade"),
         ("fixed", [], "fixed must be a dict"),
         ("fixed.stpes", 5, "Did you mean 'steps'"),
-        ("fixed.env", ..., "cannot change env"),
+        ("fixed.env", ..., "'env' is missing"),
         ("space", ..., "'space' is missing"),
         ("space.lr", 0.1, "lr must have a list"),
         ("space.hidden_sizes", [4, 4], "ambiguous"),

@@ -62,7 +62,7 @@ def test_what_a_resume_changed_holds_for_every_seed_after_an_interruption(tmp_pa
         train("a2c", Counter, tmp_path, seeds=[1, 2, 3], resume=True, **changed)
     configs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/config.json"))]
     found = [(each["seed"], each["steps"], each["checkpoint_every"]) for each in configs]
-    assert found == [(0, 200, 100), (1, 800, 400), (2, 1000, 100), (3, 800, 400)]
+    assert found == [(0, 200, 100), (1, 800, 400), (2, 1000, 400), (3, 800, 400)]
     assert len({config["run_id"] for config in configs}) == 4
 
     (tmp_path / "seed-0" / "config.json").write_text("{")

@@ -15,7 +15,7 @@ from parl_algos._runs.study import Trial
 from parl_algos.cli import main
 from parl_algos.errors import InputError
 from tests.algorithms_in_small import ALGORITHMS
-from tests.tasks import train
+from tests.tasks import Counter, train
 
 search = pytest.importorskip("parl_algos._tools.search")
 STORED = Path(__file__).parents[1] / "fixtures" / "study-v1"
@@ -55,6 +55,28 @@ def test_a_killed_study_goes_on_and_a_trial_that_turns_nan_fails_alone(tmp_path,
     config = train("a2c", "CartPole-v1", tmp_path / "best", config=study / "best.json").run_config
     found = config["lr"], config["hidden_sizes"], config["steps"], config["optimizer"]
     assert found == (float(winner["lr"]), [4, 4], 400, "sgd")
+
+
+class Costly(Counter):
+    def step(self, action):
+        *step, _ = super().step(action)
+        return *step, {"cost": 2.5}
+
+
+@pytest.mark.slow
+def test_a_trial_whose_code_raises_fails_alone_and_a_cost_scores_the_others(tmp_path):
+    def misfortune(run):
+        if run.run_dir.name == "trial-0":
+            raise FileNotFoundError("prices.csv")
+
+    options = {"steps": 200, "eval_episodes": 1, "fresh_seeds": 0, "callbacks": [misfortune]}
+    options |= {"space": {"gamma": [0.5, 0.9]}, "minimize": "info/cost", "jobs": 2}
+    parl_algos.tune("a2c", Costly, trials=2, study_dir=tmp_path, **options)
+    failed, finished = trials_of(tmp_path)
+    assert failed["error"].startswith("FileNotFoundError: prices.csv")
+    assert (finished["state"], finished["score"]) == ("finished", "2.5")
+    (group,) = parl_algos.compare(tmp_path / "trials" / "trial-1")
+    assert (group["column"], group["mean"]) == ("info/cost", 2.5)
 
 
 def test_a_stored_study_of_version_1_opens(tmp_path):
