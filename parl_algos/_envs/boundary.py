@@ -129,12 +129,8 @@ class Boundary(gymnasium.Wrapper):
             ) from stop
         return self._inspector.take_step(result)
 
-    def number_copies_from(self, first_copy: int) -> None:
-        """Let errors name this copy by its number in the whole run."""
-        self._inspector.copy += first_copy
-
     def copy_number(self) -> int:
-        """Return that number."""
+        """Return this copy's number in the whole run."""
         return self._inspector.copy
 
     def refuse_out_of_bounds(self) -> None:

@@ -8,6 +8,7 @@ import gymnasium
 import psutil
 
 from parl_algos._base.ram import check_fits_in_ram
+from parl_algos._base.spelling import option
 from parl_algos._envs.legacy_gym import layers
 from parl_algos.errors import InputError
 
@@ -73,6 +74,6 @@ def _open_another(factory: Callable[[], gymnasium.Env], opened: int) -> gymnasiu
     except Exception as error:
         raise OneCopyError(
             f"the environment cannot be made again while {opened} of it are open "
-            f"({type(error).__name__}: {error}). If only one may be open, train with num_envs=1 "
-            "and eval_every=0."
+            f"({type(error).__name__}: {error}). If only one may be open, train with "
+            f"{option('num_envs', 1)} and {option('eval_every', 0)}."
         ) from error

@@ -1,5 +1,6 @@
 """A vector environment that is not ours, held to what ``make_env`` promises."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,6 +10,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from parl_algos._base.spaces import map_space, stack_samples
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.boundary import Inspector
+from parl_algos._envs.draws import Draws
+from parl_algos._envs.foreign_masks import ForeignMasks
+from parl_algos._envs.masks import choice_sizes
+from parl_algos._envs.running_statistics import Finding, find_running_statistics
 from parl_algos._envs.space_limits import check_space
 from parl_algos._envs.types import Info
 from parl_algos._envs.values import brief
@@ -25,12 +30,27 @@ class CheckedVectorEnv:
         self._env, self._space = env, env.single_observation_space
         check_space("observation_space", self._space)
         self._inspectors = [Inspector(self._space, copy) for copy in range(env.num_envs)]
+        if finding := _running_statistics(env):
+            raise InputError(str(finding))
         self._steps = 0
+        self._draws: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._first: tuple[list[Nest], Info] = [], {}
+        self._masks: ForeignMasks | None = None
+
+    def report_action_masks(self, *, final: bool, any_name: bool) -> np.ndarray | None:
+        """After a reset: put masks in every later info, and return the first, if there are any."""
+        if not choice_sizes(self._env.single_action_space):
+            return None
+        self._masks = ForeignMasks(self._env, final=final, any_name=any_name)
+        return self._masks.find(*self._first)
 
     def reset(self, *, seed: int | None = None) -> tuple[Nest, Info]:
-        """Reset every copy."""
+        """Reset every copy. A ``seed`` also governs what they draw in this process."""
         self._steps = 0
+        if seed is not None:
+            self._draws = Draws(seed)
         obs, info = self._reset(seed=seed)
+        self._first = obs, info
         pairs = zip(self._inspectors, obs, strict=True)
         rows = [inspector.begin_episode(row, {})[0] for inspector, row in pairs]
         return stack_samples(self._space, rows), info
@@ -38,7 +58,9 @@ class CheckedVectorEnv:
     def step(self, actions: NestLike) -> StepResult:
         """Step every copy; ``info["final_obs"]`` has the last observation of those that ended."""
         self._steps += 1
-        obs, *columns, info = self._unpack("step", self._env.step(actions), _STEP)
+        with self._draws:
+            result = self._env.step(actions)
+        obs, *columns, info = self._unpack("step", result, _STEP)
         rows = self._observation_rows(obs)
         rewards, terminated, truncated = map(self._rows, _STEP[1:4], columns)
         final_obs = info.get("final_obs")
@@ -52,16 +74,22 @@ class CheckedVectorEnv:
         successors, rewards, terminated, truncated, _ = map(list, zip(*results, strict=True))
         over = np.logical_or(terminated, truncated)
 
+        if self._masks is not None:
+            self._masks.take_step(successors, info, np.array(terminated), over)
+
         observations = list(successors)
+        reset_info = info
         if over.any():
             detach = functools.partial(map_space, lambda _, leaf: np.array(leaf), self._space)
             info = {**info, "final_obs": list(map(detach, successors))}
             if final_obs is None:
                 info["final_info"] = dict(info, final_obs=None)
                 observations = list(info["final_obs"])
-                rows = self._reset_copies(over)
+                rows, reset_info = self._reset_copies(over)
             for copy in np.flatnonzero(over).tolist():
                 observations[copy], _ = self._inspectors[copy].begin_episode(rows[copy], {})
+        if self._masks is not None:
+            info = {**info, **self._masks.after_resets(observations, reset_info, over)}
         return (
             stack_samples(self._space, observations),
             np.array(rewards, np.float64),
@@ -70,7 +98,7 @@ class CheckedVectorEnv:
             info,
         )
 
-    def _reset_copies(self, chosen: np.ndarray) -> list[Nest]:
+    def _reset_copies(self, chosen: np.ndarray) -> tuple[list[Nest], Info]:
         """Reset now what the environment would reset in its next step, or never."""
         mode = self._env.metadata.get("autoreset_mode")
         takes_mask = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -79,10 +107,12 @@ class CheckedVectorEnv:
                 f"step {self._steps}: an episode of {type(self._env.unwrapped).__name__} ended "
                 "without info['final_obs']; give it AutoresetMode.SAME_STEP, or use make_env"
             )
-        return self._reset(options={"reset_mask": chosen})[0]
+        return self._reset(options={"reset_mask": chosen})
 
     def _reset(self, **arguments: Any) -> tuple[list[Nest], Info]:
-        obs, info = self._unpack("reset", self._env.reset(**arguments), ("observation", "info"))
+        with self._draws:
+            result = self._env.reset(**arguments)
+        obs, info = self._unpack("reset", result, ("observation", "info"))
         return self._observation_rows(obs), info
 
     def _unpack(self, method: str, result: object, fields: tuple[str, ...]) -> list[Any]:
@@ -116,3 +146,16 @@ class CheckedVectorEnv:
                 f"got {brief(column)}"
             )
         return rows
+
+
+def _running_statistics(env: VectorEnv) -> Finding | None:
+    """Look at the vector's wrappers, and at those of its first copy."""
+    if finding := find_running_statistics(env):
+        return finding
+    core = env.unwrapped
+    if isinstance(core, SyncVectorEnv):
+        return find_running_statistics(core.envs[0])
+    if isinstance(core, AsyncVectorEnv):  # Its copies are out of reach, so make one more.
+        with Draws("trial copy").building(), contextlib.closing(core.env_fns[0]()) as trial:
+            return find_running_statistics(trial)
+    return None

@@ -41,7 +41,7 @@ def final_info(infos: Mapping[str, Any], index: int) -> Info:
     """Return the info with which copy ``index`` has just ended an episode, from a batch."""
     finals = infos.get("final_info")
     if isinstance(finals, dict):
-        return _row(finals, index)
+        return info_row(finals, index)
     return {} if finals is None else finals[index] or {}
 
 
@@ -78,12 +78,13 @@ def _batch(infos: dict[int, Info], count: int, outer: tuple[int, ...]) -> Info:
     return batch
 
 
-def _row(batch: Info, index: int) -> Info:
+def info_row(batch: Info, index: int) -> Info:
+    """Return one copy's info, from a batch in Gymnasium's layout."""
     row = {}
     for key, column in batch.items():
         has_key = batch.get(f"_{key}")
         if isinstance(has_key, np.ndarray) and has_key[index]:
-            value = _row(column, index) if isinstance(column, dict) else column[index]
+            value = info_row(column, index) if isinstance(column, dict) else column[index]
             row[key] = value.item() if isinstance(value, np.generic) else value
     return row
 

@@ -11,6 +11,7 @@ from parl_algos._base.nest import leaves
 from parl_algos._base.spaces import stack_samples
 from parl_algos._base.types import Nest, NestLike, State
 from parl_algos._envs.action_log import ActionLog, action_at, action_log
+from parl_algos._envs.draws import OwnDraws
 from parl_algos._envs.types import Info, Options
 
 #: The key, in ``reset``'s options, of the journals to replay; in its info, of the outcome.
@@ -21,12 +22,14 @@ MAX_NUMBERS = 2_000_000
 
 
 class Journal(gymnasium.Wrapper):
-    """Record the generator's state at each reset, and the actions since.
+    """Record the generators' states at each reset, and the actions since.
 
     It also detaches final observations from the environment, whose reset may overwrite them.
     """
 
-    def __init__(self, env: gymnasium.Env, index: int) -> None:
+    env: OwnDraws
+
+    def __init__(self, env: OwnDraws, index: int) -> None:
         super().__init__(env)
         self._index = index
         self._start: State = {}
@@ -47,7 +50,7 @@ class Journal(gymnasium.Wrapper):
             restored = self._replay(options[REPLAY][self._index])
             return self._obs, {REPLAY: restored}
         if seed is None:
-            self._start = {"generator": self._generator_state()}
+            self._start = {"generator": self._generator_state(), "draws": self.env.next_seed}
         else:
             self._start = {"seed": seed}
             self.action_space.seed(seed + 1)
@@ -85,6 +88,8 @@ class Journal(gymnasium.Wrapper):
             stored, own = journal["generator"], self._generator_state()
             if stored and own and stored["bit_generator"] == own["bit_generator"]:
                 self.np_random.bit_generator.state = stored
+            # Version 1 lacks it. Its copies must not all go on with the same draws.
+            self.env.next_seed = journal.get("draws", self._index)
             self.reset()
         for t in range(journal["steps"]):
             action = action_at(self.action_space, journal["actions"], t)

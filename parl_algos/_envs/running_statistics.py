@@ -1,36 +1,180 @@
-"""Find wrappers that learn statistics, which no checkpoint holds and no evaluation shares."""
+"""Refuse wrappers that learn statistics, which no checkpoint holds and no evaluation shares.
+
+Gymnasium's and gym's are known by name. Any other wrapper that may hold statistics is tried out,
+apart from its environment: does what it makes of an episode depend on the values in the last one?
+"""
+
+import collections
+import copy
+import re
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
-from parl_algos._base.notices import warn
+from parl_algos._base.nest import leaves
+from parl_algos._base.spaces import kind_of, map_space
+from parl_algos._base.spelling import option
+from parl_algos._base.types import Nest
+from parl_algos._envs.draws import Draws
 from parl_algos._envs.legacy_gym import all_layers
+from parl_algos._envs.old_results import as_five_values
+
+_OBSERVATIONS = "observations"
+_REWARDS = "rewards"
+_KNOWN = {"NormalizeObservation": _OBSERVATIONS, "NormalizeReward": _REWARDS}
+_LIBRARIES = ("gymnasium", "gym", "ale_py")
+_TRANSFORMS = {"ObservationWrapper", "RewardWrapper"}
+# A wrapper that may do anything, such as write a log, is tried only if its names hint at this.
+_HINTS = re.compile(
+    r"norm|standardi|scal|whiten|running|moving|mean|averag|varian|moment|welford|"
+    r"(?<![a-z])(mu|var|std|sigma|rms|m2|avg|ema|stats?)(?![a-z])"
+)
+_HOLDS_NUMBERS = (int, float, np.number, np.ndarray, list, dict, collections.deque)
+_STEPS = 24
+# Each episode's numbers are drawn from [low, high). The first two are the earlier episodes.
+_SMALL = (3, 5)
+_LARGE = (20, 100)
+_COMPARED = (0, 2)
 
 
-def warn_of_running_statistics(env: gymnasium.Env) -> None:
-    """Name each such wrapper, and the setting that does its job."""
-    for layer in all_layers(env):
-        is_wrapper = hasattr(layer, "env")
-        is_frozen = getattr(layer, "__dict__", {}).get("_update_running_mean") is False
-        if not is_wrapper or is_frozen:
-            continue
-        holders = [layer, *getattr(layer, "__dict__", {}).values()]
-        if not any(_keeps_a_running_mean(each) for each in holders if each is not layer.env):
-            continue
-        name = type(layer).__name__
-        if "reward" in name.lower() or isinstance(layer, gymnasium.RewardWrapper):
-            harm, setting = "logged returns are not the true ones", "normalize_reward"
-        else:
-            harm, setting = "the policy then sees other inputs than it learnt on", "normalize_obs"
-        warn(
-            f"statistics of {name}",
-            f"The wrapper {name} learns statistics that start anew in each evaluation and resume, "
-            f"so {harm}. Leave it out, and pass {setting}=True (--{setting.replace('_', '-')}).",
+class Finding(NamedTuple):
+    """A wrapper that learns statistics of ``observations`` or ``rewards``."""
+
+    wrapper: str
+    subject: str
+
+    def __str__(self) -> str:
+        harm = "the policy would be scored on other inputs than it learnt on"
+        setting = "normalize_obs"
+        if self.subject == _REWARDS:
+            harm = "returns would not be the true ones"
+            setting = "normalize_reward"
+        return (
+            f"the wrapper {self.wrapper} learns statistics of the {self.subject}, which start anew "
+            f"in each copy, evaluation and resume, so {harm}. Leave it out, or freeze its "
+            f"statistics: {option(setting, True)} does its job, and is saved with the policy"
         )
 
 
-def _keeps_a_running_mean(holder: object) -> bool:
-    """Go by the names of its attributes: a mean, and a count or the word "running"."""
-    names = [str(name).lower().strip("_") for name in getattr(holder, "__dict__", ())]
-    means = [name for name in names if "mean" in name]
-    has_count = any("count" in name or name == "n" for name in names)
-    return any(has_count or "running" in name for name in means)
+def find_running_statistics(env: Any) -> Finding | None:
+    """Return the outermost such wrapper of one copy or of a vector environment, if there is one."""
+    for layer in all_layers(env):
+        if "env" in getattr(layer, "__dict__", ()) and (subject := _what_it_learns(layer)):
+            return Finding(type(layer).__name__, subject)
+    return None
+
+
+def _what_it_learns(wrapper: Any) -> str | None:
+    for kind in type(wrapper).__mro__:
+        if kind.__name__ in _KNOWN and _is_from_library(kind):
+            is_frozen = vars(wrapper).get("_update_running_mean") is False
+            return None if is_frozen else _KNOWN[kind.__name__]
+    if not _may_hold_statistics(wrapper):
+        return None
+    for is_old_gym in (False, True):
+        try:
+            return _try_out(wrapper, is_old_gym)
+        except Exception:  # It needs more than a stand-in gives, which is no evidence against it.
+            continue
+    return None
+
+
+def _is_from_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _may_hold_statistics(wrapper: Any) -> bool:
+    kind = type(wrapper)
+    own = {name: value for name, value in vars(wrapper).items() if value is not wrapper.env}
+    if _is_from_library(kind):  # TransformObservation and the like, around an object of the user's.
+        func = own.get("func")
+        return func is not None and not isinstance(func, types.FunctionType | np.ufunc)
+    inner = [getattr(value, "__dict__", {}) for value in own.values()]
+    values = [value for attributes in (own, *inner) for value in attributes.values()]
+    is_transform = _TRANSFORMS & {base.__name__.removeprefix("Vector") for base in kind.__mro__}
+    if is_transform and any(isinstance(value, _HOLDS_NUMBERS) for value in values):
+        return True
+    names = [kind.__name__, *(name for attributes in (own, *inner) for name in attributes)]
+    return any(_HINTS.search(str(name).lower()) for name in names)
+
+
+def _try_out(wrapper: Any, is_old_gym: bool) -> str | None:
+    """Return what depends on an earlier episode's values, by much more than on chance."""
+    usual = _results_after(_SMALL, wrapper, is_old_gym)
+    other = _results_after(_LARGE, wrapper, is_old_gym)
+    for subject in (_OBSERVATIONS, _REWARDS):
+        by_history = np.abs(other[subject] - usual[subject]).sum()
+        if by_history > 1e-3 * np.abs(usual[subject]).sum():
+            again = _results_after(_SMALL, wrapper, is_old_gym)
+            by_chance = np.abs(again[subject] - usual[subject]).sum()
+            if by_history > 10 * by_chance:
+                return subject
+    return None
+
+
+def _results_after(
+    history: tuple[int, int], wrapper: Any, is_old_gym: bool
+) -> dict[str, np.ndarray]:
+    """Play two episodes through a copy of the wrapper, and return what it made of the second."""
+    with Draws("trial of a wrapper"), np.errstate(all="ignore"):
+        stand_in = _StandIn(wrapper.env, is_old_gym)
+        replaced = {id(layer): stand_in for layer in all_layers(wrapper.env)}
+        twin = object.__new__(type(wrapper))  # Not copy.copy: Gymnasium may pickle by arguments.
+        vars(twin).update(copy.deepcopy(vars(wrapper), {**replaced, id(wrapper): twin}))
+        list(_play(twin, stand_in, history))
+        # A wrapper that stacks or delays steps may begin with those of the last episode.
+        steps = list(_play(twin, stand_in, _COMPARED))[_STEPS // 2 :]
+    observations, rewards = zip(*steps, strict=True)
+    return {_OBSERVATIONS: np.array(observations), _REWARDS: np.array(rewards)}
+
+
+def _play(
+    wrapper: Any, stand_in: "_StandIn", bounds: tuple[int, int]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    stand_in.bounds = bounds
+    action_space = copy.deepcopy(wrapper.action_space)
+    action_space.seed(0)
+    wrapper.reset()
+    for _ in range(_STEPS):
+        obs, reward, *_ = as_five_values(wrapper.step(action_space.sample()))
+        numbers = np.concatenate([np.ravel(leaf) for leaf in leaves(obs)], dtype=np.float64)
+        yield numbers, np.array(reward, np.float64)
+
+
+class _StandIn:
+    """Has the spaces of an environment, and gives numbers within ``bounds``, for ever."""
+
+    def __init__(self, env: Any, is_old_gym: bool) -> None:
+        self.observation_space = copy.deepcopy(env.observation_space)
+        self.action_space = copy.deepcopy(env.action_space)
+        self.unwrapped = self
+        self.np_random = np.random.default_rng(0)
+        self.bounds = _COMPARED
+        self._is_old_gym = is_old_gym
+        self._values = np.random.default_rng(0)
+        self._copies: tuple[int, ...] = ()
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            self.num_envs = env.num_envs
+            self._copies = (env.num_envs,)
+
+    def reset(self, **_: object) -> Any:
+        self._values = np.random.default_rng(0)
+        obs = self._observe()
+        return obs if self._is_old_gym else (obs, {})
+
+    def step(self, action: object) -> tuple[Any, ...]:
+        reward = self._values.uniform(*self.bounds, self._copies)[()]
+        ended = np.zeros(self._copies, bool)[()]
+        flags = (ended,) if self._is_old_gym else (ended, ended)
+        return self._observe(), reward, *flags, {}
+
+    def _observe(self) -> Nest:
+        return map_space(self._leaf, self.observation_space)
+
+    def _leaf(self, space: Any) -> object:
+        if kind_of(space) != "Box":
+            return space.sample()
+        return self._values.uniform(*self.bounds, space.shape).astype(space.dtype)

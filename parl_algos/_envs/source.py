@@ -23,14 +23,17 @@ from gymnasium.envs.registration import (
 )
 
 from parl_algos._base.checks import require, suggestion
+from parl_algos._base.notices import warn
 from parl_algos._envs.atari import silence_ale
 from parl_algos._envs.atari_ids import find_game, game_names
+from parl_algos._envs.draws import Draws
 from parl_algos._envs.legacy_gym import as_gymnasium, legacy_gym, restore_numpy_aliases
 from parl_algos._envs.mujoco import log_mujoco_warnings
 from parl_algos._envs.old_core import adapt_core
 from parl_algos._envs.registry import portable, registry_of
 from parl_algos._envs.render import prepare_rendering
 from parl_algos._envs.retired import check_not_retired, explain_retired
+from parl_algos._envs.running_statistics import find_running_statistics
 from parl_algos._envs.team import TURN_BASED, Team, has_several_agents
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
@@ -49,12 +52,14 @@ class Source:
         factory: Takes the environment's keyword arguments.
         spec: Its entry in Gymnasium's registry, if it has one.
         wrappers: What each copy is put into, the innermost first.
+        is_resumed: Whether a stored run goes on with it, which nothing new may refuse.
     """
 
     name: str
     factory: Callable[..., Any]
     spec: EnvSpec | None = None
     wrappers: tuple[Callable[[gymnasium.Env], object], ...] = ()
+    is_resumed: bool = False
 
     def __call__(self, **env_kwargs: object) -> gymnasium.Env:
         """Make one copy, as any factory does."""
@@ -64,8 +69,32 @@ class Source:
         """Say whether the constructor or the factory has this argument."""
         return keyword in self._keywords() or self._takes_any_keyword()
 
-    def build(self, env_kwargs: Mapping[str, Any], render: bool = False) -> gymnasium.Env:
-        """Make one copy, with Gymnasium's interface."""
+    def build(
+        self,
+        env_kwargs: Mapping[str, Any],
+        render: bool = False,
+        *,
+        draws: Draws | None = None,
+        check_wrappers: bool = True,
+    ) -> gymnasium.Env:
+        """Make one copy, with Gymnasium's interface. It is built under ``draws``.
+
+        Raises:
+            InputError: It cannot be made, or one of its wrappers learns running statistics.
+        """
+        draws = draws or Draws("trial copy")
+        with draws.building():
+            env = self._build(env_kwargs, render)
+            finding = find_running_statistics(env) if check_wrappers else None
+        draws.adopt_generators(env)
+        if finding is not None and self.is_resumed:
+            warn("running statistics", f"This run goes on as it began, but {finding}.")
+        elif finding is not None:
+            env.close()
+            raise InputError(str(finding))
+        return env
+
+    def _build(self, env_kwargs: Mapping[str, Any], render: bool) -> gymnasium.Env:
         silence_ale()
         if legacy_gym():
             restore_numpy_aliases()
@@ -143,7 +172,7 @@ class Source:
             hint = next(filter(None, (suggestion(key, known) for key in unknown)), "")
         if env_kwargs or (isinstance(error, TypeError) and self._needs_arguments()):
             return InputError(
-                f"{self.name} cannot be made with env_kwargs={dict(env_kwargs)!r:.200} "
+                f"{self.name} cannot be made with env_kwargs={_shown(env_kwargs):.200} "
                 f"({type(error).__name__}: {reason}); check them against its constructor.{hint}"
             )
         return None
@@ -233,7 +262,9 @@ def _other_versions(package: str, stem: str) -> list[str]:
 
 
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
-    name = getattr(wrapper, "__name__", f"{wrapper!r:.80}")
+    # Not its repr, which shows a partial's arguments. A study stores its errors.
+    function = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
+    name = getattr(function, "__name__", type(function).__name__)
     try:
         inspect.signature(wrapper).bind(env)
     except TypeError as error:
@@ -254,6 +285,15 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     if not hasattr(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
     return wrapped
+
+
+def _shown(env_kwargs: Mapping[str, Any]) -> str:
+    """Spell the arguments with only their numbers, since any other value may be a secret."""
+    items = [
+        f"{key!r}: {repr(value) if isinstance(value, int | float | None) else '...'}"
+        for key, value in env_kwargs.items()
+    ]
+    return "{" + ", ".join(items) + "}"
 
 
 def _advice(unknown_name: str) -> str:

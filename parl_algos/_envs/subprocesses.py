@@ -17,6 +17,7 @@ from gymnasium.vector.utils import (
 )
 
 from parl_algos._base.nameless import nameless_file
+from parl_algos._base.spelling import option
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.hosted_copy import Description, Factory, HostedCopy
 from parl_algos._envs.infos import batch_infos
@@ -225,7 +226,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
             codes = [process.exitcode for process in self.processes]
             raise _CopyDiedError(
                 f"an environment's process died; exit codes: {codes}. A run's last checkpoint is "
-                "whole, and --resume goes on from it."
+                f"whole, and {option('resume', True)} goes on from it."
             ) from death
         self._pending = None
         try:

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from parl_algos._base import notices
 from parl_algos._base.types import Nest
 from parl_algos._envs.legacy_gym import convert_space
-from parl_algos._envs.masks import MASK, choice_sizes
+from parl_algos._envs.mask_names import Place, as_flags, attributes_of, can_ask, is_offer, keys_of
+from parl_algos._envs.masks import MASK, MaskLayout
 from parl_algos._envs.space_limits import check_space
 from parl_algos._envs.team_spaces import (
     AGENT_RETURNS,
@@ -63,7 +64,10 @@ class Team(gymnasium.Env):
         self.observation_space = team_space(own, self._state_space)
         self.action_space = spaces.Dict(copy.deepcopy(actions))
         self._blanks = {name: blank(space) for name, space in own.items()}
-        self._mask_sizes = {name: sum(choice_sizes(space)) for name, space in actions}
+        self._mask_layouts = {name: MaskLayout(space) for name, space in actions}
+        self._any_name = False
+        self._mask_attributes: list[Place] = []
+        self._latest: tuple[Mapping[Any, Nest], Mapping[Any, Info]] = {}, {}
         self._masked: set[str] = set()
         self._has_warned_of_pay = False
         self._present = np.zeros(len(own), bool)
@@ -213,19 +217,45 @@ class Team(gymnasium.Env):
             observed[STATE] = self.parallel_env.state()
         return observed
 
+    def find_masks(self, any_name: bool) -> Info:
+        """Return the latest info's masks, and with ``any_name`` look in every place from now on."""
+        self._any_name = any_name
+        if any_name:
+            owners = [self.parallel_env, self._core]
+            self._mask_attributes = [place for owner in owners for place in attributes_of(owner)]
+        return self._masks(*self._latest)
+
     def _masks(self, obs: Mapping[Any, Nest], infos: Mapping[Any, Info]) -> Info:
         """Return an info with a mask for every agent, if any agent has ever offered one."""
+        self._latest = obs, infos
         masks = {}
         for (name, id), acts in zip(self._ids.items(), self._present, strict=True):
-            holders = [each for each in (infos.get(id), obs.get(id)) if isinstance(each, Mapping)]
-            mask = next((holder[MASK] for holder in holders if MASK in holder), None)
-            if mask is not None and self._mask_sizes[name]:
+            layout = self._mask_layouts[name]
+            if not layout.size:
+                continue
+            mask = self._offered_mask(name, obs.get(id), infos.get(id), acts)
+            if mask is not None:
                 self._masked.add(name)
             # Whoever has no turn may have no legal action either. None is refused further up.
             is_binding = name in self._masked and (acts or (mask is not None and np.any(mask)))
-            if self._mask_sizes[name]:
-                masks[name] = mask if is_binding else np.ones(self._mask_sizes[name], bool)
+            masks[name] = mask if is_binding else np.ones(layout.size, bool)
         return {MASK: masks} if self._masked else {}
+
+    def _offered_mask(self, name: str, obs: object, info: object, acts: bool) -> Any:
+        """Return one agent's flags, as yet unchecked, or None."""
+        layout = self._mask_layouts[name]
+        # The game may know nothing of an agent that is away.
+        places = [*keys_of(obs, info), *(self._mask_attributes if acts else ())]
+        for place in sorted(places, key=Place.rank):
+            if place.owner is not None:
+                value = _value_for_agent(place, self._ids[name])
+            elif self._any_name or place.is_original():
+                value = place.value(obs, info)
+            else:
+                continue
+            if is_offer(place, value, layout):
+                return as_flags(place, f"{place} of the agent {name!r}", value, layout)
+        return None
 
     def _last_info(self, infos: Mapping[Any, Info]) -> Info:
         infos = dict(infos)
@@ -236,6 +266,14 @@ class Team(gymnasium.Env):
         if successes := [report[_SUCCESS] for report in reports if _SUCCESS in report]:
             info[_SUCCESS] = all(successes)
         return {**info, AGENT_RETURNS: dict(zip(self._ids, self._returns.tolist(), strict=True))}
+
+
+def _value_for_agent(place: Place, id: object) -> object:
+    """Ask a method that takes an agent, or look the agent up in a dict by agent."""
+    if can_ask(place, id):
+        return getattr(place.owner, place.name)(id)
+    by_agent = place.value(None, None) if can_ask(place) else None
+    return by_agent.get(id) if isinstance(by_agent, Mapping) else by_agent
 
 
 def _ids_by_name(env: Any) -> dict[str, Any]:

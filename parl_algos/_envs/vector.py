@@ -20,7 +20,7 @@ from parl_algos._envs.journal import REPLAY
 from parl_algos._envs.types import Info, Options
 from parl_algos.errors import InputError, InputTypeError
 
-_VERSION = 1
+_VERSION = 2
 StepResult = tuple[Nest, np.ndarray, np.ndarray, np.ndarray, Info]
 
 

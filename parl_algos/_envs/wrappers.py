@@ -42,6 +42,12 @@ def wrap(env: EnvLike, wrappers: Sequence[WrapperLike]) -> EnvLike:
     return dataclasses.replace(source, wrappers=(*source.wrappers, *map(_imported, wrappers)))
 
 
+def as_resumed(env: EnvLike) -> EnvLike:
+    """Return ``env`` for a stored run, which may have begun with wrappers that are now refused."""
+    source = resolve(env)
+    return dataclasses.replace(source, is_resumed=True) if isinstance(source, Source) else env
+
+
 def _imported(wrapper: WrapperLike) -> Callable[[gymnasium.Env], object]:
     found = import_named("wrapper", wrapper, "mine:Shaped") if isinstance(wrapper, str) else wrapper
     if not callable(found):

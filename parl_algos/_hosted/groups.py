@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_algos._base.spelling import option
 from parl_algos._workers.calls import (
     CREATE,
     Host,
@@ -53,8 +54,8 @@ class Group:
                 raise CollectorError(
                     f"{self._name} died {self._deaths} times in a row, each time within "
                     f"{_HEALTHY_SECONDS:g} s of work; last: {self._cause}. Its environment may "
-                    "crash or run out of memory: try it without --collectors. The last checkpoint, "
-                    "if any, is whole."
+                    f"crash or run out of memory: try it without {option('collectors')}. The last "
+                    "checkpoint, if any, is whole."
                 )
             self.worker, self._answered = self._host(), []
             self.worker.send(self._creation)

@@ -20,16 +20,15 @@ from parl_algos.collect import Collector, Episode
 from parl_algos.data import Experience
 
 Columns = dict[str, np.ndarray]
-EnvFactory = Callable[[int], ResumableVectorEnv]
-"""Makes a vector environment with so many copies."""
+EnvFactory = Callable[..., ResumableVectorEnv]
+"""``make_env``, which lacks only ``num_envs`` and ``first_copy``."""
 
 
 class Copies:
     """The collector's side. Of ``info``, which may hold anything, it sends what training reads."""
 
     def __init__(self, make_env: EnvFactory, copies: range) -> None:
-        self.env = make_env(len(copies))
-        call_copies(self.env, "number_copies_from", copies.start)
+        self.env = make_env(len(copies), first_copy=copies.start)
 
     def spaces(self) -> tuple[spaces.Space, spaces.Space]:
         return self.env.single_observation_space, self.env.single_action_space

@@ -22,6 +22,7 @@ from parl_algos._hosted.in_step import Copies, EnvFactory, HostedVectorEnv
 from parl_algos._workers.calls import WorkerDiedError, request
 from parl_algos.agents import PolicyAgent, ReplayAgent
 from parl_algos.collect import Collector, Episode
+from parl_algos.collect.collector import NonFiniteActionError
 from parl_algos.data import Experience
 
 _VERSION = 1
@@ -50,6 +51,7 @@ class Player(Copies):
         self, policy: State, steps: range, seed: list[int], options: Options
     ) -> tuple[list[Step], bool]:
         """Step once for each of the run's ``steps``; also say whether episodes started anew."""
+        self._agent.reads_any_mask_name = policy["reads_any_mask_name"]
         collector = self._collector or self._begin([*seed, steps[0]], options)
         starts_anew = collector.needs_reset
         self._agent.set_weights(policy["weights"])
@@ -74,7 +76,10 @@ class Player(Copies):
             "rng": self._agent.rng.bit_generator.state,
         }
 
-    def load_state_dict(self, state: State | None, seed: list[int], options: Options) -> None:
+    def load_state_dict(
+        self, state: State | None, seed: list[int], options: Options, reads_any_mask_name: bool
+    ) -> None:
+        self._agent.reads_any_mask_name = reads_any_mask_name
         if state is not None:
             collector = self._begin(seed, options)
             self._agent.rng.bit_generator.state = state["rng"]
@@ -107,6 +112,7 @@ class RunAheadCollector:
         self, env: HostedVectorEnv, agent: PolicyAgent, *, chunk: int, seed: int, **options: object
     ) -> None:
         self.env, self.steps = env, 0
+        self.failed_between_updates = False
         self._agent, self._chunk, self._options = agent, chunk, options
         self._queues = [_Queue(group, [seed, i]) for i, group in enumerate(env.groups)]
 
@@ -131,7 +137,8 @@ class RunAheadCollector:
         for queue, saved in zip(self._queues, state["collectors"], strict=True):
             extras = dict.fromkeys(saved.get("extras", ())) or ()
             queue.restore_steps(saved, Experience(obs, action, 0, 0, obs, 0, extras))
-            messages.append(request("load_state_dict", saved["player"], queue.seed, self._options))
+            arguments = saved["player"], queue.seed, self._options, self._agent.reads_any_mask_name
+            messages.append(request("load_state_dict", *arguments))
         call_with_retries(self.env.groups, messages)
         self.steps = state["steps"]
 
@@ -142,12 +149,18 @@ class RunAheadCollector:
     def _fill_queues(self, count: int) -> None:
         """Wait until each queue can give ``count`` steps, and keep its collector busy."""
         policy = functools.cache(self._policy)
-        for queue in self._queues:
-            self._ask(queue, policy)
-        for queue in self._queues:
-            while len(queue.steps) < count + self._held_back:
-                queue.take_in()
+        try:
+            for queue in self._queues:
                 self._ask(queue, policy)
+            for queue in self._queues:
+                while len(queue.steps) < count + self._held_back:
+                    queue.take_in()
+                    self._ask(queue, policy)
+        except NonFiniteActionError:
+            raise
+        except Exception:
+            self.failed_between_updates = True
+            raise
 
     def _next_steps(self) -> tuple[list[Experience], list[Episode]]:
         """Take one step from each queue; return those, and the episodes that they ended."""
@@ -165,7 +178,11 @@ class RunAheadCollector:
     def _policy(self) -> State:
         """Return what a copy of the agent in another process needs in order to act as it does."""
         statistics = self._agent.as_actor().observations.state_dict()
-        return {"weights": self._agent.get_weights(), "observations": statistics}
+        return {
+            "weights": self._agent.get_weights(),
+            "observations": statistics,
+            "reads_any_mask_name": self._agent.reads_any_mask_name,
+        }
 
     def _ask(self, queue: "_Queue", policy: Callable[[], State]) -> None:
         if not queue.asked and len(queue.steps) <= self._chunk + self._held_back:
@@ -221,6 +238,9 @@ class _Queue:
             played, starts_anew = self.group.receive()
         except WorkerDiedError:
             return
+        except Exception as error:
+            self._failure = error  # So that a checkpoint does not ask this player for its place.
+            raise
         if starts_anew and self.steps:
             newest, _ = self.steps[-1]
             newest.last[:] = True  # The discount stays, as at a time limit.

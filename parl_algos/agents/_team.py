@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from parl_algos._acting.observations import Observations
 from parl_algos._base.nest import leaves, map_nest
 from parl_algos._base.types import Nest, NestLike
+from parl_algos._envs.mask_names import mask_in_observation
 from parl_algos._envs.masks import MASK, MaskLayout
 from parl_algos._envs.team_spaces import AGENTS, REWARDS, blank, global_state, is_team
 from parl_algos.agents.policy import PolicyAgent
@@ -38,6 +39,8 @@ class TeamAgent(PolicyAgent):
             )
         super().__init__(algorithm, observation_space[AGENTS], action_space, **options)
         self.observation_space = observation_space
+        self._mask_layouts = {name: MaskLayout(space) for name, space in action_space.items()}
+        self._masked_agents: set[str] = set()
         self._states = Observations(
             global_state(observation_space),
             normalize=options.get("normalize_obs", False),
@@ -51,12 +54,17 @@ class TeamAgent(PolicyAgent):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that acting and learning depend on, the global state's statistics included."""
-        return {**super().state_dict(), "global_states": self._states.state_dict()}
+        state = {**super().state_dict(), "global_states": self._states.state_dict()}
+        if self._masked_agents:
+            state["trained_with_masks"] = sorted(self._masked_agents)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         super().load_state_dict(state)
         self._states.load_state_dict(state["global_states"])
+        masked = state.get("trained_with_masks")
+        self._masked_agents = set(masked) if isinstance(masked, list | tuple) else set()
 
     def _state_tensors(self, states: Nest) -> Nest:
         return self._states.tensors(states, self._own_actor.place)
@@ -119,22 +127,43 @@ class TeamAgent(PolicyAgent):
         return next(iter(shapes.values()))
 
     def _team_mask(
-        self, obs: Mapping[str, NestLike], masks: dict[str, Any], outer: tuple[int, ...]
+        self, obs: Mapping[str, NestLike], masks: Mapping[str, Any], outer: tuple[int, ...]
     ) -> np.ndarray | None:
-        """Join the agents' masks. Without one, all of an agent's actions are legal."""
-        for name, its_obs in obs.items():
-            if self.trained_with_masks and isinstance(its_obs, Mapping) and MASK in its_obs:
-                masks.setdefault(name, its_obs[MASK])
-        if not masks:
-            return None
-        flags = []
-        for name, space in self.action_space.items():
-            layout = MaskLayout(space)
+        """Join the agents' masks. An agent that is away, or has never had one, needs none."""
+        found = {}
+        for name, layout in self._mask_layouts.items():
+            own = None
             if name in masks:
-                flags.append(layout.read(f"the action mask of {name!r}", masks[name], outer))
-            else:
-                flags.append(np.ones((*outer, layout.size), bool))
+                own = layout.read(f"the action mask of {name!r}", masks[name], outer)
+            elif self._uses_masks():
+                own = mask_in_observation(obs.get(name), layout, outer)
+            if own is not None:
+                found[name] = own
+            elif name in obs and name in self._masked_agents:
+                raise InputError(
+                    f"the agent {name!r} was trained with action masks, and has not learnt which "
+                    f"actions are illegal. Pass {MASK}=, a dict by agent, with a flag for each of "
+                    f"its {layout.size} options"
+                )
+        # An older file does not say which agents had masks, so any one of them will do.
+        if not found and not self._masked_agents:
+            return None
+        flags = [
+            found.get(name, np.ones((*outer, layout.size), bool))
+            for name, layout in self._mask_layouts.items()
+        ]
         return np.concatenate(flags, axis=-1)
+
+    def _note_masks(self, extras: Mapping[str, np.ndarray]) -> None:
+        super()._note_masks(extras)
+        if MASK not in extras:
+            return
+        is_always_legal = np.all(extras[MASK], axis=0)
+        start = 0
+        for name, layout in self._mask_layouts.items():
+            if not is_always_legal[start : start + layout.size].all():
+                self._masked_agents.add(name)
+            start += layout.size
 
 
 def _repeated(obs: Nest, outer: tuple[int, ...]) -> Nest:

@@ -11,6 +11,7 @@ from parl_algos._base.types import NestLike, TensorLike
 from parl_algos.agents._reports import losses_of
 from parl_algos.agents.rollout import RolloutAgent
 from parl_algos.algorithms import A2C, RolloutBatch, Update
+from parl_algos.core import Optimizer
 from parl_algos.ops import standardize
 
 _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
@@ -29,7 +30,7 @@ class OnPolicyAgent(RolloutAgent):
         lr_decay: Whether it falls linearly to 0 over the run.
         entropy_coeff: The weight of the entropy in the loss: negative to reward it.
         normalize_advantages: Whether to standardise each rollout's advantages.
-        action_masks: Whether to use an environment's masks. By default it only says it found one.
+        action_masks: Whether to use the masks that an environment offers.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Raises:
@@ -49,7 +50,7 @@ class OnPolicyAgent(RolloutAgent):
         lr_decay: bool = False,
         entropy_coeff: float = -0.01,
         normalize_advantages: bool = False,
-        action_masks: bool | None = None,
+        action_masks: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(
@@ -62,9 +63,12 @@ class OnPolicyAgent(RolloutAgent):
             action_masks=action_masks,
             **options,
         )
-        self._lr, self._lr_decay = check_number("lr", lr, 0), lr_decay
-        self._entropy_coeff = check_number("entropy_coeff", entropy_coeff)
-        self._normalize_advantages = normalize_advantages
+        self._lr = check_number("lr", lr, 0)
+        if optimizer := self._optimizer():
+            optimizer.lr = self._lr
+        self.lr_decay = lr_decay
+        self.entropy_coeff = check_number("entropy_coeff", entropy_coeff)
+        self.normalize_advantages = normalize_advantages
 
     def learn(
         self, obs: NestLike, actions: TensorLike, advantages: TensorLike, target_values: TensorLike
@@ -76,13 +80,22 @@ class OnPolicyAgent(RolloutAgent):
         """
         actor = self._own_actor
         inputs = actor.tensors(actor.observations.as_batch(obs)[0])
-        rest = actions, advantages, target_values, self._lr, self._entropy_coeff
+        rest = actions, advantages, target_values, self._rate(), self.entropy_coeff
         if isinstance(self.action_space, spaces.Discrete | spaces.Box):
             losses = self.alg.learn(inputs, *rest)
         else:
             policy, values = self.alg.model.policy_and_value(inputs)
             losses = self.alg.learn_from_outputs(actor.head.distribution(policy), values, *rest)
         return losses_of(Update(dict(zip(_LOSSES, losses, strict=True))), self.alg)
+
+    def _optimizer(self) -> Optimizer | None:
+        """Return A2C's optimiser. It holds the learning rate, where a callback looks for it."""
+        is_ours = isinstance(self.alg, A2C) and isinstance(self.alg.optimizer, Optimizer)
+        return self.alg.optimizer if is_ours else None
+
+    def _rate(self) -> float:
+        optimizer = self._optimizer()
+        return self._lr if optimizer is None else optimizer.lr
 
     def _network(self, head: ActionHead) -> PolicyNetwork:
         return self.alg.model
@@ -91,9 +104,9 @@ class OnPolicyAgent(RolloutAgent):
         return True
 
     def _learn_from(self, batch: RolloutBatch) -> Update:
-        if self._normalize_advantages:
+        if self.normalize_advantages:
             batch.advantage = standardize(batch.advantage)
-        lr = self._lr * (1 - batch.progress) if self._lr_decay else self._lr
+        lr = self._rate() * (1 - batch.progress) if self.lr_decay else self._rate()
         # Any algorithm with A2C's learn_from_outputs will do.
         kind = type(self.alg) if isinstance(self.alg, A2C) else A2C
-        return kind.update(self.alg, batch, lr, self._entropy_coeff)
+        return kind.update(self.alg, batch, lr, self.entropy_coeff)

@@ -13,9 +13,11 @@ from parl_algos._acting.actor import Actor, GreedyActor
 from parl_algos._acting.heads import ActionHead, action_head
 from parl_algos._acting.normalize import RewardScaler
 from parl_algos._acting.observations import Observations
+from parl_algos._base.nest import leaves
 from parl_algos._base.spaces import map_space
 from parl_algos._base.types import Nest, NestLike, Seed
-from parl_algos._envs.masks import MASK, MaskLayout
+from parl_algos._envs.mask_names import mask_in_observation
+from parl_algos._envs.masks import MASK, NEXT_MASK, MaskLayout
 from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
@@ -38,15 +40,17 @@ class PolicyAgent(Agent):
         normalize_obs: Whether to standardise float observations by running statistics.
         normalize_reward: Whether to divide rewards by the deviation of the discounted return.
         gamma: The discount of that return.
-        action_masks: Whether to use the masks that an environment offers. None does not, but
-            says that it found one.
+        action_masks: Whether to use the masks that an environment offers.
         seed: Anything that ``numpy.random.default_rng`` takes.
 
     Attributes:
         rng: The generator of all exploration.
         run_dir: The run's folder, if ``train`` or ``load`` made this agent from one.
         run_config: The content of that run's ``config.json``, or None.
-        trained_with_masks: Whether it has observed a masked step. Its export then takes a mask.
+        trained_with_masks: Whether a mask has ruled out an action in its training. Its
+            :meth:`predict` and its export then need one.
+        reads_any_mask_name: False for a stored agent that trained without masks while they had
+            only three names. It goes on as it began.
 
     Raises:
         InputError: A space is of another kind.
@@ -70,7 +74,7 @@ class PolicyAgent(Agent):
         normalize_obs: bool = False,
         normalize_reward: bool = False,
         gamma: float = 0.99,
-        action_masks: bool | None = False,
+        action_masks: bool = True,
         seed: Seed = None,
     ) -> None:
         super().__init__(algorithm)
@@ -83,7 +87,9 @@ class PolicyAgent(Agent):
             image_parts=getattr(algorithm.model, "image_parts", ()),
         )
         self.observation_space, self.action_space = observation_space, action_space
-        self.action_masks, self.trained_with_masks = action_masks, False
+        self.action_masks = bool(action_masks)
+        self.trained_with_masks = False
+        self.reads_any_mask_name = True
         self.rng = np.random.default_rng(seed)
         self.run_dir: Path | None = None
         self.run_config: dict[str, Any] | None = None
@@ -109,12 +115,12 @@ class PolicyAgent(Agent):
             state: Float32 ``[state_size]``, or ``[B, state_size]`` for a batch. At an episode's
                 start it is zero, or None.
             action_mask: True or 1 for each legal option: ``[mask_size]``, or ``[B, mask_size]``.
-                Without one every action is legal, unless the agent uses masks and the observation
-                has the key ``action_mask``.
+                By default it is the one that the observation holds, if it holds one.
 
         Raises:
-            InputError: An argument has another shape or is not finite, no action is legal, or a
-                discrete observation is a fraction or is out of range for the model.
+            InputError: An argument has another shape or is not finite, no action is legal, a
+                discrete observation is a fraction or is out of range for the model, or the agent
+                was trained with masks and has none.
         """
         return self._choose(obs, state, action_mask, None)
 
@@ -132,9 +138,9 @@ class PolicyAgent(Agent):
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Return training actions for ``[N, ...]``, in the units of :class:`ActionHead`.
 
-        ``action_mask`` is bool ``[N, mask_size]``.
+        ``action_mask`` is bool ``[N, mask_size]``; by default any that the observations hold.
         """
-        return self._own_actor.step(obs, None, action_mask, self.rng).action
+        return self._own_actor.step(obs, None, self._mask_for(obs, action_mask), self.rng).action
 
     def acting_extras(self) -> dict[str, np.ndarray]:
         """Return what the latest :meth:`act` recorded, ``[N, ...]``, for that step's extras."""
@@ -180,8 +186,8 @@ class PolicyAgent(Agent):
             "rewards": self._rewards.state_dict() if self._rewards else None,
             "rng": self.rng.bit_generator.state,
         }
-        if self.trained_with_masks:
-            state["trained_with_masks"] = True
+        if self.reads_any_mask_name or self.trained_with_masks:
+            state["trained_with_masks"] = self.trained_with_masks
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -195,7 +201,9 @@ class PolicyAgent(Agent):
         if self._rewards and state["rewards"]:
             self._rewards.load_state_dict(state["rewards"])
         self.rng.bit_generator.state = state["rng"]
-        self.trained_with_masks = state.get("trained_with_masks", False)
+        self.trained_with_masks = bool(state.get("trained_with_masks"))
+        # While masks had only three names, an agent that had met none left this key out.
+        self.reads_any_mask_name = "trained_with_masks" in state
 
     def _build_actor(self, observations: Observations, head: ActionHead) -> Actor:
         return GreedyActor(self.alg, observations, head)
@@ -252,7 +260,44 @@ class PolicyAgent(Agent):
     def _read_mask(
         self, mask: NestLike | None, obs: NestLike, outer: tuple[int, ...]
     ) -> np.ndarray | None:
-        layout, name = self._mask_layout, "action_mask"
-        if mask is None and self.trained_with_masks and isinstance(obs, Mapping):
-            mask, name = obs.get(MASK), f"obs[{MASK!r}]"
-        return None if mask is None else layout.read(name, mask, outer).reshape(-1, layout.size)
+        layout = self._mask_layout
+        flags = self._mask_in(obs, outer) if mask is None else layout.read(MASK, mask, outer)
+        if flags is not None:
+            return flags.reshape(-1, layout.size)
+        if self.trained_with_masks:
+            raise InputError(
+                "this policy was trained with action masks, and has not learnt which actions are "
+                f"illegal. Pass {MASK}=, with a flag for each of the {layout.size} options, even "
+                "if all are legal"
+            )
+        return None
+
+    def _mask_in(
+        self, obs: NestLike, outer: tuple[int, ...], *, final: bool = False
+    ) -> np.ndarray | None:
+        """Return the mask that observations hold, bool ``[*outer, mask_size]``, if it is used."""
+        if not self._uses_masks():
+            return None
+        return mask_in_observation(obs, self._mask_layout, outer, final=final)
+
+    def _uses_masks(self) -> bool:
+        return self.trained_with_masks or (self.action_masks and self.reads_any_mask_name)
+
+    def _mask_for(self, obs: Nest, mask: np.ndarray | None) -> np.ndarray | None:
+        """Return the mask that :meth:`act` was given or, failing that, the batch's own."""
+        if mask is not None or not isinstance(obs, Mapping):
+            return mask
+        return self._mask_in(obs, np.shape(leaves(obs)[0])[:1])
+
+    def _with_own_masks(self, rows: Experience) -> Experience:
+        """Note the masks of rows ``[N, ...]``. Rows without any get those of their observations."""
+        if MASK not in rows.extras and (mask := self._mask_for(rows.obs, None)) is not None:
+            next_mask = self._mask_in(rows.next_obs, mask.shape[:1], final=True)
+            rows = rows._replace(extras={**dict(rows.extras), MASK: mask, NEXT_MASK: next_mask})
+        self._note_masks(dict(rows.extras))
+        return rows
+
+    def _note_masks(self, extras: Mapping[str, np.ndarray]) -> None:
+        # A list of all actions, which many tasks keep, is no reason for predict to ask for a mask.
+        if not self.trained_with_masks and MASK in extras:
+            self.trained_with_masks = not np.all(extras[MASK])

@@ -26,6 +26,8 @@ from parl_algos.ops import Policy
 
 _log = logging.getLogger(__name__)
 _LONG_EPISODE = 2000
+_ENDLESS_EPISODE = 5000
+_REMEDY = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
 
 
 class _Step(NamedTuple):
@@ -47,7 +49,7 @@ class ReinforceAgent(RolloutAgent):
         episodes_per_update: How many finished episodes make a batch.
         baseline: Whether to subtract, and train, ``model.value(obs)``.
         normalize_returns: Whether to standardise each batch's returns, less any baseline.
-        action_masks: Whether to use an environment's masks. By default it only says it found one.
+        action_masks: Whether to use the masks that an environment offers.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Raises:
@@ -66,7 +68,7 @@ class ReinforceAgent(RolloutAgent):
         episodes_per_update: int = 4,
         baseline: bool = False,
         normalize_returns: bool = True,
-        action_masks: bool | None = None,
+        action_masks: bool = True,
         **options: Any,
     ) -> None:
         self._baseline, self._normalize_returns = baseline, normalize_returns
@@ -78,6 +80,7 @@ class ReinforceAgent(RolloutAgent):
         self._running: list[list[_Step]] = []
         self._finished: list[list[_Step]] = []
         self._has_warned = False
+        self._may_be_endless = True
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Add the step that followed :meth:`act`, of all copies at once, to their episodes.
@@ -94,12 +97,19 @@ class ReinforceAgent(RolloutAgent):
             if last:
                 self._finished.append(self._running[copy])
                 self._running[copy] = []
+                self._may_be_endless = False
             elif len(self._running[copy]) >= _LONG_EPISODE:
                 self._mind_long_episode(copy)
         self._reset_state(step.last)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
-        """Learn if enough episodes have finished, and return ``{"loss": ...}`` or nothing."""
+        """Learn if enough episodes have finished, and return ``{"loss": ...}`` or nothing.
+
+        Raises:
+            InputError: Half the run is over, and its first episodes have not ended in 5,000 steps.
+        """
+        if self._may_be_endless and progress >= 0.5:
+            self._refuse_endless_episodes()
         if len(self._finished) < self._episodes_per_update:
             return {}
         episodes, self._finished = self._finished, []
@@ -151,14 +161,22 @@ class ReinforceAgent(RolloutAgent):
         super().load_state_dict(state)
         self._running = [self._as_episode(columns) for columns in state["running"]]
         self._finished = [self._as_episode(columns) for columns in state["finished"]]
+        self._may_be_endless = False  # Earlier episodes may have ended.
+
+    def _refuse_endless_episodes(self) -> None:
+        length = max(map(len, self._running), default=0)
+        if length >= _ENDLESS_EPISODE:
+            raise InputError(
+                f"no episode has ended in {length:,} steps of each copy, and REINFORCE learns only "
+                f"from whole episodes, so the policy is as it began. {_REMEDY}"
+            )
 
     def _mind_long_episode(self, copy: int) -> None:
         length = len(self._running[copy])
-        remedy = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
         if length > LONGEST_EPISODE:
             raise InputError(
                 f"the episode of copy {copy} has passed REINFORCE's limit of "
-                f"{LONGEST_EPISODE:,} steps. {remedy}"
+                f"{LONGEST_EPISODE:,} steps. {_REMEDY}"
             )
         if not self._has_warned:
             self._has_warned = True
@@ -166,7 +184,7 @@ class ReinforceAgent(RolloutAgent):
                 "An episode has not ended after %d steps, and REINFORCE learns only from whole "
                 "episodes. %s",
                 length,
-                remedy,
+                _REMEDY,
             )
 
     def _network(self, head: ActionHead) -> PolicyNetwork:
@@ -190,8 +208,10 @@ class ReinforceAgent(RolloutAgent):
 
     def _as_episode(self, columns: list[np.ndarray]) -> list[_Step]:
         actor = self._own_actor
-        extras = {MASK: None} if self.trained_with_masks else {}
+        extras: dict[str, None] = {}
         structure = (actor.observations.structure, actor.head.spec, None, extras)
+        if len(columns) > len(leaves(structure)):
+            extras[MASK] = None
         return [_Step(*pack(structure, row)) for row in zip(*columns, strict=True)]
 
 

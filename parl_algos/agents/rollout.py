@@ -63,7 +63,7 @@ class RolloutAgent(PolicyAgent):
         rollout_steps: int = 128,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
-        action_masks: bool | None = True,
+        action_masks: bool = True,
         lagged: bool = False,
         **options: Any,
     ) -> None:
@@ -95,8 +95,9 @@ class RolloutAgent(PolicyAgent):
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped.
 
-        ``action_mask`` is bool ``[N, mask_size]``.
+        ``action_mask`` is bool ``[N, mask_size]``; by default any that the observations hold.
         """
+        action_mask = self._mask_for(obs, action_mask)
         state = self._state_for(obs)
         if self._keeps_graph:
             step = self._step_with_graph(obs, state, action_mask)
@@ -211,7 +212,7 @@ class RolloutAgent(PolicyAgent):
         # A loop of the user's own may not pass on what acting recorded.
         extras = {**self._acting_extras, **dict(step.extras)}
         self._acting_extras = {}
-        self.trained_with_masks |= MASK in extras
+        self._note_masks(extras)
         return extras
 
     def _drop_rollout(self) -> None:

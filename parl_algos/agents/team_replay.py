@@ -13,6 +13,7 @@ from parl_algos._acting.advice import is_bounded_box
 from parl_algos._acting.heads import ActionHead
 from parl_algos._acting.observations import Observations
 from parl_algos._base.nest import join_rows, map_nest, take_rows
+from parl_algos._base.spelling import option
 from parl_algos._envs.team_spaces import AGENTS, PRESENT, REWARDS, TERMINATED, global_state
 from parl_algos.agents._team import TeamAgent
 from parl_algos.agents.replay import ReplayAgent
@@ -78,8 +79,15 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         return map_nest(_within_bounds, step.action)
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
-        """Append one step of the copies from ``first_copy`` on to the memory."""
+        """Append one step of the copies from ``first_copy`` on to the memory.
+
+        Raises:
+            InputError: The algorithm learns from whole episodes, and the first overflow the memory.
+        """
         super().observe(step, first_copy)
+        self._note_masks(dict(step.extras))
+        if not self._has_episode:
+            self._check_episode_fits()
         self._has_episode |= bool(step.last.any())
         self.pass_on(step)
 
@@ -126,12 +134,23 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         self.load_acting_state(state)
         self._has_episode = state["has_episode"]
 
+    def _check_episode_fits(self) -> None:
+        rows = self._memory().max_size
+        if self.steps > rows and getattr(self.alg, "learns_from_episodes", False):
+            raise InputError(
+                f"{type(self.alg).__name__} learns from whole episodes, and the memory's {rows:,} "
+                f"rows are full before one has ended. Raise {option('memory_size')} to twice an "
+                f"episode's length times {option('num_envs')}, or give the episodes a time limit"
+            )
+
     def _warn_of_small_memory(self) -> None:
         if not self._has_warned_of_memory:
             self._has_warned_of_memory = True
             _log.warning(
-                "Updates are skipped while the memory holds no whole episode. Keep memory_size / "
-                "num_envs at twice an episode's length or more."
+                "Updates are skipped while the memory holds no whole episode. Keep %s / %s at "
+                "twice an episode's length or more.",
+                option("memory_size"),
+                option("num_envs"),
             )
 
     def _build_actor(self, observations: Observations, head: ActionHead) -> TeamActor:

@@ -11,7 +11,7 @@ from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos._base.types import Nest
 from parl_algos._envs.foreign import CheckedVectorEnv
 from parl_algos._envs.infos import final_info, has_lives
-from parl_algos._envs.masks import MASK, NEXT_MASK, call_copies, report_action_masks
+from parl_algos._envs.masks import MASK, NEXT_MASK, report_action_masks
 from parl_algos._envs.types import Info
 from parl_algos._envs.vector import ResumableVectorEnv
 from parl_algos.collect.feed import Acts, Episode
@@ -19,6 +19,10 @@ from parl_algos.data import Experience
 from parl_algos.errors import NonFiniteError
 
 _log = logging.getLogger(__name__)
+
+
+class NonFiniteActionError(NonFiniteError):
+    """The policy gave NaN or infinity, so it is at fault and the environment is not."""
 
 
 class Collector:
@@ -41,6 +45,12 @@ class Collector:
     Attributes:
         env: The environment.
         steps: The steps taken, over all copies.
+        failed_between_updates: Whether an error in :meth:`advance` left the agent as its last
+            update did. The rollout and the episodes under way are then dropped, and both the
+            agent and the collector may be saved.
+
+    Raises:
+        InputError: A wrapper of ``env`` learns running statistics.
     """
 
     def __init__(
@@ -55,6 +65,7 @@ class Collector:
         self.env: Any = env
         self._checked_env = env if isinstance(env, ResumableVectorEnv) else CheckedVectorEnv(env)
         self.steps = 0
+        self.failed_between_updates = False
         self._agent: Any = agent
         self._seed = seed
         self._clip_rewards, self._life_ends_return = clip_rewards, life_ends_return
@@ -101,8 +112,18 @@ class Collector:
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Play one rollout and have the agent learn; return finished episodes and the losses."""
         episodes = []
+        self.failed_between_updates = False
         for _ in range(self._agent.rollout_steps):
-            step, ended = self.step()
+            try:
+                step, ended = self.step()
+            except NonFiniteActionError:
+                raise
+            except BaseException:
+                # Some copies may have stepped and others not, so all start anew.
+                self._obs = None
+                self._agent.restart()
+                self.failed_between_updates = True
+                raise
             self._agent.observe(step)
             episodes += ended
         return episodes, self._agent.update(progress)
@@ -145,15 +166,14 @@ class Collector:
             self._lives[:] = info["lives"] if has_lives(info) else 0
 
     def _find_masks(self) -> None:
-        if self._uses_masks:
-            self._mask = report_action_masks(self.env, final=self._needs_next_mask)
-        elif self._uses_masks is None:
-            self._uses_masks = False
-            if any(call_copies(self.env, "offers_action_mask")):
-                _log.warning(
-                    "This environment offers an action mask, which is not used; "
-                    "a new run with --action-masks uses it."
-                )
+        if not self._uses_masks:
+            return
+        any_name = getattr(self._agent, "reads_any_mask_name", True)
+        options = {"final": self._needs_next_mask, "any_name": any_name}
+        if isinstance(self._checked_env, CheckedVectorEnv):
+            self._mask = self._checked_env.report_action_masks(**options)
+        else:
+            self._mask = report_action_masks(self.env, **options)
 
     def _act(self) -> tuple[Nest, dict[str, np.ndarray]]:
         """Return the agent's actions, and the extras that it recorded."""
@@ -207,4 +227,4 @@ def _check_finite(action: Nest) -> None:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             index = tuple(np.argwhere(~np.isfinite(array))[0])
             name = f"the policy's action {path!r}" if path else "the policy's action"
-            raise NonFiniteError(f"{name} is {array[index]} in copy {index[0]}")
+            raise NonFiniteActionError(f"{name} is {array[index]} in copy {index[0]}")

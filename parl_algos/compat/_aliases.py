@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from parl_algos._base.lacking import lacking
+from parl_algos._base.spelling import option
 from parl_algos.errors import MissingPackageError
 
 PARL_FOLDER = str(Path(__file__).with_name("_as_parl"))
@@ -87,7 +88,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 raise MissingPackageError(lacking(name)) from None
             raise MissingPackageError(
                 f"Gymnasium, which stands in for gym here, has no {real!r}; to use the real gym, "
-                "pass --legacy-gym"
+                f"pass {option('legacy_gym', True)}"
             ) from None
         return importlib.machinery.ModuleSpec(name, self, loader_state=module)
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from parl_algos._base.spelling import option
 from parl_algos._base.tuning import tune_process
 from parl_algos.compat._aliases import GYM_FOLDER, PARL_FOLDER, is_parl_alias
 from parl_algos.compat._gym_hint import HINT, old_gym_would_help
@@ -72,5 +73,5 @@ def _check_imports(legacy_gym: bool) -> None:
         )
     if legacy_gym and importlib.util.find_spec("gym") is None:
         raise MissingPackageError(
-            "--legacy-gym needs the package 'gym'. Run: pip install gym==0.25.2"
+            f"{option('legacy_gym', True)} needs the package 'gym'. Run: pip install gym==0.25.2"
         )

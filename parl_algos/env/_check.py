@@ -47,7 +47,7 @@ def check_env(
     episodes = check_count("episodes", episodes)
     max_steps = check_count("max_steps", max_steps)
     seed = check_seed(seed)
-    with once_each(), make_env(env, env_kwargs=env_kwargs) as vector:
+    with once_each(), make_env(env, seed=seed, env_kwargs=env_kwargs) as vector:
         space_to_json(vector.single_observation_space)  # Refuses what a run could not save.
         space_to_json(vector.single_action_space)
         call_copies(vector, "refuse_out_of_bounds")

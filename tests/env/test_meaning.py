@@ -1,18 +1,17 @@
 """A run trains on what the user meant, or says why it cannot."""
 
-import random
 import time
 import tracemalloc
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 from numpy.testing import assert_equal
 
 import parl_algos
 from parl_algos.data import load_dataset
-from parl_algos.env import check_env, make_env
+from parl_algos.env import make_env
 from parl_algos.errors import InputError
 from tests.env.toys import Spoilable
 
@@ -42,83 +41,6 @@ def train(tmp_path):
 def test_a_retired_id_names_the_one_to_use(train, env, successor):
     with pytest.raises(InputError, match=f"is retired.*'{successor}'"):
         train(env)
-
-
-class Centred(gymnasium.ObservationWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.mean, self.count = 0.0, 0
-
-    def observation(self, obs):
-        self.count += 1
-        self.mean += (obs - self.mean) / self.count
-        return (obs - self.mean) / 2
-
-
-@pytest.mark.parametrize(
-    ("wrapper", "setting"),
-    [
-        (wrappers.NormalizeObservation, "normalize_obs"),
-        (wrappers.NormalizeReward, "normalize_reward"),
-        (Centred, "normalize_obs"),
-    ],
-)
-def test_a_wrapper_that_learns_statistics_gets_one_warning(train, caplog, wrapper, setting):
-    train(lambda: wrappers.TimeLimit(wrapper(Spoilable()), 9), eval_every=20, eval_episodes=2)
-    (record,) = caplog.records
-    assert wrapper.__name__ in record.getMessage() and setting in record.getMessage()
-
-
-def test_frozen_statistics_and_sound_environments_get_no_warning(caplog):
-    def frozen():
-        env = wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(Spoilable()))
-        env.update_running_mean = False
-        return env
-
-    for env in (frozen, "CartPole-v1", "Taxi-v4", "Blackjack-v1", "Hopper-v5"):
-        check_env(env, max_steps=100)
-    assert not caplog.records
-
-
-class Drawing(Spoilable):
-    def __init__(self, draw, when):
-        super().__init__()
-        self.draw, self.when, self.total = draw, when, 0
-        if when == "constructor":
-            draw(self)
-
-    def reset(self, *, seed=None, options=None):
-        if self.when == "reset":
-            self.draw(self)
-        return super().reset(seed=seed)
-
-    def step(self, action):
-        self.total += 1
-        if self.when == "late" and self.total > 100 and self.total % 37 == 0:
-            self.draw(self)
-        return super().step(action)
-
-
-@pytest.mark.parametrize(
-    ("draw", "when", "words"),
-    [
-        (lambda _: np.random.normal(), "reset", "reset draws from the global np.random"),
-        (lambda _: random.random(), "constructor", "constructor draws from the global random"),
-        (lambda _: np.random.rand(), "late", "step draws from the global np.random"),
-        (lambda env: setattr(env, "rng", np.random.default_rng()), "reset", "'rng' has no seed"),
-    ],
-)
-def test_draws_that_the_seed_does_not_govern_get_one_warning(train, caplog, draw, when, words):
-    train(lambda: Drawing(draw, when), num_envs=1, steps=400 if when == "late" else 10)
-    assert [words in record.getMessage() for record in caplog.records] == [True]
-
-
-def test_the_programs_own_draws_are_not_taken_for_the_environments(caplog):
-    env = make_env("CartPole-v1", seed=0)
-    env.reset()
-    for _ in range(400):
-        env.step([np.random.randint(2)])
-    assert not caplog.records
 
 
 def test_samples_of_the_observation_space_repeat():
@@ -170,8 +92,8 @@ def test_a_long_episode_takes_little_more_memory_than_its_actions():
     steps, action = 2000, np.zeros((1, 1), np.float32)
     tracemalloc.start()
     try:
-        for step in range(100 + steps):
-            if step == 100:
+        for step in range(2 * steps):
+            if step == steps:  # By now Python's lists of free objects are full.
                 before, _ = tracemalloc.get_traced_memory()
             env.step(action)
         grown = tracemalloc.get_traced_memory()[0] - before

@@ -91,7 +91,7 @@ def test_a_state_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="num_envs=2"):
         make_env("CartPole-v1", 3).load_state_dict(state)
     with pytest.raises(InputError, match="upgrade"):
-        env.load_state_dict({**state, "version": 2})
+        env.load_state_dict({**state, "version": 3})
     with pytest.raises(InputTypeError, match="state_dict"):
         env.load_state_dict({})
 

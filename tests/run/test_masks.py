@@ -58,7 +58,9 @@ def test_ppo_learns_a_masked_task(tmp_path):
 
 def test_predict_takes_a_mask_for_one_observation_or_a_batch(tmp_path):
     agent, obs = train("ppo", Jobs, tmp_path, **PPO), np.ones(5)
-    assert agent.predict(obs) == agent.predict(obs, action_mask=[1] * 5)
+    for choose in (agent.predict, agent.sample):
+        with pytest.raises(InputError, match=r"trained with action masks.*Pass action_mask="):
+            choose(obs)
     assert agent.predict(obs, action_mask=(0, 0, 0, 1, 0)) == 3
     assert agent.predict([obs] * 5, action_mask=np.eye(5)).tolist() == [0, 1, 2, 3, 4]
     assert set(agent.sample([obs] * 200, action_mask=[[True, 0, 0, 0, 1]] * 200)) == {0, 4}
@@ -106,15 +108,6 @@ def test_each_part_of_a_mask_is_held_to_its_own_size(tmp_path, mask, message):
     sound = {"move": [1] * 5, "aim": ([1] * 4, None)}
     with pytest.raises(InputError, match=message):
         agent.predict([1], action_mask={**sound, **mask})
-
-
-def test_a_mask_under_another_name_is_pointed_out(tmp_path, caplog):
-    class Misnamed(gymnasium.Wrapper):
-        def reset(self, **options):
-            return self.env.reset(**options)[0], {"action_masks": [1, 0]}
-
-    train("ppo", lambda: Misnamed(gymnasium.make("CartPole-v1")), tmp_path, **PPO)
-    assert caplog.text.count("info['action_masks'] is not used as a mask") == 1
 
 
 class Spoiled(gymnasium.Wrapper):
@@ -179,15 +172,6 @@ def test_the_mask_of_a_terminal_state_does_not_matter(tmp_path, final):
     assert train("ppo", lambda: Spoiled(final, 5), tmp_path, **PPO).trained_with_masks
 
 
-@pytest.mark.parametrize("algo", ["a2c", "reinforce"])
-def test_the_older_algorithms_only_say_that_they_found_a_mask(tmp_path, caplog, algo):
-    unset = train(algo, "Taxi-v4", tmp_path / "unset", eval_every=50, eval_episodes=1, **SHORT)
-    assert [record.message.count("--action-masks") for record in caplog.records] == [1]
-    off = train(algo, "Taxi-v4", tmp_path / "off", action_masks=False, **SHORT)
-    assert len(caplog.records) == 1
-    assert not unset.trained_with_masks and same_weights(unset.get_weights(), off.get_weights())
-
-
 def test_a_run_stored_without_the_setting_goes_on_without_masks(tmp_path):
     train("a2c", "Taxi-v4", tmp_path, **SHORT)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -210,13 +194,13 @@ def test_masks_can_be_turned_off_and_continuous_actions_ignore_them(tmp_path):
         agent.predict([0, 0], action_mask=[1])
 
 
-def test_evaluation_warns_of_missing_masks_and_records_those_it_has(tmp_path, caplog):
+def test_evaluation_refuses_missing_masks_and_records_those_it_has(tmp_path, caplog):
     agent = train("ppo", Jobs, tmp_path / "run", **PPO)
     parl_algos.evaluate(agent, Jobs, 1, record=tmp_path / "played.npz")
     masks = load_dataset(tmp_path / "played.npz").extras["action_mask"]
     assert masks.sum(1).tolist() == [5, 4, 3, 2, 1] and not caplog.records
-    parl_algos.evaluate(agent, functools.partial(Jobs, "nowhere", limit=1), 1)
-    assert "trained with action masks, but this environment has none" in caplog.text
+    with pytest.raises(InputError, match="trained with action masks"):
+        parl_algos.evaluate(agent, functools.partial(Jobs, "nowhere", limit=1), 1)
 
 
 def test_a_dict_action_comes_in_the_order_of_its_space(tmp_path):

@@ -65,9 +65,15 @@ def test_predict_acts_for_the_agents_that_it_is_given(agent):
     rng = np.random.default_rng(0)
     obs = {name: rng.uniform(1, 3, (50, 4 if name == "late" else 2)) for name in RETURNS}
     masks = {"steady": np.tile([0, 0, 1], (50, 1))}
+    with pytest.raises(InputError, match="'early' was trained with action masks"):
+        act(agent, obs, action_mask=masks)
+    masks["early"] = np.ones((50, 3))
+    own_mask = {}
+    if isinstance(agent.action_space["late"], spaces.Discrete):
+        masks["late"], own_mask["late"] = np.ones((50, 4)), np.ones(4)
     actions = act(agent, obs, action_mask=masks)
     assert (actions["steady"] == 2).all()
-    alone = act(agent, {"late": obs["late"][7]})
+    alone = act(agent, {"late": obs["late"][7]}, action_mask=own_mask)
     assert list(alone) == ["late"]
     assert_allclose(alone["late"], actions["late"][7], atol=1e-5)
     with pytest.raises(InputError, match="'stranger', which was not declared"):
@@ -79,15 +85,16 @@ def test_predict_acts_for_the_agents_that_it_is_given(agent):
 def test_exports_act_on_the_agents_own_observations(agent, tmp_path):
     rng = np.random.default_rng(0)
     obs = {n: rng.uniform(1, 3, (5, 4 if n == "late" else 2)).astype("float32") for n in RETURNS}
-    expected = act(agent, obs)
+    mask = np.ones((5, agent.as_actor().head.mask_size), bool)
+    expected = act(agent, obs, action_mask=mask)
     export(agent, tmp_path / "policy.safetensors")
     assert b"/moments/mean." not in (tmp_path / "policy.safetensors").read_bytes()
-    from_file = act(parl_algos.load(tmp_path / "policy.safetensors"), obs)
+    from_file = act(parl_algos.load(tmp_path / "policy.safetensors"), obs, action_mask=mask)
 
     inputs = {f"obs.{name}": value for name, value in obs.items()}
     if agent.state_size:
         inputs["state"] = np.zeros((5, agent.state_size), np.float32)
-    inputs["action_mask"] = np.ones((5, agent.as_actor().head.mask_size), bool)
+    inputs["action_mask"] = mask
     export(agent, tmp_path / "graph")
     graphs = [paddle.jit.load(str(tmp_path / "graph"))(*map(paddle.to_tensor, inputs.values()))]
     if sys.version_info < (3, 13):
