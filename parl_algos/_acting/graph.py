@@ -20,9 +20,10 @@ class PredictGraph:
 
     def __init__(self, actor: Actor, *, masked: bool) -> None:
         self._actor = actor
-        self.inputs = {p.name: ((None, *p.shape), p.dtype) for p in actor.observations.parts}
+        parts = actor.observations.parts
+        self.inputs = {part.name: ((None, *part.shape), part.exported_dtype) for part in parts}
         self.outputs = [name for name, _ in named_leaves(actor.head.spec, "action")]
-        check_names_differ([*(part.name for part in actor.observations.parts), *self.outputs])
+        check_names_differ([*(part.name for part in parts), *self.outputs])
         if actor.state_size:
             self.inputs["state"] = ((None, actor.state_size), "float32")
             self.outputs.append("next_state")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._recipes.base import (
+    RAW_UNITS,
     agent_options,
     lr_decay_setting,
     setting,
@@ -42,13 +43,9 @@ class A2CRecipe(StochasticRecipe):
             "steps": 1_000_000,
             "rollout_steps": 8,
             "gae_lambda": 0.9,
-            "normalize_obs": True,
-            "normalize_reward": True,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
-        # On raw observations and rewards, a policy that has mastered CartPole often collapses.
-        "classic": {"normalize_obs": True, "normalize_reward": True},
         "box2d": {
             "steps": 1_000_000,
             "num_envs": 16,
@@ -57,8 +54,6 @@ class A2CRecipe(StochasticRecipe):
             "gae_lambda": 0.98,
             "lr": 4e-3,
             "entropy_coeff": -0.003,
-            "normalize_obs": True,
-            "normalize_reward": True,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
@@ -69,6 +64,7 @@ class A2CRecipe(StochasticRecipe):
             "lr_decay": False,
             "adam_epsilon": 3e-3,
             "entropy_coeff": -0.01,
+            **RAW_UNITS,
             "clip_rewards": True,
             "life_ends_return": True,
             "checkpoint_every": 100_000,

@@ -24,6 +24,7 @@ from parl_algos._recipes.values import (
     choice,
     count,
     flag,
+    flag_or_names,
     names,
     number,
     optional,
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.collect import Feed
 
+RAW_UNITS = {"normalize_obs": False, "normalize_reward": False}
+"""For a recipe that was tuned in the very units of a known task."""
 _ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 _UNUSED = "Not used by this algorithm."
 
@@ -137,8 +140,9 @@ class Recipe:
 
     A subclass lists only what it changes. That wins over all that it inherits, and the rest stays.
 
-    The kinds are ``any``, ``continuous``, ``classic`` (classic control), ``box2d``, ``mujoco``,
-    ``atari``, ``recurrent``, ``hindsight`` and ``dataset``.
+    The kinds are ``any``; ``continuous``; ``classic``, ``box2d``, ``mujoco`` and ``atari``, for
+    Gymnasium's own tasks of those families; ``benchmark``, for one of those that no wrapper or
+    argument has changed; ``recurrent``, ``hindsight``, ``dataset`` and ``init_from``.
     """
 
     _for_teams: ClassVar[bool] = False
@@ -233,12 +237,10 @@ class Recipe:
         "Scale every image by its bounds. Without it, only pixels' usual ranges get a CNN.",
         needs=same_as_initial_policy,
     )
-    normalize_obs: bool = setting(
-        False, "Standardise observations by running statistics.", search=(False, True)
+    normalize_obs: bool | tuple[str, ...] = setting(
+        True, "Standardise observations by running statistics, or only these keys.", flag_or_names
     )
-    normalize_reward: bool = setting(
-        False, "Divide rewards by the deviation of the return.", search=(False, True)
-    )
+    normalize_reward: bool = setting(True, "Scale rewards by the deviation of the return.")
     clip_rewards: bool = setting(
         False, "Learn from the sign of each reward.", needs=stepped_environment
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.base import RAW_UNITS, lr_decay_setting, setting
 from parl_algos._recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.replay import ReplayRecipe
@@ -56,13 +56,16 @@ class DQNRecipe(ReplayRecipe):
             "epsilon_steps": 250_000,
             "epsilon_end": 0.01,
             "center_frames": True,
+            **RAW_UNITS,
             "clip_rewards": True,
             "life_ends_return": True,
             "checkpoint_every": 50_000,
             "eval_every": 500_000,
         },
+        "benchmark": RAW_UNITS,
         "hindsight": {"n_step": 1, "gamma": 0.95},
         "dataset": {"normalize_obs": True, "epsilon_start": 0.01},
+        "init_from": {"uniform_warmup": False, "epsilon_start": 0.05},
     }
 
     double_q: bool = setting(True, "Let the model choose the action that the target values.")
@@ -133,6 +136,7 @@ class DQNRecipe(ReplayRecipe):
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        super()._settle(settings, given)
         # Stored as a number, so that a resume with more steps does not explore anew.
         if not given.get("epsilon_steps"):
             share = max(settings["steps"] // 5, 1)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.base import RAW_UNITS, lr_decay_setting, setting
 from parl_algos._recipes.needs import optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
@@ -32,7 +32,7 @@ class IMPALARecipe(RolloutRecipe):
     """IMPALA, for any action space; its collectors run ahead of the learner."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "any": {"steps": 300_000, "normalize_obs": True, "normalize_reward": True},
+        "any": {"steps": 300_000},
         "continuous": {
             "steps": 1_000_000,
             "lr": 7e-4,
@@ -46,8 +46,7 @@ class IMPALARecipe(RolloutRecipe):
             "lr": 6e-4,
             "entropy_coeff": -0.01,
             "center_frames": True,
-            "normalize_obs": False,
-            "normalize_reward": False,
+            **RAW_UNITS,
             "clip_rewards": True,
             "life_ends_return": True,
             "checkpoint_every": 100_000,

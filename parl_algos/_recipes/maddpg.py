@@ -39,6 +39,7 @@ class MADDPGRecipe(TeamReplayRecipe):
             "eval_every": 50_000,
             "eval_episodes": 100,
         },
+        "init_from": {"uniform_warmup": False},
     }
 
     actor_lr: float = setting(3e-3, "Each actor's learning rate.", POSITIVE, search=LEARNING_RATES)

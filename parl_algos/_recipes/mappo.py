@@ -34,8 +34,6 @@ class MAPPORecipe(TeamSettings, PPORecipe):
             "hidden_sizes": (64, 64),
             "gamma": 0.95,
             "entropy_coeff": -0.01,
-            "normalize_obs": True,
-            "normalize_reward": True,
             "checkpoint_every": 50_000,
             "eval_every": 50_000,
             "eval_episodes": 100,

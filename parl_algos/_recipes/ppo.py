@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_REPEATS
 from parl_algos._base.spelling import option
-from parl_algos._recipes.base import lr_decay_setting, setting
+from parl_algos._recipes.base import RAW_UNITS, lr_decay_setting, setting
 from parl_algos._recipes.needs import Setup, optimizer_with_epsilon
 from parl_algos._recipes.registry import register_recipe
 from parl_algos._recipes.rollout import RolloutRecipe, entropy_setting
@@ -52,9 +52,8 @@ class PPORecipe(RolloutRecipe):
     """Proximal policy optimisation, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "any": {"steps": 200_000, "normalize_reward": True},
-        "continuous": {"normalize_obs": True},
-        "classic": {"steps": 100_000, "normalize_obs": True},
+        "any": {"steps": 200_000},
+        "classic": {"steps": 100_000},
         "box2d": {
             "steps": 1_000_000,
             "num_envs": 16,
@@ -62,7 +61,6 @@ class PPORecipe(RolloutRecipe):
             "gamma": 0.999,
             "gae_lambda": 0.98,
             "entropy_coeff": -0.01,
-            "normalize_obs": True,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
@@ -85,7 +83,7 @@ class PPORecipe(RolloutRecipe):
             "clip_value_loss": True,
             "entropy_coeff": -0.01,
             "center_frames": True,
-            "normalize_reward": False,
+            **RAW_UNITS,
             "clip_rewards": True,
             "life_ends_return": True,
             "checkpoint_every": 100_000,

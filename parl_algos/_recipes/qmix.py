@@ -35,11 +35,11 @@ class QMIXRecipe(TeamReplayRecipe):
             "gamma": 0.95,
             "updates_per_step": 0.02,
             "memory_size": 125_000,
-            "normalize_reward": True,
             "checkpoint_every": 50_000,
             "eval_every": 50_000,
             "eval_episodes": 100,
         },
+        "init_from": {"uniform_warmup": False, "epsilon_start": 0.05},
     }
 
     tau: float = unused(0.005, "copies its target whole, by target_every", acts_as_value=False)
@@ -66,6 +66,7 @@ class QMIXRecipe(TeamReplayRecipe):
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        super()._settle(settings, given)
         # Stored as a number, so that a resume with more steps does not explore anew.
         settings["epsilon_steps"] = settings["epsilon_steps"] or max(settings["steps"] // 5, 1)
 

@@ -31,7 +31,6 @@ class ReinforceRecipe(StochasticRecipe):
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {"steps": 200_000, "num_envs": 4},
-        "continuous": {"normalize_obs": True},
     }
 
     lr: float = setting(2e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_REPEATS
-from parl_algos._recipes.base import Recipe, agent_options, setting
+from parl_algos._recipes.base import RAW_UNITS, Recipe, agent_options, setting
 from parl_algos._recipes.rollout import MASKS_HELP
 from parl_algos._recipes.values import (
     LEARNING_RATES,
@@ -53,12 +53,17 @@ class MemoryRecipe(Recipe):
             "checkpoint_every": 25_000,
             "eval_every": 10_000,
         },
+        "benchmark": RAW_UNITS,
         "hindsight": {"steps": 50_000},
         "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
+        "init_from": {"uniform_warmup": False},
     }
 
     batch_size: int = setting(256, "Rows in one update.", count(), search=(64, 128, 256))
-    warmup_steps: int = setting(1000, "Steps with uniform actions before learning starts.")
+    warmup_steps: int = setting(
+        1000, "Steps before learning starts; by default at most a fifth of all."
+    )
+    uniform_warmup: bool = setting(True, "Act uniformly in the warm-up, and not by the policy.")
     updates_per_step: float = setting(
         1.0, "Updates for each step after the warm-up.", number(0, MOST_REPEATS, above=True)
     )
@@ -81,6 +86,12 @@ class MemoryRecipe(Recipe):
     dataset: str | None = setting(
         None, "Learn from this data set, not the environment. A step is one update.", optional(text)
     )
+
+    @classmethod
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        super()._settle(settings, given)
+        if "warmup_steps" not in given:
+            settings["warmup_steps"] = min(settings["warmup_steps"], settings["steps"] // 5)
 
     def build_feed(
         self,
@@ -127,6 +138,7 @@ def replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
     return {
         "batch_size": recipe.batch_size,
         "warmup_steps": recipe.warmup_steps,
+        "uniform_warmup": recipe.uniform_warmup,
         "updates_per_step": recipe.updates_per_step,
         "n_step": recipe.n_step,
         "importance_exponent": recipe.importance_exponent,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.limits import MOST_COPIES
 from parl_algos._base.spelling import option
-from parl_algos._recipes.base import Recipe, agent_options, setting
+from parl_algos._recipes.base import RAW_UNITS, Recipe, agent_options, setting
 from parl_algos._recipes.needs import SHAPES_NETWORK, Setup, part_of, same_as_initial_policy
 from parl_algos._recipes.values import (
     ENTROPY_WEIGHTS,
@@ -111,8 +111,12 @@ class RolloutRecipe(StochasticRecipe):
     """
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "continuous": {"normalize_obs": True, "normalize_reward": True},
-        "atari": {"center_frames": True, "clip_rewards": True, "life_ends_return": True},
+        "atari": {
+            "center_frames": True,
+            **RAW_UNITS,
+            "clip_rewards": True,
+            "life_ends_return": True,
+        },
     }
 
     num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))

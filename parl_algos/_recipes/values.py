@@ -88,6 +88,14 @@ def names(name: str, value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(" ".join(each.split()) for each in listed if each.strip()))
 
 
+def flag_or_names(name: str, value: object) -> bool | tuple[str, ...]:
+    """Read true or false, or else names. No names are false."""
+    is_word = isinstance(value, str) and value.lower() in ("true", "false")
+    if is_word or not isinstance(value, str | list | tuple):
+        return flag(name, value)
+    return names(name, value) or False
+
+
 def optional(read: Reader, word: str = "none") -> Reader:
     """Also let None, or ``word``, through as None."""
     return lambda name, value: (

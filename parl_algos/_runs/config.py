@@ -71,7 +71,7 @@ _OLDER_DEFAULTS = {
 NETWORK_SETTINGS = (
     *("center_frames", "any_image_layout", "images_by_bounds"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
-    *("mixer_size", "central_critic"),
+    *("mixer_size", "central_critic", "normalize_reward"),
 )
 
 

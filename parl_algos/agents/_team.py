@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from parl_algos._acting.observations import Observations
-from parl_algos._base.nest import leaves, map_nest
+from parl_algos._acting.observations import Normalize, Observations, is_under
+from parl_algos._base.nest import leaves, map_nest, named_leaves
+from parl_algos._base.spaces import nest_of_space, parts_of
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.mask_names import mask_in_observation
 from parl_algos._envs.masks import MASK, MaskLayout
@@ -37,15 +38,19 @@ class TeamAgent(PolicyAgent):
                 "observation_space must be a team's, as make_env gives it for a PettingZoo "
                 f"environment, got {observation_space!s:.200}"
             )
-        super().__init__(algorithm, observation_space[AGENTS], action_space, **options)
+        normalize = options.pop("normalize_obs", False)
+        agents = observation_space[AGENTS]
+        for_each_agent = _for_each_agent(normalize, agents)
+        super().__init__(algorithm, agents, action_space, normalize_obs=for_each_agent, **options)
+        self._normalizes_obs = bool(normalize)
         self.observation_space = observation_space
         self._mask_layouts = {name: MaskLayout(space) for name, space in action_space.items()}
         self._masked_agents: set[str] = set()
         self._states = Observations(
             global_state(observation_space),
-            normalize=options.get("normalize_obs", False),
+            normalize=self._normalizes_obs,
             keep_uint8=bool(getattr(algorithm.model, "accepts_uint8", False)),
-            image_parts=getattr(algorithm.model, "state_image_parts", ()),
+            image_parts=getattr(algorithm.model, "state_image_parts", None),
         )
 
     def act(self, obs: Any, action_mask: np.ndarray | None = None) -> Any:
@@ -65,6 +70,11 @@ class TeamAgent(PolicyAgent):
         self._states.load_state_dict(state["global_states"])
         masked = state.get("trained_with_masks")
         self._masked_agents = set(masked) if isinstance(masked, list | tuple) else set()
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """As :meth:`PolicyAgent.start_from`, with the global state's statistics."""
+        super().start_from(state)
+        self._states.load_state_dict(state["global_states"])
 
     def _state_tensors(self, states: Nest) -> Nest:
         return self._states.tensors(states, self._own_actor.place)
@@ -164,6 +174,19 @@ class TeamAgent(PolicyAgent):
             if not is_always_legal[start : start + layout.size].all():
                 self._masked_agents.add(name)
             start += layout.size
+
+
+def _for_each_agent(normalize: Normalize, agents: spaces.Space) -> Normalize:
+    """Turn the keys of an agent's observation into the keys of all agents that have them."""
+    if isinstance(normalize, bool):
+        return normalize
+    paths = [path for path, _ in named_leaves(nest_of_space(agents), "obs")]
+    keys = []
+    for key in normalize:
+        wanted = [f"{name}.{key}" for name in parts_of(agents) or ()]
+        found = [each for each in wanted if any(is_under(path, each) for path in paths)]
+        keys += found or [key]
+    return keys
 
 
 def _repeated(obs: Nest, outer: tuple[int, ...]) -> Nest:

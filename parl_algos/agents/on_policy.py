@@ -79,7 +79,9 @@ class OnPolicyAgent(RolloutAgent):
             InputError: A shape does not fit.
         """
         actor = self._own_actor
-        inputs = actor.tensors(actor.observations.as_batch(obs)[0])
+        batch, _ = actor.observations.as_batch(obs)
+        self._measure_if_first(batch)
+        inputs = actor.tensors(batch)
         rest = actions, advantages, target_values, self._rate(), self.entropy_coeff
         if isinstance(self.action_space, spaces.Discrete | spaces.Box):
             losses = self.alg.learn(inputs, *rest)

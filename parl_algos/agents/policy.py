@@ -12,7 +12,7 @@ from paddle import Tensor
 from parl_algos._acting.actor import Actor, GreedyActor
 from parl_algos._acting.heads import ActionHead, action_head
 from parl_algos._acting.normalize import RewardScaler
-from parl_algos._acting.observations import Observations
+from parl_algos._acting.observations import Normalize, Observations
 from parl_algos._base.nest import leaves
 from parl_algos._base.spaces import map_space
 from parl_algos._base.types import Nest, NestLike, Seed
@@ -37,7 +37,8 @@ class PolicyAgent(Agent):
             tuple or dict that the space has.
         observation_space: One copy's observation space.
         action_space: What :func:`action_head` takes.
-        normalize_obs: Whether to standardise float observations by running statistics.
+        normalize_obs: Whether to standardise each ``Box`` that is no image by running statistics;
+            or the keys of the parts to standardise.
         normalize_reward: Whether to divide rewards by the deviation of the discounted return.
         gamma: The discount of that return.
         action_masks: Whether to use the masks that an environment offers.
@@ -64,6 +65,8 @@ class PolicyAgent(Agent):
     """The replay memory, if the agent has one. Checkpoints hold it; :meth:`save` does not."""
     needs_next_mask = False
     """Whether a step's extras must hold the mask of its successor, as ``next_action_mask``."""
+    _return_deviation = 1.0
+    """What ``normalize_reward`` brings the deviation of the discounted return to."""
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class PolicyAgent(Agent):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *,
-        normalize_obs: bool = False,
+        normalize_obs: Normalize = False,
         normalize_reward: bool = False,
         gamma: float = 0.99,
         action_masks: bool = True,
@@ -84,7 +87,7 @@ class PolicyAgent(Agent):
             observation_space,
             normalize=normalize_obs,
             keep_uint8=keep_uint8,
-            image_parts=getattr(algorithm.model, "image_parts", ()),
+            image_parts=getattr(algorithm.model, "image_parts", None),
         )
         self.observation_space, self.action_space = observation_space, action_space
         self.action_masks = bool(action_masks)
@@ -95,7 +98,7 @@ class PolicyAgent(Agent):
         self.run_config: dict[str, Any] | None = None
         self._own_actor = self._build_actor(observations, head)
         self._mask_layout = MaskLayout(action_space)
-        self._rewards = RewardScaler(gamma) if normalize_reward else None
+        self._rewards = RewardScaler(gamma, self._return_deviation) if normalize_reward else None
         self._acting_extras: dict[str, np.ndarray] = {}
 
     def as_actor(self) -> Actor:
@@ -205,12 +208,34 @@ class PolicyAgent(Agent):
         # While masks had only three names, an agent that had met none left this key out.
         self.reads_any_mask_name = "trained_with_masks" in state
 
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Take the policy of another agent's :meth:`state_dict`, to train it further.
+
+        That is its weights, and the statistics of the observations and rewards that they were
+        trained on. Optimisers, counters and generators stay as they are.
+
+        Raises:
+            InputError: The state is of another architecture or normalisation.
+        """
+        self._own_actor.observations.load_state_dict(state["observations"])
+        self.set_weights(state["algorithm"]["model"])
+        if hasattr(self.alg, "sync_target"):
+            self.alg.sync_target(decay=0)
+        if self._rewards and state["rewards"]:
+            self._rewards.load_state_dict(state["rewards"])
+            self._rewards.restart()
+
     def _build_actor(self, observations: Observations, head: ActionHead) -> Actor:
         return GreedyActor(self.alg, observations, head)
 
     def _measure(self, obs: Nest) -> None:
         """Add observations to the running statistics."""
         self._own_actor.measure(obs)
+
+    def _measure_if_first(self, obs: Nest) -> None:
+        """Take the statistics from a batch to learn on, if no step was observed before it."""
+        if self._own_actor.observations.lacks_statistics:
+            self._measure(obs)
 
     def _measure_rewards(self, step: Experience, first_copy: int = 0) -> None:
         if self._rewards:

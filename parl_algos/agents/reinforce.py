@@ -118,7 +118,8 @@ class ReinforceAgent(RolloutAgent):
         padded = [steps + steps[-1:] * (len(times) - len(steps)) for steps in episodes]
         obs, action, reward, extras = stack_rows([stack_rows(steps) for steps in padded])
         last = times == lengths - 1
-        losses = self.learn(Experience(obs, action, reward, 1.0 - last, obs, last, extras or ()))
+        batch = Experience(obs, action, reward, 1.0 - last, obs, last, extras or ())
+        losses = self._learn_from_windows(as_windows(batch))
         self._own_actor.measure(take_rows(obs, times < lengths))
         return losses
 
@@ -134,6 +135,10 @@ class ReinforceAgent(RolloutAgent):
             InputError: A shape does not fit.
         """
         windows = as_windows(batch)
+        self._measure_if_first(self._own_actor.observations.as_batch(windows.columns["obs"])[0])
+        return self._learn_from_windows(windows)
+
+    def _learn_from_windows(self, windows: Windows) -> dict[str, float]:
         if not windows.finishes.any():
             return {}
         with self._own_actor.exclusive():

@@ -36,7 +36,9 @@ class ReplayAgent(PolicyAgent):
         exploration: Disturbs the best action. Without one, scores for discrete actions are sampled
             as logits, and continuous actions come from the algorithm's ``sample(obs, rng)``.
         batch_size: The rows of one update.
-        warmup_steps: For so many steps, over all copies, actions are uniform and nothing learns.
+        warmup_steps: For so many steps, over all copies, nothing learns.
+        uniform_warmup: Whether the warm-up's actions are uniform. A policy that is trained already
+            does better to act by itself.
         updates_per_step: Updates for each later step; it may be a fraction.
         n_step: The rewards that a target sums before it bootstraps.
         importance_exponent: With priorities, the correction's exponent at the run's start. It
@@ -53,6 +55,7 @@ class ReplayAgent(PolicyAgent):
     """
 
     needs_next_mask = True
+    _return_deviation = 10.0
     _own_actor: GreedyActor
 
     def __init__(
@@ -64,6 +67,7 @@ class ReplayAgent(PolicyAgent):
         exploration: Exploration | None = None,
         batch_size: int = 256,
         warmup_steps: int = 1000,
+        uniform_warmup: bool = True,
         updates_per_step: float = 1.0,
         n_step: int = 1,
         importance_exponent: float = 0.4,
@@ -77,6 +81,7 @@ class ReplayAgent(PolicyAgent):
         self._mask_size = self._own_actor.head.mask_size
         self._batch_size = check_count("batch_size", batch_size)
         self._warmup_steps = check_count("warmup_steps", warmup_steps, 0)
+        self._uniform_warmup = uniform_warmup
         self._updates_per_step = check_number("updates_per_step", updates_per_step, 0, above=True)
         self._n_step = check_count("n_step", n_step)
         self._importance = check_number("importance_exponent", importance_exponent, 0, 1)
@@ -111,7 +116,7 @@ class ReplayAgent(PolicyAgent):
 
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Return training actions for ``[N, ...]``: uniform legal ones during the warm-up."""
-        if self.steps >= self._warmup_steps:
+        if not self._acts_uniformly():
             return super().act(obs, action_mask)
         copies = self._own_actor.observations.count(obs)
         return self._own_actor.head.uniform(copies, self.rng, action_mask)
@@ -142,8 +147,7 @@ class ReplayAgent(PolicyAgent):
         self._memory().extend(self._as_stored(rows._replace(action=action)))
         self._own_actor.measure(rows.obs)
         if self._rewards:
-            for i in range(len(rows.reward)):
-                self._rewards.update(rows.reward[i : i + 1], rows.last[i : i + 1])
+            self._rewards.update_along(rows.reward, rows.last)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Make the updates that the steps observed have earned, and return the latest losses."""
@@ -221,6 +225,14 @@ class ReplayAgent(PolicyAgent):
         self._own_actor.load_exploration_state(state["noise"])
         self.steps, self._updates = state["steps"], state["updates"]
 
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """As :meth:`PolicyAgent.start_from`, with what the algorithm learned beside its weights."""
+        super().start_from(state)
+        self.alg.start_from(state["algorithm"])
+
+    def _acts_uniformly(self) -> bool:
+        return self._uniform_warmup and self.steps < self._warmup_steps
+
     def _observation_spec(self) -> SpecNest:
         return self._own_actor.observations.spec
 
@@ -258,6 +270,7 @@ class ReplayAgent(PolicyAgent):
         )
 
     def _update(self, rows: Experience) -> tuple[dict[str, float], Tensor | None]:
+        self._measure_if_first(rows.obs)
         actor, batch = self._own_actor, self._as_tensors(rows)
         weights = actor.tensor(rows.extras["weight"]) if "weight" in rows.extras else None
         with actor.exclusive():

@@ -74,7 +74,7 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         actor = self._own_actor
         step = actor.step(obs[AGENTS], self._state, action_mask, self.rng)
         self._state = step.state
-        if self.steps < self._warmup_steps:
+        if self._acts_uniformly():
             return actor.head.uniform(len(obs[PRESENT]), self.rng, action_mask)
         return map_nest(_within_bounds, step.action)
 
@@ -157,7 +157,8 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
         return TeamActor(self.alg, observations, head)
 
     def _observation_spec(self) -> SpecNest:
-        return Observations(self.observation_space, normalize=False, keep_uint8=True).spec
+        normalize = self._normalizes_obs
+        return Observations(self.observation_space, normalize=normalize, keep_uint8=True).spec
 
     def _as_tensors(self, rows: Experience) -> Experience:
         obs, next_obs, tensor = rows.obs, rows.next_obs, self._own_actor.tensor

@@ -131,6 +131,9 @@ class ReplayAlgorithm(Algorithm):
         """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
         self._target.update(1 - self.tau if decay is None else decay)
 
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Under ``init_from``, take what belongs with the weights from another ``state_dict``."""
+
     def td_target(self, batch: Experience, next_value: Tensor) -> Tensor:
         """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""
         next_value = as_rows("the model's value", next_value, next_value.shape[0])

@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and no value network."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,11 @@ class SAC(OffPolicyAlgorithm):
             self._alpha_optimizer.minimize(losses["alpha_loss"])
         self.sync_target()
         return Update(losses, target - q1.detach())
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Take a learned temperature: a fresh one would soon make the policy random again."""
+        if self._fixed_alpha is None and "log_alpha" in state:
+            self._log_alpha.set_value(state["log_alpha"])
 
     def _soft_value(self, critics: Any, obs: Any, alpha: float) -> tuple[Tensor, Tensor]:
         """Return ``min Q(obs, a) - alpha * log_prob`` for a fresh action a, and that log_prob."""

@@ -1,5 +1,8 @@
 """TD7 (Fujimoto et al., 2023): TD3 with learned state-action embeddings and priorities."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -95,6 +98,11 @@ class TD7(OffPolicyAlgorithm):
             self._renew_targets()
         error = paddle.maximum((target - q1.detach()).abs(), (target - q2.detach()).abs())
         return Update(losses, error.clip(min=1.0))
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Take the range of the values, or the first targets would be clipped to zero."""
+        self.seen_range = list(state["seen_range"])
+        self.target_range = list(state["target_range"])
 
     def _embedding_loss(self, batch: Experience) -> Tensor:
         """Have the embedding of a state and an action predict that of the next state."""

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import parl_algos
 from parl_algos._recipes.base import Recipe, offered_settings
 from parl_algos._recipes.registry import find_recipe, name_algorithm, recipes
-from parl_algos._recipes.values import count
+from parl_algos._recipes.values import count, flag_or_names
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -86,7 +86,11 @@ def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe], shows_search
         if shows_search and field.metadata["search"]:
             default = f"tries {json.dumps(field.metadata['search'], default=str)}"
         text = f"{field.metadata['help']} [{default}]".replace("%", "%%")
-        if isinstance(field.default, bool):
+        if field.metadata["read"] is flag_or_names:
+            settings.add_argument(flag, nargs="?", const=True, metavar="KEY,...", help=text)
+            off = f"--no-{flag.removeprefix('--')}"
+            settings.add_argument(off, dest=field.name, action="store_false", help="Turn it off.")
+        elif isinstance(field.default, bool):
             settings.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             settings.add_argument(flag, metavar="X", help=text)

@@ -91,12 +91,8 @@ def restore(
 
 
 def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> None:
-    """Give ``agent`` the weights and observation statistics of another run."""
-    state = policy.agent
-    agent.as_actor().observations.load_state_dict(state["observations"])
-    agent.set_weights(state["algorithm"]["model"])
-    if hasattr(agent.alg, "sync_target"):
-        agent.alg.sync_target(decay=0)
+    """Give ``agent`` the weights and the statistics of another run."""
+    agent.start_from(policy.agent)
     _warn_of_transfer(policy, config, (agent.observation_space, agent.action_space))
 
 

@@ -85,7 +85,7 @@ def settle_recipe(
     if initial_config:
         settings = {**network_settings(request.algo, initial_config), **settings}
     chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
-    kinds = ["any", *task_kinds, *chosen]
+    kinds = ["any", *task_kinds, *chosen, *(["init_from"] if initial_config else [])]
     return share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
 
 

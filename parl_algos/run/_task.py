@@ -2,14 +2,18 @@
 
 import contextlib
 import logging
+import re
 from typing import NamedTuple
 
+import gymnasium
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.nest import leaves
 from parl_algos._base.spaces import nest_of_space
 from parl_algos._envs.copies import is_same_env
+from parl_algos._envs.legacy_gym import all_layers
 from parl_algos._envs.source import EnvLike, Source, resolve
 from parl_algos._recipes.base import Recipe
 from parl_algos.agents import PolicyAgent
@@ -19,8 +23,17 @@ from parl_algos.run._environments import Environment
 from parl_algos.run._match import check_can_play, name_env
 
 _log = logging.getLogger(__name__)
-# The kinds of task that show in the modules of an environment's classes.
-_FAMILIES = {"classic": "envs.classic_control", "box2d": "envs.box2d", "mujoco": "mujoco"}
+# The kinds of task that have tuned recipes, by their package in Gymnasium or in gym.
+_FAMILIES = {"classic_control": "classic", "box2d": "box2d", "mujoco": "mujoco"}
+_BUILT_IN_CLASS = re.compile(r"(?:gymnasium|gym)\.envs\.(?P<package>\w+)\.")
+# What `make` adds by itself, and what changes no observation, action or reward.
+_HARMLESS_LAYERS = (
+    "LegacyGymAdapter",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "TimeLimit",
+)
 _ATARI_SCREEN = (210, 160)
 
 
@@ -46,10 +59,28 @@ def describe_task(env: EnvLike, environment: Environment) -> Task:
                 )
             return Task(name, ["atari"])
         action_parts = leaves(nest_of_space(trial.action_space))
+        tuned_kinds = _tuned_kinds(trial)
     is_continuous = any(isinstance(part, spaces.Box) for part in action_parts)
-    modules = [kind.__module__ for kind in type(inner).__mro__]
-    families = [kind for kind, word in _FAMILIES.items() if any(word in each for each in modules)]
-    return Task(name, ["continuous", *families] if is_continuous else families)
+    return Task(name, ["continuous", *tuned_kinds] if is_continuous else tuned_kinds)
+
+
+def _tuned_kinds(env: gymnasium.Env) -> list[str]:
+    """Return the family of one of Gymnasium's own tasks. A subclass of one is the user's task."""
+    *wrappers, task = all_layers(env)
+    built_in = _BUILT_IN_CLASS.match(type(task).__module__)
+    if built_in is None or built_in["package"] not in _FAMILIES:
+        return []
+    family = _FAMILIES[built_in["package"]]
+    is_wrapped = any(type(wrapper).__name__ not in _HARMLESS_LAYERS for wrapper in wrappers)
+    return [family] if is_wrapped or _has_other_arguments(task.spec) else [family, "benchmark"]
+
+
+def _has_other_arguments(spec: EnvSpec | None) -> bool:
+    registered = None if spec is None else gymnasium.registry.get(spec.id)
+    if spec is None or registered is None:
+        return True
+    given = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
+    return repr(given) != repr(registered.kwargs)
 
 
 def check_can_evaluate(

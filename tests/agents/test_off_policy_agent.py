@@ -155,7 +155,7 @@ def test_running_moments_equal_numpys():
     rows, moments = np.random.default_rng(0).normal(1e3, [1, 9], (100, 2)), RunningMoments((2,))
     for part in np.split(rows, [1, 2, 50]):
         moments.update(part)
-    assert_allclose(moments.standardize(rows), (rows - rows.mean(0)) / rows.std(0), atol=1e-3)
+    assert_allclose([moments.mean, moments.deviation], [rows.mean(0), rows.std(0)])
 
 
 def test_rewards_are_scaled_by_returns_that_stop_at_an_ending():
@@ -163,3 +163,6 @@ def test_rewards_are_scaled_by_returns_that_stop_at_an_ending():
     for reward, last in [(2, False), (2, True), (7, False)]:
         scaler.update(np.float32([reward]), np.array([last]))
     assert_allclose(scaler(np.float32([1])), 1 / np.std([2, 3, 7]), rtol=1e-6)
+    at_once = RewardScaler(0.5)
+    at_once.update_along(np.float32([2, 2, 7]), np.array([False, True, False]))
+    assert_allclose(at_once(np.float32([1])), 1 / np.std([2, 3, 7]), rtol=1e-6)
