@@ -44,15 +44,24 @@ def open_copies(factories: Sequence[Callable[[], gymnasium.Env]]) -> list[gymnas
     return copies
 
 
-def local_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env:
-    """Return a copy in this process, to ask but not to step."""
-    if hasattr(vector, "envs"):
-        return vector.envs[0]
+def spare_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env | Callable[[], gymnasium.Env]:
+    """Return a function that gives a further copy in this process, which ends with ``vector``.
+
+    Where there can be no further one, return the first of ``vector``'s own, to be cloned.
+    """
     if not hasattr(vector, "env_fns"):
         raise InputError("hindsight needs a goal environment, and an Atari game is none")
-    copy = vector.env_fns[0]()
-    weakref.finalize(vector, copy.close)
-    return copy
+    in_process = getattr(vector, "envs", [])
+    try:
+        spare = vector.env_fns[0]()
+    except Exception:
+        if not in_process:
+            raise
+        return in_process[0]
+    if any(is_same_env(spare, each) for each in in_process):
+        return in_process[0]
+    weakref.finalize(vector, spare.close)
+    return lambda: spare
 
 
 def is_same_env(first: gymnasium.Env, second: gymnasium.Env) -> bool:

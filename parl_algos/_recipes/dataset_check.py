@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parl_algos._base.fit import fit_array, select
-from parl_algos._base.nest import leaves, named_leaves, pack
+from parl_algos._base.nest import leaves, map_nest, named_leaves, pack
 from parl_algos.data.experience import Experience
 from parl_algos.errors import InputError, UserError
 
@@ -50,3 +50,13 @@ def checksum_of(experience: Experience) -> int:
     for column in leaves(experience):
         checksum = zlib.crc32(np.ascontiguousarray(column).view(np.uint8).data, checksum)
     return checksum
+
+
+def former_checksum_of(experience: Experience) -> int:
+    """Return the checksum of runs that read no mask column, and every float as float32."""
+
+    def narrowed(leaf: np.ndarray) -> np.ndarray:
+        return leaf.astype(np.float32).astype(leaf.dtype) if leaf.dtype == np.float64 else leaf
+
+    obs, next_obs = map_nest(narrowed, (experience.obs, experience.next_obs))
+    return checksum_of(experience._replace(obs=obs, next_obs=next_obs, extras=()))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_REPEATS
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import RAW_UNITS, Recipe, agent_options, setting
+from parl_algos._recipes.needs import Setup, part_of
 from parl_algos._recipes.rollout import MASKS_HELP
 from parl_algos._recipes.values import (
     LEARNING_RATES,
@@ -31,9 +34,29 @@ if TYPE_CHECKING:
     from numpy.random import Generator
     from paddle.nn import Layer
 
-    from parl_algos.agents import Exploration, Noise, PolicyAgent
+    from parl_algos.agents import Exploration, Noise, PolicyAgent, ReplayAgent
     from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
     from parl_algos.collect import Feed
+
+
+def _stepping_run(name: str, setup: Setup) -> str | None:
+    """Need a run that steps its environment."""
+    if setup.asked.get("dataset") is None or setup.asked[name] == 1:
+        return None
+    return (
+        f"does not apply to {option('dataset')}, where each step is one update. Leave it out, and "
+        f"give the number of updates as {option('steps')}."
+    )
+
+
+def _unclipped_rewards(name: str, setup: Setup) -> str | None:
+    """Need the rewards as the task paid them."""
+    if not (setup.asked[name] and setup.asked.get("clip_rewards")):
+        return None
+    return (
+        f"cannot relabel a reward of which {option('clip_rewards')} has kept only the sign. Leave "
+        "one of the two out."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +88,10 @@ class MemoryRecipe(Recipe):
     )
     uniform_warmup: bool = setting(True, "Act uniformly in the warm-up, and not by the policy.")
     updates_per_step: float = setting(
-        1.0, "Updates for each step after the warm-up.", number(0, MOST_REPEATS, above=True)
+        1.0,
+        "Updates for each step after the warm-up.",
+        number(0, MOST_REPEATS, above=True),
+        needs=_stepping_run,
     )
     max_policy_lag: int | None = setting(
         None,
@@ -81,10 +107,20 @@ class MemoryRecipe(Recipe):
         search=(1, 3, 5),
     )
     priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
-    importance_exponent: float = setting(0.4, "The priorities' correction; it rises to 1.", SHARE)
-    her_goals: int = setting(0, "Hindsight goals for each real one; 0 is off.")
+    importance_exponent: float = setting(
+        0.4,
+        "The priorities' correction; it rises to 1.",
+        SHARE,
+        needs=part_of("prioritised replay", "priority_exponent", 0.6),
+    )
+    her_goals: int = setting(
+        0, "Hindsight goals for each real one; 0 is off.", needs=_unclipped_rewards
+    )
     dataset: str | None = setting(
         None, "Learn from this data set, not the environment. A step is one update.", optional(text)
+    )
+    strict_rows: bool = setting(
+        True, "Refuse a data set, or hindsight, whose rows seem false; without it they are used."
     )
 
     @classmethod
@@ -101,19 +137,13 @@ class MemoryRecipe(Recipe):
         collector: Callable[..., Feed] | None = None,
     ) -> Feed:
         """Give the agent its memory, and return a collector or an offline feed."""
-        from parl_algos._envs.copies import local_copy
-        from parl_algos._envs.masks import call_copies
-        from parl_algos._recipes.dataset_check import check_fits, checksum_of
+        from parl_algos._envs.copies import spare_copy
         from parl_algos.agents import ReplayAgent
-        from parl_algos.collect import OfflineFeed
-        from parl_algos.data import load_dataset, spec_from_space
         from parl_algos.memory import Hindsight
 
         learner = cast(ReplayAgent, agent)
         if self.her_goals:
-            asked = local_copy(env)
-            asked.reset(seed=0)  # Its compute_reward may read what a reset sets.
-            learner.hindsight = Hindsight(asked, self.her_goals)
+            learner.hindsight = Hindsight(spare_copy(env), self.her_goals, strict=self.strict_rows)
         options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
         if self.dataset is None:
             if self.memory_size < self.num_envs:
@@ -123,14 +153,38 @@ class MemoryRecipe(Recipe):
                 )
             learner.create_memory(self.memory_size, num_writers=self.num_envs, **options)
             return super().build_feed(agent, env, rng, collector)
+        return self._offline_feed(learner, env, self.dataset, options)
+
+    def _offline_feed(
+        self, agent: ReplayAgent, env: VectorEnv, dataset: str, memory_options: Mapping[str, Any]
+    ) -> Feed:
+        """Fill the agent's memory with the data set."""
+        from parl_algos._envs.masks import call_copies, report_action_masks
+        from parl_algos._recipes.dataset_check import check_fits, checksum_of, former_checksum_of
+        from parl_algos.collect import OfflineFeed
+        from parl_algos.data import load_dataset, spec_from_space
+
         observation_spec = spec_from_space(agent.observation_space)
         action_spec = spec_from_space(agent.action_space)
-        step_limits = call_copies(env, "declared_step_limit") or [None]
-        rows = load_dataset(self.dataset, max_episode_steps=step_limits[0])
-        rows = check_fits(rows, observation_spec, action_spec, self.dataset)
-        learner.create_memory(len(rows.reward), **options)
-        learner.observe_dataset(rows)
-        return OfflineFeed(learner, checksum_of(rows))
+        step_limit = (call_copies(env, "declared_step_limit") or [None])[0]
+        if step_limit is None and not self.strict_rows:
+            step_limit = sys.maxsize  # No episode is cut, and no hidden limit is looked for.
+        rows = load_dataset(dataset, max_episode_steps=step_limit)
+        rows = check_fits(rows, observation_spec, action_spec, dataset)
+        agent.create_memory(len(rows.reward), **memory_options)
+        agent.observe_dataset(rows, strict_rows=self.strict_rows)
+
+        keys = {*rows.extras, *(rows.obs if isinstance(rows.obs, dict) else ())}
+        lacks_masks = agent.action_masks and not keys & {"action_mask", "action_masks"}
+        if self.strict_rows and lacks_masks and agent.as_actor().head.mask_size:
+            env.reset(seed=0)
+            if report_action_masks(env, final=False) is not None:
+                raise InputError(
+                    f"the environment offers action masks, and {dataset} has none, so targets "
+                    "would count on illegal actions. Add the column 'action_mask' or, to train "
+                    f"without, pass {option('strict_rows', False)}."
+                )
+        return OfflineFeed(agent, checksum_of(rows), former_checksum_of(rows))
 
 
 def replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
@@ -260,7 +314,12 @@ class DeterministicRecipe(OffPolicyRecipe):
         NOT_NEGATIVE,
         search={"low": 0.05, "high": 1.0, "log": True},
     )
-    noise_theta: float = setting(0.15, "How quickly ou noise returns to zero.", SHARE)
+    noise_theta: float = setting(
+        0.15,
+        "How quickly ou noise returns to zero.",
+        SHARE,
+        needs=part_of("Ornstein-Uhlenbeck noise", "noise", "ou"),
+    )
     noise_epsilon: float = setting(1.0, "The chance that an action gets its noise.", NOT_NEGATIVE)
 
     def build_noise(self) -> Noise | None:

@@ -38,6 +38,7 @@ class TeamReplayRecipe(TeamSettings, MemoryRecipe):
     importance_exponent: float = unused(0.4, "samples uniformly", acts_as_value=False)
     her_goals: int = unused(0, "relabels no goals")
     dataset: str | None = unused(None, "learns only from its own play")
+    strict_rows: bool = unused(True, "has no data set or hindsight", acts_as_value=False)
     action_masks: bool = setting(True, MASKS_HELP)
 
     def build_algorithm(

@@ -66,6 +66,7 @@ _OLDER_DEFAULTS = {
     "any_image_layout": False,
     "images_by_bounds": False,
     "eval_seed": None,
+    "strict_rows": False,
 }
 """Each of these settings as it was for the runs that are older than it."""
 NETWORK_SETTINGS = (

@@ -1,39 +1,106 @@
-"""Hold the actions of a data set against the action space."""
+"""Hold actions that an agent did not choose itself, such as a data set's, against its space."""
 
 import logging
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from parl_algos._base.spaces import map_space
+from parl_algos._base.fit import fit_array, fit_leaves, select
+from parl_algos._base.nest import leaves, named_leaves
+from parl_algos._base.spaces import nest_of_space
+from parl_algos._base.spelling import option
 from parl_algos._base.types import Nest
-from parl_algos.data import spec_from_space
+from parl_algos._envs.masks import choice_sizes
+from parl_algos.data import ArraySpec, spec_from_space
+from parl_algos.data.specs import SpecNest
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
-_ROUNDING = 1e-5  # The share of a bound's size by which an action may pass it unremarked.
+_ROUNDING = 0.01
+"""The share of half its range by which an action may pass a bound, as a log's rounding can."""
+_WIDE_BOUND = 5.0
+"""Within bounds this far apart, actions that just fill [-1, 1] are no coincidence."""
+_CONVERT = "low + (action + 1) / 2 * (high - low) converts them"
 
 
-def check_recorded_actions(actions: Nest, space: Space) -> None:
-    """Warn of continuous actions ``[N, ...]`` outside their bounds, and refuse discrete ones."""
-    map_space(_check_part, space, actions)
+class PolicyActions:
+    """Checks actions that should be in the policy's units. It is cheap enough for every step."""
+
+    def __init__(self, space: Space, spec: SpecNest) -> None:
+        self._spec = spec
+        self._sizes = [np.array(choice_sizes(part)) for part in leaves(nest_of_space(space))]
+
+    def check(self, actions: Nest, count: int) -> None:
+        """Refuse ``[count, ...]`` that ``act`` could not have given."""
+        parts = fit_leaves("action", actions, self._spec, (count,))
+        for part, sizes in zip(parts, self._sizes, strict=True):
+            outside = (part < 0) | (part >= sizes) if sizes.size else abs(part) > 1 + _ROUNDING
+            if outside.any():
+                units = f"from 0 to below {sizes.squeeze()}" if sizes.size else "from -1 to 1"
+                raise InputError(
+                    f"action must be in the policy's units, {units}, got {part[outside][0]:g}. "
+                    "Pass what act returned, and not what to_env made of it; observe_dataset "
+                    "takes the environment's units."
+                )
 
 
-def _check_part(space: Space, column: np.ndarray) -> None:
+def check_recorded_actions(actions: Nest, space: Space, *, strict: bool) -> None:
+    """Refuse a data set's actions ``[N, ...]`` unless they are in the environment's units.
+
+    Without ``strict``, continuous ones only get a warning.
+    """
+    parts = nest_of_space(space)
+    columns = named_leaves(select("action", actions, parts, prune=False), "action")
+    for (name, column), part in zip(columns, leaves(parts), strict=True):
+        # As float64, so that a fraction or a NaN among whole numbers is not cast away.
+        shape = np.shape(column)
+        values = fit_array(name, column, ArraySpec(shape[1:], np.float64), shape[:1])
+        if values.size != len(values) * np.prod(part.shape):
+            raise InputError(f"{name} must have rows of shape {part.shape}, got {shape[1:]}")
+        values = values.reshape(len(values), *part.shape)
+        if not isinstance(part, spaces.Box):
+            _check_choices(values, part)
+        elif doubt := _doubt_of_units(values, part):
+            if strict:
+                raise InputError(f"{doubt}, pass {option('strict_rows', False)}.")
+            _log.warning("%s, nothing is wrong.", doubt)
+
+
+def _check_choices(values: np.ndarray, space: Space) -> None:
     spec = spec_from_space(space)
-    actions = np.reshape(column, (len(column), *spec.shape))
-    is_continuous = isinstance(space, spaces.Box)
-    low, high = spec.minimum.astype(np.float64), spec.maximum.astype(np.float64)
-    slack = _ROUNDING * np.maximum(abs(low), abs(high)) if is_continuous else 0
-    outside = (actions < low - slack) | (actions > high + slack)
-    if not outside.any():
-        return
-    count = int(outside.reshape(len(actions), -1).any(axis=1).sum())
-    finding = (
-        f"{100 * count / len(actions):.3g}% of the data set's actions ({count:,} of "
-        f"{len(actions):,}) lie outside {space!s:.80}: they run from {actions.min():g} to "
-        f"{actions.max():g}"
-    )
-    if not is_continuous:
+    outside = (values < spec.minimum) | (values > spec.maximum) | (values % 1 != 0)
+    if outside.any():
+        finding = _share_outside(values, outside, space)
         raise InputError(f"{finding}; name the environment that it was recorded in")
-    _log.warning("%s, and are clipped. Are they in the environment's units?", finding)
+
+
+def _doubt_of_units(values: np.ndarray, space: spaces.Box) -> str | None:
+    """Return why the actions seem to be in other units, up to the case in which they are not."""
+    low = space.low.astype(np.float64)
+    high = space.high.astype(np.float64)
+    half_range = (high - low) / 2
+    slack = _ROUNDING * half_range + 1e-6 * np.maximum(abs(low), abs(high))
+    outside = (values < low - slack) | (values > high + slack)
+    fits_policy = abs(values).max() <= 1 + _ROUNDING
+    if outside.any():
+        hint = f" They may be in a policy's units; {_CONVERT}." if fits_policy else ""
+        return (
+            f"{_share_outside(values, outside, space)}. Give them in the environment's units."
+            f"{hint} If the environment clipped them, and they are to be clipped here too"
+        )
+    fills_policy = (values.min(axis=0) < -0.9) & (values.max(axis=0) > 0.9)
+    if fits_policy and (fills_policy & (half_range >= _WIDE_BOUND)).any():
+        return (
+            f"The data set's actions run from -1 to 1, as a policy's do, but the environment takes "
+            f"{space!s:.80}. Give them in its units: {_CONVERT}. If they are in its units already"
+        )
+    return None
+
+
+def _share_outside(values: np.ndarray, outside: np.ndarray, space: Space) -> str:
+    count = int(outside.reshape(len(values), -1).any(axis=1).sum())
+    return (
+        f"{100 * count / len(values):.3g}% of the data set's actions ({count:,} of "
+        f"{len(values):,}) lie outside {space!s:.80}: they run from {values.min():g} to "
+        f"{values.max():g}"
+    )

@@ -12,10 +12,11 @@ from parl_algos._acting.advice import is_bounded_box, refusal
 from parl_algos._acting.exploration import Exploration
 from parl_algos._acting.heads import action_head
 from parl_algos._base.checks import check_count, check_number
+from parl_algos._base.fit import count_rows, fit_array
 from parl_algos._base.nest import map_nest
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.masks import MASK, NEXT_MASK
-from parl_algos.agents._recorded import check_recorded_actions
+from parl_algos.agents._recorded import PolicyActions, check_recorded_actions
 from parl_algos.agents._reports import losses_of
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.algorithms import ReplayAlgorithm, Update
@@ -71,7 +72,7 @@ class ReplayAgent(PolicyAgent):
         updates_per_step: float = 1.0,
         n_step: int = 1,
         importance_exponent: float = 0.4,
-        action_masks: bool | None = True,
+        action_masks: bool = True,
         **options: Any,
     ) -> None:
         self.check_action_space(action_space, type(algorithm).__name__)
@@ -79,6 +80,7 @@ class ReplayAgent(PolicyAgent):
         super().__init__(algorithm, observation_space, action_space, **options)
         self._own_actor.exploration = exploration
         self._mask_size = self._own_actor.head.mask_size
+        self._policy_actions = PolicyActions(action_space, self._own_actor.head.spec)
         self._batch_size = check_count("batch_size", batch_size)
         self._warmup_steps = check_count("warmup_steps", warmup_steps, 0)
         self._uniform_warmup = uniform_warmup
@@ -116,8 +118,11 @@ class ReplayAgent(PolicyAgent):
 
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Return training actions for ``[N, ...]``: uniform legal ones during the warm-up."""
+        action_mask = self._mask_for(obs, action_mask)
         if not self._acts_uniformly():
-            return super().act(obs, action_mask)
+            action = super().act(obs, action_mask)
+            # The memory must hold what the environment got, and to_env clips.
+            return action if self._mask_size else np.clip(action, -1, 1)
         copies = self._own_actor.observations.count(obs)
         return self._own_actor.head.uniform(copies, self.rng, action_mask)
 
@@ -125,23 +130,34 @@ class ReplayAgent(PolicyAgent):
         """Append one step of the copies from ``first_copy`` on to the memory, a lane for each.
 
         Any masks are in the step's extras, as ``action_mask`` and ``next_action_mask``.
+
+        Raises:
+            InputError: The step does not fit the spaces, or its actions are not in the policy's
+                units, as :meth:`act` gives them. Nothing of it is stored.
         """
+        self._policy_actions.check(step.action, count_rows("reward", step.reward))
         self._memory().append_step(self._as_stored(step), first_copy)
         self._measure(step.obs)
         self._measure_rewards(step, first_copy)
         self._own_actor.end_episodes(step.last, first_copy)
         self.steps += len(step.reward)
 
-    def observe_dataset(self, rows: Experience) -> None:
+    def observe_dataset(self, rows: Experience, *, strict_rows: bool = True) -> None:
         """Store consecutive rows ``[N, ...]``, whose actions are in the environment's units.
 
-        Continuous actions outside the bounds are clipped, with a warning.
+        Any masks are in the extras. Without ``next_action_mask``, the next row's mask serves.
+
+        Args:
+            rows: As :func:`~parl_algos.data.load_dataset` gives them.
+            strict_rows: False takes continuous actions that seem to be in other units, and clips
+                them to the bounds.
 
         Raises:
-            InputError: The rows do not fit the spaces.
+            InputError: The rows do not fit the spaces, or the actions are in other units.
         """
+        check_recorded_actions(rows.action, self.action_space, strict=strict_rows)
         action = self._own_actor.head.from_env(rows.action)
-        check_recorded_actions(rows.action, self.action_space)
+        rows = rows._replace(extras=self._recorded_masks(rows))
         if not self._mask_size:
             action = np.clip(np.asarray(action), -1, 1)
         self._memory().extend(self._as_stored(rows._replace(action=action)))
@@ -170,7 +186,10 @@ class ReplayAgent(PolicyAgent):
             hindsight=self.hindsight,
         )
         self.alg.progress = progress
-        losses, td_error = self._update(self._from_stored(batch))
+        rows = self._from_stored(batch)
+        if self.hindsight is not None:
+            self._measure_relabelled(rows)
+        losses, td_error = self._update(rows)
         if "index" in batch.extras:
             if td_error is None:
                 raise InputError(
@@ -188,7 +207,7 @@ class ReplayAgent(PolicyAgent):
 
         Raises:
             InputTypeError: It is none of those.
-            InputError: A shape does not fit.
+            InputError: A shape does not fit, or an action is not in the policy's units.
         """
         rows, observations = _as_rows(batch), self._own_actor.observations
         obs, _ = observations.as_batch(rows.obs)
@@ -202,7 +221,9 @@ class ReplayAgent(PolicyAgent):
             return action.reshape(shape)
 
         action = map_nest(shaped, self._own_actor.head.spec, rows.action)
-        return self._update(rows._replace(obs=obs, action=action, next_obs=next_obs))[0]
+        self._policy_actions.check(action, count)
+        rows = rows._replace(obs=obs, action=action, next_obs=next_obs)
+        return self._update(self._with_own_masks(rows))[0]
 
     def restart(self) -> None:
         """Reset the exploration of every copy."""
@@ -241,6 +262,28 @@ class ReplayAgent(PolicyAgent):
             raise InputError("this agent has no replay memory; call create_memory(max_size) first")
         return self.memory
 
+    def _measure_relabelled(self, rows: Experience) -> None:
+        """Add a batch to the statistics: real steps alone may show one goal, and one reward."""
+        self._measure(rows.obs)
+        if self._rewards:
+            # Strung together, the rows give returns of the size that the network must learn.
+            self._rewards.update_along(rows.reward, rows.last)
+
+    def _recorded_masks(self, rows: Experience) -> dict[str, np.ndarray]:
+        """Return the two masks of a data set's rows, or nothing if there are none to use."""
+        if not (self._mask_size and self.action_masks and MASK in rows.extras):
+            return {}
+        outer = (len(rows.reward),)
+        mask = self._mask_layout.read(MASK, rows.extras[MASK], outer)
+        if NEXT_MASK in rows.extras:
+            spec = ArraySpec(self._mask_size, np.bool_)
+            next_mask = fit_array(NEXT_MASK, rows.extras[NEXT_MASK], spec, outer).copy()
+        else:
+            next_mask = np.roll(mask, -1, axis=0)
+            next_mask[np.asarray(rows.last, bool)] = next_mask[-1] = True
+        next_mask[~next_mask.any(axis=1)] = True  # Many tasks allow nothing in a final state.
+        return {MASK: mask, NEXT_MASK: next_mask}
+
     def _masks(self, rows: Experience) -> dict[str, np.ndarray]:
         """Return the rows' two masks by name. Where they have none, every action is legal."""
         if MASK not in rows.extras:
@@ -253,7 +296,7 @@ class ReplayAgent(PolicyAgent):
     def _as_stored(self, rows: Experience) -> Experience:
         if not self._mask_size:
             return rows
-        self.trained_with_masks |= MASK in rows.extras
+        rows = self._with_own_masks(rows)
         masks = self._masks(rows)
         return rows._replace(
             obs={"observation": rows.obs, MASK: masks[MASK]},

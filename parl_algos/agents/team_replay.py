@@ -85,7 +85,6 @@ class TeamReplayAgent(TeamAgent, ReplayAgent):
             InputError: The algorithm learns from whole episodes, and the first overflow the memory.
         """
         super().observe(step, first_copy)
-        self._note_masks(dict(step.extras))
         if not self._has_episode:
             self._check_episode_fits()
         self._has_episode |= bool(step.last.any())

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._ray.actors import outcome, start_actor
@@ -137,6 +139,8 @@ class ReplayServer(ReplayClient):
     ) -> None:
         self.name = _check_name(name)
         min_size = check_count("min_size", min_size, 0, check_count("max_size", max_size))
+        if options.get("seed") is None:  # As a memory in this process would.
+            options["seed"] = np.random.randint(2**31 - 1, size=4)
         memory = functools.partial(ReplayMemory, max_size, obs_dim, act_dim, **options)
         message = request(CREATE, _Service, memory, min_size, check_number("timeout", timeout, 0))
         ray = connected_ray("A ReplayServer")

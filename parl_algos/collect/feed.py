@@ -4,10 +4,10 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from parl_algos._base.notices import warn
+from parl_algos._base.spelling import option
 from parl_algos._base.types import Nest
 from parl_algos.agents import ReplayAgent
-from parl_algos.errors import UserError
+from parl_algos.errors import InputError, UserError
 
 
 class _EpisodeFields(NamedTuple):
@@ -79,11 +79,19 @@ class Feed(Protocol):
 class OfflineFeed:
     """A :class:`Feed` that only replays the memory of an off-policy agent. A step is one update.
 
-    With a ``checksum`` of the data, it warns when it is given a state that had another.
+    Args:
+        agent: Its memory holds the data.
+        checksum: Of the data. A state that had another is refused.
+        former_checksum: What an earlier release made of the same data; it is accepted too.
     """
 
-    def __init__(self, agent: ReplayAgent, checksum: int | None = None) -> None:
-        self._agent, self._checksum, self.steps = agent, checksum, 0
+    def __init__(
+        self, agent: ReplayAgent, checksum: int | None = None, former_checksum: int | None = None
+    ) -> None:
+        self._agent = agent
+        self._checksum = checksum
+        self._former_checksum = former_checksum
+        self.steps = 0
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
         """Make one update, and return no episodes and its losses."""
@@ -96,10 +104,18 @@ class OfflineFeed:
         return {"steps": self.steps, **known}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the number of updates."""
+        """Restore the number of updates.
+
+        Raises:
+            InputError: The state is of other data.
+        """
+        if state.get("checksum", self._checksum) not in (self._checksum, self._former_checksum):
+            raise InputError(
+                "The data set has changed since this run began, and a run keeps the rows that it "
+                "began with. Put the earlier file back to resume. To learn from the new one, start "
+                f"another run with {option('init_from')} set to this one."
+            )
         self.steps = state["steps"]
-        if state.get("checksum", self._checksum) != self._checksum:
-            warn("data set", "The data set has changed; the run goes on with what it holds now.")
 
     def close(self) -> None:
         """Do nothing: there is no environment."""

@@ -13,12 +13,20 @@ import numpy as np
 from parl_algos._base.fit import FLAG, SCALAR, count_rows, fit_array, naming
 from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos.data import _hdf5
-from parl_algos.data._columns import checked, common_length, require_columns, row_specs
+from parl_algos.data._columns import (
+    MASKS,
+    checked,
+    checked_masks,
+    common_length,
+    observation_specs,
+    require_columns,
+    row_specs,
+)
 from parl_algos.data.experience import Experience
 from parl_algos.errors import DamagedFileError, InputError
 
 if TYPE_CHECKING:
-    from h5py import Dataset, File
+    from h5py import Dataset, File, Group
 
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 _MAIN_FILE = "main_data.hdf5"
@@ -56,7 +64,8 @@ def read_minari(file: "File", folder: Path) -> Experience:
     def unread(name: str) -> dict[str, Any]:
         group = _hdf5.member(file, name)
         require_columns(group if hasattr(group, "keys") else {}, _COLUMNS, name)
-        return {key: _with_images(_hdf5.find(group, key), spaces.get(key)) for key in _COLUMNS}
+        columns = {key: _with_images(_hdf5.find(group, key), spaces.get(key)) for key in _COLUMNS}
+        return {**columns, **_unread_masks(group)}
 
     # Each episode is looked up twice, as HDF5 needs a lot of RAM for arrays that are left open.
     sizes: dict[str, int] = {}
@@ -79,21 +88,42 @@ def _episode(columns: dict[str, Any], model: Experience | None) -> Experience:
             raise InputError(
                 f"{path} has {len(leaf)} rows, expected {length + 1} for {length} steps"
             )
-    specs = (
-        [None, None] if model is None else [row_specs("", model.obs), row_specs("", model.action)]
-    )
-    seen = checked("observations", columns["observations"], length + 1, specs[0])
+    if model is None:
+        obs_specs = observation_specs("observations", columns["observations"])
+    else:
+        obs_specs = row_specs("", model.obs, narrow=False)
+    action_specs = None if model is None else row_specs("", model.action)
+    seen = checked("observations", columns["observations"], length + 1, obs_specs)
+    extras: Any = ()
+    if "action_mask" in columns:
+        masks = checked_masks("action_mask", columns["action_mask"], length + 1)
+        extras = {"action_mask": masks[:-1], "next_action_mask": masks[1:]}
+    if model is not None and bool(extras) != bool(model.extras):
+        raise InputError("only some episodes have an action mask in their infos")
     terminated = fit_array("terminations", columns["terminations"], FLAG, (length,))
     last = terminated | fit_array("truncations", columns["truncations"], FLAG, (length,))
     last[-1] = True
     return Experience(
         map_nest(lambda leaf: leaf[:-1], seen),
-        checked("actions", columns["actions"], length, specs[1]),
+        checked("actions", columns["actions"], length, action_specs),
         fit_array("rewards", columns["rewards"], SCALAR, (length,)),
         (~terminated).astype(np.float32),
         map_nest(lambda leaf: leaf[1:], seen),
         last,
+        extras,
     )
+
+
+def _unread_masks(episode: "Group") -> dict[str, _hdf5.Unread]:
+    """Return the masks in an episode's infos, if there is one for each observation."""
+    infos: Any = _hdf5.member(episode, "infos") if "infos" in episode else None
+    for name in MASKS if hasattr(infos, "keys") else ():
+        if (
+            name in infos
+            and len(_hdf5.member(infos, name)) == len(_hdf5.member(episode, "rewards")) + 1
+        ):
+            return {"action_mask": _hdf5.member(infos, name)}
+    return {}
 
 
 def _metadata(folder: Path) -> dict[str, Any]:

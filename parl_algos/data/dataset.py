@@ -42,11 +42,13 @@ def load_dataset(
 
     Returns:
         New arrays of ``[N, ...]``: ``reward`` and ``discount`` float32 ``[N]``, ``last`` bool.
-        Floats become float32, except that a file from :func:`save_dataset` keeps its dtypes.
+        Floats become float32, but for observations whose changes that would blur; a file from
+        :func:`save_dataset` keeps its dtypes. Action masks are in ``extras``.
 
     Raises:
         InputError: The file is absent, damaged or too large for RAM, or a column is missing, of
-            another length or not finite. The message names the file and the column.
+            another length or not finite. The message names the file and the column. Or the
+            observations show a time limit that nothing marks.
         InputTypeError: A column does not hold numbers.
         MissingPackageError: HDF5 needs ``h5py``.
     """

@@ -6,9 +6,14 @@ from parl_algos._base.n_step import fold_steps
 from parl_algos._base.nest import leaves, named_leaves
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
+from parl_algos.memory._goal_functions import ACHIEVED, DESIRED
+from parl_algos.memory._goal_rule import GoalRows
 from parl_algos.memory._storage import Storage
 from parl_algos.memory._windows import n_step_window
-from parl_algos.memory.hindsight import ACHIEVED, DESIRED, Hindsight
+from parl_algos.memory.hindsight import Hindsight
+
+_FEWEST_TO_CHECK = 32
+_MOST_TO_CHECK = 4096
 
 
 class EpisodeEnds:
@@ -51,6 +56,8 @@ class Relabeller:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._ends: EpisodeEnds | None = None
+        self._checked_by: Hindsight | None = None
+        self._unchecked = np.zeros(storage.ring.lanes, np.int64)  # Each lane's first such row.
 
     def apply(
         self,
@@ -66,31 +73,25 @@ class Relabeller:
         storage = self._storage
         if self._ends is None or self._ends.clearings != storage.clearings.item():
             self._ends = EpisodeEnds(storage)
+            self._checked_by = None
         achieved, desired = _goal_leaves(storage)
-        achieved_frames, desired_frames = storage.frames[achieved], storage.frames[desired]
-        slots = storage.ring.slots(lanes, numbers)
-        if hindsight.is_due_to_compare():
-            hindsight.compare(
-                achieved_frames.read(achieved_frames.next_obs, slots),
-                desired_frames.read(desired_frames.obs, slots),
-                storage.reward[slots],
-            )
+        self._check_new_rows(hindsight, achieved, desired)
 
-        count = round(len(slots) * hindsight.goals / (hindsight.goals + 1))
+        count = round(len(lanes) * hindsight.goals / (hindsight.goals + 1))
         if not count:
             return
         lanes, numbers = lanes[:count], numbers[:count]
         future = rng.integers(numbers, self._ends.newest_of_episode(lanes, numbers), endpoint=True)
+        achieved_frames = storage.frames[achieved]
         goal = achieved_frames.read(achieved_frames.next_obs, storage.ring.slots(lanes, future))
 
         window, stops = n_step_window(storage, lanes, numbers, n_step)
-        reached = achieved_frames.read(achieved_frames.next_obs, window.ravel())
-        wanted = goal.repeat(window.shape[1], axis=0)
-        rewards = hindsight.rewards(reached, wanted).reshape(window.shape)
-        terminated = hindsight.terminations(reached, wanted)
-        discounts = storage.discount[window]
-        if terminated is not None:
-            discounts = (~terminated).astype(np.float32).reshape(window.shape)
+        steps = self._goal_rows(window.ravel(), achieved, desired)
+        rewards, terminated = hindsight.relabel(steps, goal.repeat(window.shape[1], axis=0))
+        rewards = rewards.reshape(window.shape)
+        # A discount between 0 and 1, as a data set may have, is the step's own.
+        discounts = np.where(steps.terminated, 1, storage.discount[window.ravel()]) * ~terminated
+        discounts = discounts.astype(np.float32).reshape(window.shape)
         reward, discount, final = fold_steps(rewards, discounts, stops | (discounts == 0), gamma)
 
         if n_step > 1:  # The new goal may end the window sooner.
@@ -103,6 +104,34 @@ class Relabeller:
         rows.reward[:count] = reward
         rows.discount[:count] = discount
         rows.last[:count] |= discount == 0
+
+    def _check_new_rows(self, hindsight: Hindsight, achieved: int, desired: int) -> None:
+        """Show ``hindsight`` the rows that it has not seen, or of very many the newest."""
+        ring = self._storage.ring
+        if hindsight is not self._checked_by:
+            self._unchecked[:] = 0
+        elif (ring.heads - self._unchecked).sum() < _FEWEST_TO_CHECK:
+            return
+        newest = ring.heads - max(_MOST_TO_CHECK // ring.lanes, 1)
+        starts = np.maximum.reduce([self._unchecked, ring.tails(), newest])
+        slots = [
+            ring.slots(lane, np.arange(start, ring.heads[lane]))
+            for lane, start in enumerate(starts)
+        ]
+        hindsight.take_in(self._goal_rows(np.concatenate(slots), achieved, desired))
+        self._checked_by = hindsight
+        self._unchecked[:] = ring.heads
+
+    def _goal_rows(self, slots: np.ndarray, achieved: int, desired: int) -> GoalRows:
+        storage = self._storage
+        achieved_frames, desired_frames = storage.frames[achieved], storage.frames[desired]
+        return GoalRows(
+            achieved=achieved_frames.read(achieved_frames.next_obs, slots),
+            desired=desired_frames.read(desired_frames.obs, slots),
+            next_desired=desired_frames.read(desired_frames.next_obs, slots),
+            reward=storage.reward[slots],
+            terminated=storage.discount[slots] == 0,
+        )
 
 
 def _goal_leaves(storage: Storage) -> tuple[int, int]:

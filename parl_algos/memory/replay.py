@@ -1,5 +1,6 @@
 """The replay memory."""
 
+import functools
 import os
 import time
 from collections.abc import Mapping
@@ -40,8 +41,9 @@ class ReplayMemory:
         max_size: The rows to hold, split evenly among the writers.
         obs_dim: A size or a shape, for float32; or a spec, or a tuple or dict of specs.
         act_dim: Likewise; 0 means one discrete action, stored as int32.
-        seed: Anything that ``numpy.random.default_rng`` takes. It governs this process: others
-            that sample a shared memory draw unseeded.
+        seed: Anything that ``numpy.random.default_rng`` takes. Without one, the first sample
+            draws one from ``np.random``, so that ``np.random.seed`` makes a program repeat. It
+            governs this process: others that sample a shared memory draw unseeded.
         shared: Whether child processes that are handed the memory use the same rows.
         num_writers: How many streams of steps there are, such as copies of an environment.
         priority_exponent: Above 0, :meth:`sample` draws rows in proportion to their absolute
@@ -74,7 +76,9 @@ class ReplayMemory:
         self.timeout = check_number("timeout", timeout, 0)
         self._obs_spec = as_spec("obs_dim", obs_dim)
         self._action_spec = as_spec("act_dim", act_dim, zero_is_discrete=True)
-        self._rng, self._process = np.random.default_rng(seed), os.getpid()
+        self._process = os.getpid()
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
         needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
         needed += self.max_size * _priorities.BYTES_PER_ROW * bool(self.priority_exponent)
         check_fits_in_ram(
@@ -83,6 +87,11 @@ class ReplayMemory:
             "lower max_size, which is a run's memory_size",
         )
         self._attach(SharedArena() if shared else Arena())
+
+    @functools.cached_property
+    def _rng(self) -> np.random.Generator:
+        """The generator of a memory without a seed. A program may seed after it has made one."""
+        return np.random.default_rng(np.random.randint(2**31 - 1, size=4))
 
     def _attach(self, arena: Arena) -> None:
         self._lock, exponent = arena.lock, self.priority_exponent

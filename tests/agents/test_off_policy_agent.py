@@ -166,3 +166,17 @@ def test_rewards_are_scaled_by_returns_that_stop_at_an_ending():
     at_once = RewardScaler(0.5)
     at_once.update_along(np.float32([2, 2, 7]), np.array([False, True, False]))
     assert_allclose(at_once(np.float32([1])), 1 / np.std([2, 3, 7]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrong", [300, -1.5, np.nan])
+def test_an_action_in_other_units_is_neither_stored_nor_learnt_from(wrong):
+    agent = build()
+    agent.create_memory(9)
+    obs, one = np.zeros((1, 2), np.float32), np.ones(1, np.float32)
+    step = Experience(obs, np.float32([[0, wrong]]), one, one, obs, one == 0)
+    for take in (agent.observe, agent.learn):
+        with pytest.raises(InputError, match=r"action must be (finite|in the policy's units)"):
+            take(step)
+    assert (len(agent.memory), agent.steps, agent.alg.updates) == (0, 0, 0)
+    agent.observe(step._replace(action=np.float32([[-1, 1.000001]])))
+    assert len(agent.memory) == 1

@@ -149,3 +149,15 @@ def test_faults_of_the_folder_are_named(record):
     edit_metadata(folder, data_format="arrow")
     with pytest.raises(InputError, match="stored as arrow"):
         load_dataset(folder)
+
+
+def test_masks_in_the_infos_are_read(tmp_path):
+    masks = np.array([[1, 0], [0, 1], [1, 1]], np.int8)
+    with h5py.File(tmp_path / "main_data.hdf5", "w") as file:
+        file["episode_0/observations"] = np.zeros((3, 1))
+        file["episode_0/infos/action_mask"] = masks
+        for name in ("actions", "rewards", "terminations", "truncations"):
+            file[f"episode_0/{name}"] = [0, 1]
+    extras = load_dataset(tmp_path).extras
+    assert_array_equal(extras["action_mask"], masks[:2])
+    assert_array_equal(extras["next_action_mask"], masks[1:])

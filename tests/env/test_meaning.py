@@ -10,7 +10,6 @@ from gymnasium import spaces
 from numpy.testing import assert_equal
 
 import parl_algos
-from parl_algos.data import load_dataset
 from parl_algos.env import make_env
 from parl_algos.errors import InputError
 from tests.env.toys import Spoilable
@@ -49,41 +48,6 @@ def test_samples_of_the_observation_space_repeat():
             return self.observation_space.sample()
 
     assert_equal(*(make_env(Sampling, 2, seed=1).reset()[0] for _ in range(2)))
-
-
-def d4rl(rows, terminal_rows=()):
-    """Pendulum's columns. The last number of each observation is its row, in thousandths."""
-    observations = np.zeros((rows, 3), np.float32)
-    observations[:, 2] = np.arange(rows) / 1000
-    terminals = np.isin(np.arange(rows), terminal_rows)
-    actions, rewards = np.zeros((rows, 1)), np.zeros(rows)
-    return dict(observations=observations, actions=actions, rewards=rewards, terminals=terminals)  # noqa: C408
-
-
-def test_actions_outside_the_bounds_get_a_warning_with_their_share(train, caplog, tmp_path):
-    columns = {**d4rl(100), "timeouts": np.zeros(100)}
-    columns["next_observations"] = columns["observations"]
-    columns["actions"][:25, 0] = np.linspace(20, 90, 25)
-    columns["actions"][25:50] = 2.000001
-    np.savez(tmp_path / "data.npz", **columns)
-    train("Pendulum-v1", "td3", dataset=str(tmp_path / "data.npz"), steps=1)
-    (record,) = caplog.records
-    assert record.getMessage().startswith("25% of the data set's actions (25 of 100) lie outside")
-
-
-def test_d4rl_without_timeouts_is_cut_at_the_environments_limit(train, caplog, tmp_path):
-    np.savez(tmp_path / "data.npz", **d4rl(500, terminal_rows=[49]))
-    agent = train("Pendulum-v1", "td3", dataset=str(tmp_path / "data.npz"), steps=1)
-    seen = np.rint(agent.memory.sample_batch_by_index(np.arange(len(agent.memory)))[0][:, 2] * 1000)
-    assert set(range(500)) - set(seen.tolist()) == {249, 449, 499}
-    assert "2 of its episodes were taken to end at the limit of 200 steps" in caplog.text
-
-
-def test_d4rl_without_timeouts_or_a_limit_gets_a_warning(caplog):
-    rows = load_dataset(d4rl(7, terminal_rows=[2, 6]), max_episode_steps=4)
-    assert np.flatnonzero(rows.last).tolist() == [2, 6] and not caplog.records
-    load_dataset(d4rl(7))
-    assert "neither 'timeouts' nor 'next_observations'" in caplog.text
 
 
 def test_a_long_episode_takes_little_more_memory_than_its_actions():

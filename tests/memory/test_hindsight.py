@@ -96,12 +96,15 @@ def test_later_steps_are_drawn_evenly_and_the_memory_stays_as_it_was():
     assert_same_state(memory.sample_batch_by_index(range(4)), before)
 
 
-def test_rewards_that_a_wrapper_changed_are_noticed(tmp_path, caplog):
-    def doubled():
-        return gymnasium.wrappers.TransformReward(Reach(), lambda reward: 2 * reward)
-
-    train("td3", doubled, tmp_path, her_goals=4, steps=30, warmup_steps=20, hidden_sizes=4)
-    assert caplog.text.count("compute_reward disagrees") == 1
+def test_the_wrappers_of_an_environment_that_cannot_be_played_are_asked():
+    memory = new_memory(10)
+    for position in range(2):
+        memory.append(at(position), 0, 2 * (position + 1 - FAR), at(position + 1), False)
+    doubled = gymnasium.wrappers.TransformReward(Endless(), lambda reward: 2 * reward)
+    batch = memory.sample(100, hindsight=Hindsight(doubled))
+    assert set(batch.reward[:80]) == {0, -2}
+    with pytest.raises(InputError, match="more to the reward than shift and scale"):
+        Hindsight(gymnasium.wrappers.ClipReward(Endless(), -1, 1))
 
 
 class Curriculum(Reach):
@@ -124,14 +127,13 @@ class Curriculum(Reach):
         return (np.linalg.norm(achieved, axis=-1) < self.radius) - 1.0
 
 
-def test_a_reward_may_need_a_reset_and_write_to_goals_but_not_change(tmp_path, caplog):
+def test_a_reward_may_need_a_reset_and_write_to_goals_but_not_change(tmp_path):
     settings = {"her_goals": 4, "warmup_steps": 10, "hidden_sizes": 4, "batch_size": 16}
     plain = train("td3", Reach, tmp_path / "plain", steps=25, **settings)
     writing = train("td3", Curriculum, tmp_path / "writing", steps=25, **settings)
     assert_same_state(plain.get_weights(), writing.get_weights())
-    assert "disagrees" not in caplog.text
-    train("td3", Curriculum, tmp_path / "long", steps=120, **settings)
-    assert caplog.text.count("compute_reward disagrees") == 1
+    with pytest.raises(InputError, match="compute_reward disagrees with step"):
+        train("td3", Curriculum, tmp_path / "long", steps=120, **settings)
 
 
 class NoReward(Reach):

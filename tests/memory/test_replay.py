@@ -253,3 +253,13 @@ def test_several_steps_ask_for_gamma():
         memory.sample(4, n_step=3)
     assert set(memory.sample(99).reward) == {1, 4}
     assert set(memory.sample(99, n_step=3, gamma=0.5).reward) == {3, 4}
+
+
+def test_a_memory_without_a_seed_follows_numpys_global_one():
+    def draws(seed):
+        memory = ReplayMemory(99, 1, 1)
+        memory.extend(counting(range(99)))
+        np.random.seed(seed)
+        return memory.make_index(20).tolist()
+
+    assert draws(0) == draws(0) != draws(1)

@@ -263,15 +263,6 @@ def test_another_librarys_name_gets_ours(tmp_path, capsys, algo, name, advice):
     )
 
 
-def test_a_resume_says_that_its_data_set_has_changed(tmp_path, caplog):
-    teacher, data = train("dqn", "CartPole-v1", tmp_path / "teacher", steps=1), tmp_path / "d.npz"
-    for seed, steps, warnings in [(0, 2, 0), (0, 4, 0), (1, 6, 1)]:
-        parl_algos.evaluate(teacher, "CartPole-v1", episodes=2, seed=seed, record=data)
-        settings = {"dataset": data, "steps": steps, "batch_size": 4, "resume": "auto"}
-        train("dqn", "CartPole-v1", tmp_path / "student", **settings)
-        assert caplog.text.count("The data set has changed") == warnings
-
-
 def test_an_environment_that_exits_does_not_pass_for_a_finished_run(tmp_path):
     class Quitting(Counter):
         def step(self, action):

@@ -188,7 +188,7 @@ def test_a_run_keeps_the_parts_that_its_two_checkpoints_need(run_dir, caplog):
 def test_a_data_set_is_written_once(tmp_path, finished):
     sequence = finished.memory.sample_sequences(1, 50)
     save_dataset(tmp_path / "data.npz", row_of(sequence, 0))
-    settings = {"dataset": str(tmp_path / "data.npz"), "checkpoint_every": 4}
+    settings = {"dataset": str(tmp_path / "data.npz"), "checkpoint_every": 4, "updates_per_step": 1}
     unbroken = run(tmp_path / "unbroken", 16, **settings)
     with pytest.raises(Crash):
         run(tmp_path / "run", 16, callbacks=[crash_at(10)], **settings)
