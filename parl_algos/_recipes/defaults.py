@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 TASK_KINDS = (
     *("any", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
-    *("recurrent", "hindsight", "dataset"),
+    *("recurrent", "hindsight", "dataset", "init_from"),
 )
 
 

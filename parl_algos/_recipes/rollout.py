@@ -15,7 +15,6 @@ from parl_algos._recipes.values import (
     SHARE,
     TRACE_DECAYS,
     count,
-    optional_flag,
     size,
 )
 
@@ -77,7 +76,7 @@ class StochasticRecipe(Recipe):
     initial_log_std: float = setting(
         0.0, "The ready network's first log standard deviation.", needs=SHAPES_NETWORK
     )
-    action_masks: bool = setting(True, MASKS_HELP, optional_flag)
+    action_masks: bool = setting(True, MASKS_HELP)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an action space that has no :class:`~parl_algos.agents.ActionHead`."""

@@ -103,7 +103,6 @@ def optional(read: Reader, word: str = "none") -> Reader:
     )
 
 
-optional_flag = optional(flag)
 POSITIVE, NOT_NEGATIVE, SHARE = number(0, above=True), number(0), number(0, 1)
 LEARNING_RATES = {"low": 1e-5, "high": 1e-2, "log": True}
 ENTROPY_WEIGHTS = (0.0, -0.001, -0.01, -0.05)
