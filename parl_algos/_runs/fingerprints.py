@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -303,7 +303,7 @@ def _is_known_by_name(code: object) -> bool:
     return isinstance(code, FunctionType) and not _is_users_function(code)
 
 
-def _is_users_function(code: object) -> bool:
+def _is_users_function(code: object) -> TypeGuard[FunctionType]:
     if not isinstance(code, FunctionType):
         return False
     is_made_at_run_time = "<" in code.__qualname__ or code.__closure__ is not None

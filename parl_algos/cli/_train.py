@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import parl_algos
 from parl_algos._recipes.base import Recipe, offered_settings
+from parl_algos._recipes.defaults import TASK_KINDS, default_settings
 from parl_algos._recipes.registry import find_recipe, name_algorithm, recipes
 from parl_algos._recipes.values import count, flag_or_names
 
@@ -113,9 +114,10 @@ def add_wrappers(parser: ArgumentParser) -> None:
 
 def describe_default(recipe: type[Recipe], field: "dataclasses.Field[Any]") -> str:
     """Return a setting's default, and those of the kinds of task that have another."""
-    by_kind = {kind: d[field.name] for kind, d in recipe.defaults.items() if field.name in d}
-    usual = by_kind.pop("any", field.default)
-    return "; ".join([_spell(usual), *(f"{kind}: {_spell(v)}" for kind, v in by_kind.items())])
+    usual = default_settings(recipe, ["any"])[field.name]
+    by_kind = {kind: default_settings(recipe, ["any", kind])[field.name] for kind in TASK_KINDS}
+    others = [f"{kind}: {_spell(value)}" for kind, value in by_kind.items() if value != usual]
+    return "; ".join([_spell(usual), *others])
 
 
 def _spell(value: object) -> str:

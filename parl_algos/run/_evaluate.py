@@ -4,24 +4,19 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
-from parl_algos._acting.actor import GreedyActor
 from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_size
 from parl_algos._base.limits import LONGEST_EPISODE, MOST_EPISODES
-from parl_algos._base.nest import leaves, map_nest, take_rows
+from parl_algos._base.nest import map_nest
 from parl_algos._base.notices import once_each, warn
-from parl_algos._base.spaces import nest_of_space
-from parl_algos._base.spelling import option
 from parl_algos._base.tuning import default_threads
-from parl_algos._base.types import Nest
 from parl_algos._envs.copies import OneCopyError
-from parl_algos._envs.masks import call_copies, choice_sizes
+from parl_algos._envs.masks import call_copies
 from parl_algos._envs.source import EnvLike
 from parl_algos._envs.team_spaces import AGENT_RETURNS, is_team
 from parl_algos._envs.vector import ResumableVectorEnv
@@ -40,18 +35,10 @@ from parl_algos.run._curves import SUCCESS, info_value, is_success
 from parl_algos.run._environments import Environment
 from parl_algos.run._match import check_can_play
 from parl_algos.run._own_task import as_in_run, check_has_wrappers
+from parl_algos.run._player import Player, Predictor
 
 _log = logging.getLogger(__name__)
 _USUAL_COPIES = 16
-# A game starts alike every time, so a policy with no randomness would play one episode only.
-_ATARI_EPSILON = 0.01
-
-
-class Predictor(Protocol):
-    """Any agent that maps one observation to one action."""
-
-    def predict(self, obs: Nest, /) -> Any:
-        """Return the best action."""
 
 
 def evaluate(
@@ -73,7 +60,9 @@ def evaluate(
     Episodes are shared out evenly over the copies beforehand, so that short ones do not bias
     the mean. Atari games end after 108,000 frames. An episode is cut after 100,000 steps, unless
     its environment has a longer time limit.
-    An agent that uses action masks gets those that the environment offers.
+    An agent that uses action masks gets those that the environment offers; so does a ``predict``
+    with a parameter ``action_mask`` or ``action_masks``. One that was trained with masks is refused
+    on an environment that has none.
 
     Args:
         agent: From ``train`` or ``load``, or any object whose ``predict`` (and, unless
@@ -140,8 +129,7 @@ def evaluate(
         if isinstance(agent, PolicyAgent):
             given = vector.single_observation_space, vector.single_action_space
             check_can_play((agent.observation_space, agent.action_space), given)
-        player = _Player(agent, vector, deterministic, on_atari, seed)
-        player.needs_next_mask = record is not None
+        player = Player(agent, vector, deterministic, on_atari, seed, records=record is not None)
         scores = _score(player, vector, episodes, seed, log_info, watchers=watchers)
     return scores or {}
 
@@ -172,7 +160,7 @@ def evaluate_in_run(
     if seed is None:
         seed = int(generator(recipe.seed, "evaluation").integers(2**31))
     with _open(*environment, min(episodes, _USUAL_COPIES), seed, threads, render=False) as vector:
-        player = _Player(agent, vector, None, config.atari, seed)
+        player = Player(agent, vector, None, config.atari, seed, in_run=True)
         return _score(player, vector, episodes, seed, recipe.log_info, cancelled)
 
 
@@ -195,7 +183,7 @@ def _open(
 
 
 def _play_round(
-    player: "_Player",
+    player: Player,
     env: VectorEnv,
     episodes: int,
     seed: int,
@@ -237,7 +225,7 @@ def _play_round(
 
 
 def _score(
-    player: "_Player",
+    player: Player,
     env: VectorEnv,
     episodes: int,
     seed: int,
@@ -275,79 +263,3 @@ def _score(
         whole = [episode.info[AGENT_RETURNS] for episode in played if episode.info]
         result[AGENT_RETURNS] = map_nest(lambda *each: float(np.mean(each)), *whole or [{}])
     return result
-
-
-class _Player:
-    """Gives a collector an agent's ``predict`` or ``sample``, in the environment's units."""
-
-    needs_next_mask = False
-
-    def __init__(
-        self, agent: Predictor, env: VectorEnv, deterministic: bool | None, atari: bool, seed: int
-    ) -> None:
-        self._agent = agent
-        self._epsilon = 0.0
-        if deterministic is None and atari and _explores_by_schedule(agent):
-            self._epsilon = _ATARI_EPSILON
-        self._deterministic = (
-            (not atari or self._epsilon > 0) if deterministic is None else deterministic
-        )
-        if not self._deterministic and not callable(getattr(agent, "sample", None)):
-            raise InputTypeError(
-                f"{type(agent).__name__} has no sample method; pass {option('deterministic', True)}"
-            )
-        self._rng, self._copies = np.random.default_rng(seed), env.num_envs
-        self._state: np.ndarray | None = None
-        self._action_spaces = nest_of_space(env.single_action_space)
-        self.action_masks = self._expects_masks = False
-        if isinstance(agent, PolicyAgent):
-            self._expects_masks = agent.trained_with_masks
-            self.action_masks = bool(agent.action_masks) or agent.trained_with_masks
-
-    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Nest:
-        agent = self._agent
-        if not isinstance(agent, PolicyAgent):
-            return self._act_one_by_one(obs)
-        if self._expects_masks and action_mask is None:
-            _log.warning("The agent was trained with action masks, but this environment has none.")
-        self._expects_masks = False
-        mask = {} if action_mask is None else {"action_mask": action_mask}
-        if self._deterministic:
-            action = agent.predict(obs, self._state, **mask)
-        else:
-            action = agent.sample(obs, self._state, rng=self._rng, **mask)
-        if agent.state_size:
-            action, self._state = action
-        return self._with_random_rows(agent, action, action_mask) if self._epsilon else action
-
-    def _with_random_rows(self, agent: PolicyAgent, best: Nest, mask: np.ndarray | None) -> Nest:
-        is_random = self._rng.random(self._copies) < self._epsilon
-        drawn = agent.to_env(agent.as_actor().head.uniform(self._copies, self._rng, mask))
-        for chosen, random in zip(leaves(best), leaves(drawn), strict=True):
-            chosen[is_random] = random[is_random]
-        return best
-
-    def to_env(self, action: Nest) -> Nest:
-        return action
-
-    def end_episodes(self, last: np.ndarray) -> None:
-        """Forget what was remembered of the copies whose episodes ended."""
-        if self._state is not None:
-            self._state[last] = 0
-
-    def _act_one_by_one(self, obs: Nest) -> Nest:
-        choose = getattr(self._agent, "predict" if self._deterministic else "sample")
-        actions = [choose(take_rows(obs, copy)) for copy in range(self._copies)]
-        return map_nest(_stack_actions, self._action_spaces, *actions)
-
-
-def _explores_by_schedule(agent: Predictor) -> bool:
-    """Say whether the agent's ``sample`` is the exploration of training, and not its policy."""
-    actor = agent.as_actor() if isinstance(agent, PolicyAgent) else None
-    return isinstance(actor, GreedyActor) and actor.exploration is not None
-
-
-def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:
-    batch = np.reshape(actions, (len(actions), *(space.shape or ())))
-    is_choice = choice_sizes(space) and batch.dtype.kind in "iu"
-    return batch.astype(space.dtype) if is_choice else batch

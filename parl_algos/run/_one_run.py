@@ -75,7 +75,7 @@ def train_one(
         start = Start()
         if resumed is not None and has_started(resumed):
             start = restore(resumed, config, agent, feed, changes, request.same_task)
-        elif config.init_from is not None:
+        elif config.init_from:
             source = request.init_from or stored_start(config.init_from, "the run")
             take_policy(agent, read_policy(source), config)
         folder = folder or fresh_folder(request)

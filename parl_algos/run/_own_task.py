@@ -54,15 +54,16 @@ def as_in_run(
     wrappers: Sequence[WrapperLike] | None,
 ) -> Iterator[Environment]:
     """Give what to play. On the run's own environment, None stands for what the run had."""
-    given_kwargs = None if env_kwargs is None else check_env_kwargs(env_kwargs)
+    if env_kwargs is not None:
+        env_kwargs = check_env_kwargs(env_kwargs)
     code = TaskCode(env, wrappers or ())
     with code.running():
         if isinstance(agent, PolicyAgent) and agent.run_config is not None:
             task = _RunsTask(agent.run_config, _LIVE_TASKS.get(agent))
-            given_kwargs, wrappers = task.complete(env, code, given_kwargs, wrappers)
+            env_kwargs, wrappers = task.complete(env, code, env_kwargs, wrappers)
             env = RecordedEnv.of(agent.run_config).as_played(env)
-        with TaskCode(env, wrappers or ()).running():
-            yield Environment(wrap(env, wrappers or ()), given_kwargs or {})
+        with TaskCode(env, wrappers or ()).running():  # Now with the run's wrappers.
+            yield Environment(wrap(env, wrappers or ()), env_kwargs or {})
 
 
 def check_has_wrappers(vector: VectorEnv, config: Mapping[str, Any]) -> None:

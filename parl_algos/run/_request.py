@@ -112,11 +112,14 @@ class Request:
         env_kwargs = self.env_kwargs
         if env_kwargs is None and "env_kwargs" in about and self._may_be_on(about.get("env")):
             env_kwargs = exact_values(about["env_kwargs"], about.get("env_literals", {}))
+        init_from = self.init_from
+        if init_from is None and about.get("init_from"):
+            init_from = stored_start(about["init_from"], where)
         return dataclasses.replace(
             self.with_stored_eval_env(about.get("eval_env"), where),
             env_kwargs=env_kwargs,
             settings={**from_file, **self.settings},
-            init_from=self.init_from or stored_start(about.get("init_from"), where),
+            init_from=init_from,
         )
 
     def _may_be_on(self, recorded: str | None) -> bool:
@@ -142,7 +145,7 @@ class Request:
             )
 
 
-def stored_start(recorded: str | None, where: str) -> str | None:
+def stored_start(recorded: str, where: str) -> str:
     """Return the path that a file has for ``init_from``."""
     if names_an_agent(recorded):
         raise InputError(

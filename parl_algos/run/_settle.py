@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from parl_algos._base.spelling import option
 from parl_algos._envs.source import EnvLike, Source, check_env_kwargs, resolve
-from parl_algos._envs.wrappers import wrap
+from parl_algos._envs.wrappers import as_resumed, wrap
 from parl_algos._recipes.base import Recipe, common_setting, with_defaults
 from parl_algos._recipes.needs import Setup, check_needs
 from parl_algos._recipes.registry import find_recipe, same_algorithm
@@ -110,8 +110,10 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
     else:
         env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     recorded = RecordedEnv(config.env, config.run_id is not None)
-    training = Environment(wrap(recorded.as_played(request.env), request.wrappers), env_kwargs)
+    wrapped = wrap(recorded.as_played(request.env), request.wrappers)
+    training = Environment(as_resumed(wrapped), env_kwargs)
     evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
+    evaluation = evaluation._replace(env=as_resumed(evaluation.env))
     given = dataclasses.replace(
         config,
         env=_name(request.env, training),

@@ -396,6 +396,13 @@ def first_weights(env, run_dir, **settings):
     return seen[0]
 
 
+def test_init_from_takes_an_agent_that_was_built_by_hand(tmp_path):
+    both = Maze().observation_space, Maze().action_space
+    algorithm = parl_algos.algorithms.A2C(ActorCritic(*both, seed=5))
+    agent = parl_algos.agents.OnPolicyAgent(algorithm, *both)
+    assert same_weights(first_weights(Maze, tmp_path, init_from=agent), agent.get_weights())
+
+
 def test_init_from_takes_an_agent_or_a_config_files_key(tmp_path):
     agent = train(Maze, tmp_path / "a", hidden_sizes=[3], seed=1)
     before = agent.state_dict()
