@@ -1,7 +1,6 @@
 """Find runs, and tell which of them differ only in their seed."""
 
 import dataclasses
-import functools
 import json
 import logging
 import os
@@ -292,14 +291,12 @@ def _has_text(value: object) -> bool:
     return isinstance(value, str | dict)
 
 
-@functools.cache
 def _declared_defaults(recipe: type[Recipe]) -> dict[str, Any]:
     """Return the value that a setting had in the runs that are older than it, as a rule."""
     defaults = {field.name: field.default for field in dataclasses.fields(recipe)}
     return json.loads(json.dumps(defaults, default=str))
 
 
-@functools.cache
 def _ignored_settings(recipe: type[Recipe]) -> set[str]:
     resumable = [field.name for field in dataclasses.fields(recipe) if field.metadata["resumable"]]
     return {*_NOT_SETTINGS, *resumable}

@@ -191,7 +191,7 @@ def _read_trial(algo: str, entry: object) -> Trial:
     trial = Trial(
         number=count(0)("number", _entry(entry, "number", object)),
         settings=as_json(read_settings(algo, _entry(entry, "settings", dict))),
-        state=choice(*get_args(TrialState))("state", entry.get("state", "running")),
+        state=choice(*get_args(TrialState))("state", _entry(entry, "state", object)),
     )
     if trial.state == "finished":
         trial.score = number()("the score of a finished trial", entry.get("score"))

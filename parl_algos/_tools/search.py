@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import optuna
@@ -124,7 +124,7 @@ def _grid_values(values: Range | list[Any], count: int) -> list[Any]:
     return sorted(set(map(round, spread))) if isinstance(values["low"], int) else spread
 
 
-def _direction(objective: Objective) -> str:
+def _direction(objective: Objective) -> Literal["maximize", "minimize"]:
     return "maximize" if objective.maximize else "minimize"
 
 

@@ -177,10 +177,18 @@ def test_a_full_disk_is_no_trials_fault_and_the_others_may_save(tune, trials):
     assert Formula.started[1].stopping
 
 
-def test_the_default_space_leaves_out_what_is_given(tune, trials):
-    tune(trials=2, lr=0.1, model=ActorCritic)
-    assert "lr" not in trials()[0]["settings"]
-    assert "gamma" in trials()[0]["settings"]
+@pytest.mark.parametrize(
+    ("algo", "env", "given"),
+    [
+        ("a2c", "CartPole-v1", {"model": ActorCritic}),
+        ("dqn", "CartPole-v1", {}),
+        ("td3", "Pendulum-v1", {}),
+    ],
+)
+def test_the_default_space_leaves_out_what_is_given(tune, trials, algo, env, given):
+    tune(algo, env, trials=2, gamma=0.5, **given)
+    assert "gamma" not in trials()[0]["settings"]
+    assert any(name.endswith("lr") for name in trials()[0]["settings"])
 
 
 @pytest.mark.parametrize(
@@ -188,6 +196,7 @@ def test_the_default_space_leaves_out_what_is_given(tune, trials):
     [
         ({"space": {"hidden_sizes": [64, 64]}}, r"ambiguous.*\[\[64, 64\]\].*\[\[64\], \[64\]\]"),
         ({"space": {"hidden_sizes": ("32", "64")}}, "ambiguous"),
+        ({"space": {"normalize_obs": ["speed", "fuel"]}}, "ambiguous"),
         ({"space": {"lr": [0.1, 0.2]}, "lr": 0.3}, "lr=0.3 holds it fixed"),
         ({"space": {"hidden_sizes": [[4], [8]]}, "model": ActorCritic}, "shapes the ready network"),
         ({"space": {"weight_decay": [0.1, 0.2]}}, "adamw"),
@@ -314,6 +323,7 @@ def test_an_edited_study_goes_on(tune, trials, tmp_path, path, value):
         ("trials", {}, "trials must be a list"),
         ("trials.0", "bad", r"trials\[0\]: a trial must be an object"),
         ("trials.1.state", "done", r"trials\[1\]: state must be one of"),
+        ("trials.1.state", ..., "'state' is missing"),
         ("trials.1.score", None, "score of a finished trial must be a number"),
         ("trials.1.number", 0, "two trials have the number 0"),
         ("trials.1.note", "good", "no 'note'"),
