@@ -34,7 +34,8 @@ class ChoiceGroup:
 
     def _padded(self, rows: Tensor) -> Tensor:
         columns = constant_like(self._columns, rows)
-        return paddle.gather(rows, columns, axis=1).reshape([-1, *self._exists.shape])
+        # Not gather: along this axis, Paddle 3.0 gives every row the first row's gradient.
+        return paddle.index_select(rows, columns, axis=1).reshape([-1, *self._exists.shape])
 
 
 def group_choices(sizes: np.ndarray) -> list[ChoiceGroup]:
