@@ -3,14 +3,16 @@ PYTHON ?= python3
 PADDLE ?= cpu
 VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
 PEERS ?= .venv-peers
+LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
+LOWEST_TESTS := tests/test_dependencies.py tests/ops/test_many_options.py
 CPP_SOURCES := $(shell find parl_algos/_kernels/csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: train install test test-slow lint docs test-core sanitize bench
+.PHONY: train install test test-slow lint docs test-core test-lowest sanitize bench
 .NOTPARALLEL:
 
 train: $(VENV)/.train
@@ -38,6 +40,10 @@ docs: $(VENV)/.full
 # The tests that need no optional package: for the GPU wheel.
 test-core: $(VENV)/.core
 	$(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
+
+# A short tour of the product, on the lowest versions that pyproject.toml allows.
+test-lowest: $(LOWEST)/.lowest
+	$(LOWEST)/bin/python -m pytest --disable-warnings $(LOWEST_TESTS) $(ARGS)
 
 # The operators' tests, on a build of their own. Python leaks by design, and Paddle mixes up two
 # kinds of delete at exit. Under the sanitizer, exceptions need libstdc++ loaded early, and Paddle
@@ -76,6 +82,14 @@ $(VENV)/.full: pyproject.toml | $(BIN)/python
 	$(PIP) -e ".[$(PADDLE),$(EXTRAS)]"
 	$(PIP) --no-deps parl==2.2.1
 	@touch $@ $(VENV)/.train
+
+# pip cannot ask for the lowest versions. pytest comes in the same call, so that it raises none.
+$(LOWEST)/.lowest: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
+	--only-binary :all: -r pyproject.toml --extra cpu "pytest>=8"
+	@touch $@
 
 # PyTorch first and pinned, so that no other requirement picks its build.
 $(PEERS)/.full: benchmarks/peers.txt
