@@ -15,7 +15,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from numpy.random import get_bit_generator, set_bit_generator
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from parl_algos._base.types import Nest, NestLike
 from parl_algos._envs.legacy_gym import all_layers

@@ -30,9 +30,9 @@ class ForeignMasks:
         self._core: Any = env.unwrapped
         self._reports_final = final
         self._readers = []
+        local_copies = self._core.envs if isinstance(self._core, SyncVectorEnv) else []
         for copy in range(env.num_envs):
-            is_here = isinstance(self._core, SyncVectorEnv)
-            owners = list(all_layers(self._core.envs[copy])) if is_here else []
+            owners = list(all_layers(local_copies[copy])) if local_copies else []
             reader = MaskReader(env.single_action_space, owners, copy, any_name=any_name)
             self._readers.append(reader)
         places = [place for layer in layers(env) for place in attributes_of(layer)]
@@ -89,7 +89,7 @@ class ForeignMasks:
         count = len(self._readers)
         columns = {name: self._core.call(name) for name in self._remote_names}
         columns |= {place.name: place.value(None, None) for place in self._attributes}
-        marked = {}  # Gymnasium's own batches say, under `_name`, which copies have an entry.
+        marked: Info = {}  # Gymnasium's own batches say, under `_name`, which copies have an entry.
         for name in NAMES.intersection(info):
             if f"_{name}" in info:
                 marked |= {name: info[name], f"_{name}": info[f"_{name}"]}
@@ -99,10 +99,11 @@ class ForeignMasks:
         for name, column in columns.items():
             if column is None:
                 continue
-            if not np.iterable(column) or len(column) != count:
+            rows = list(column) if np.iterable(column) else []
+            if len(rows) != count:
                 raise InputError(
                     f"{name} must have a row for each of {count} copies, got {brief(column)}"
                 )
-            for its_info, row in zip(infos, column, strict=True):
+            for its_info, row in zip(infos, rows, strict=True):
                 its_info.setdefault(name, row)
         return infos

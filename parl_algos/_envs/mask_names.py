@@ -75,8 +75,11 @@ class Place(NamedTuple):
         if self.owner is None:
             holder = info if self.kind == "info" else obs
             return holder.get(self.name) if isinstance(holder, Mapping) else None
-        value: Any = getattr(self.owner, self.name, None)
-        return value() if self.kind == "method" else value
+        try:
+            value: Any = getattr(self.owner, self.name, None)
+            return value() if self.kind == "method" else value
+        except NotImplementedError:  # A base class may declare what only some tasks offer.
+            return None
 
 
 def keys_of(obs: object, info: object) -> list[Place]:
@@ -118,8 +121,10 @@ def can_ask(place: Place, *arguments: object) -> bool:
 
 def is_offer(place: Place, value: Any, layout: MaskLayout) -> bool:
     """Say whether ``value`` is about legal actions, as opposed to only having such a name."""
-    if value is None or place.name in _FLAGS:
-        return value is not None
+    if value is None:
+        return False
+    if place.name in _FLAGS:  # A single bool is rather a setting, which says whether to mask.
+        return place.is_original() or not np.isscalar(value)
     if not _is_collection(value):
         return False
     if place.name in _DOUBTFUL:
@@ -187,7 +192,7 @@ def mask_in_observation(
     read = layout.read_final if final else layout.read
     for place in sorted(keys_of(obs, None), key=Place.rank):
         value = obs[place.name]
-        if place.name in _FLAGS:
+        if place.name in _FLAGS and is_offer(place, value, layout):
             return read(str(place), value, outer)
         rows = list(value) if outer and _is_collection(value) else [value]
         if any(is_offer(place, row, layout) for row in rows):

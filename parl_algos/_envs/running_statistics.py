@@ -61,9 +61,14 @@ class Finding(NamedTuple):
 
 def find_running_statistics(env: Any) -> Finding | None:
     """Return the outermost such wrapper of one copy or of a vector environment, if there is one."""
-    for layer in all_layers(env):
-        if "env" in getattr(layer, "__dict__", ()) and (subject := _what_it_learns(layer)):
-            return Finding(type(layer).__name__, subject)
+    seen: set[int] = set()
+    while env is not None and id(env) not in seen:
+        for layer in all_layers(env):
+            seen.add(id(layer))
+            env = getattr(layer, "__dict__", {}).get("env")
+            if hasattr(env, "step") and (subject := _what_it_learns(layer)):
+                return Finding(type(layer).__name__, subject)
+        # The innermost layer may be no wrapper, and yet pass its calls on to an `env` of its own.
     return None
 
 

@@ -20,7 +20,7 @@ from parl_algos._envs.mask_names import mask_in_observation
 from parl_algos._envs.masks import MASK, NEXT_MASK, MaskLayout
 from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience
-from parl_algos.errors import InputError
+from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
 
 
@@ -90,6 +90,8 @@ class PolicyAgent(Agent):
             image_parts=getattr(algorithm.model, "image_parts", None),
         )
         self.observation_space, self.action_space = observation_space, action_space
+        if not isinstance(action_masks, bool | np.bool_):
+            raise InputTypeError(f"action_masks must be True or False, got {action_masks!r}")
         self.action_masks = bool(action_masks)
         self.trained_with_masks = False
         self.reads_any_mask_name = True

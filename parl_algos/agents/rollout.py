@@ -20,6 +20,7 @@ from parl_algos._paddle.device import is_accelerator
 from parl_algos._paddle.transfers import read
 from parl_algos._rollout.batch import RolloutBatch, Source
 from parl_algos._rollout.rollout import Rollout
+from parl_algos.agents._drawn import check_drawn_actions
 from parl_algos.agents._reports import losses_of
 from parl_algos.agents.policy import PolicyAgent
 from parl_algos.algorithms import RolloutAlgorithm, Update
@@ -91,6 +92,8 @@ class RolloutAgent(PolicyAgent):
         self._state: Tensor | None = None  # Of each copy that is being trained on.
         self._steps: list[Experience] = []
         self._passes: list[Outputs] = []
+        self._latest_action: Nest | None = None
+        self._lagged = lagged
 
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped.
@@ -104,6 +107,7 @@ class RolloutAgent(PolicyAgent):
         else:
             step = self._own_actor.step(obs, state, action_mask, self.rng)
         self._state, self._acting_extras = step.state, step.info
+        self._latest_action = step.action
         if action_mask is not None:
             self._acting_extras[MASK] = action_mask
         if state is not None:
@@ -113,7 +117,11 @@ class RolloutAgent(PolicyAgent):
         return step.action
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
-        """Add the step that followed :meth:`act`, of all copies at once, to the rollout."""
+        """Add the step that followed :meth:`act`, of all copies at once, to the rollout.
+
+        Raises:
+            InputError: Its actions are not in the policy's units, as :meth:`act` gave them.
+        """
         extras = self._take_extras(step)
         self._reset_state(extras.setdefault("episode_over", step.last))
         self._steps.append(step._replace(extras=extras))
@@ -208,6 +216,9 @@ class RolloutAgent(PolicyAgent):
 
     def _take_extras(self, step: Experience) -> dict[str, Any]:
         """Add a step to the rewards' statistics, and return its extras with those of acting."""
+        if step.action is not self._latest_action and not self._lagged:
+            check_drawn_actions(step.action, self._latest_action, self._own_actor.head)
+        self._latest_action = None
         self._measure_rewards(step)
         # A loop of the user's own may not pass on what acting recorded.
         extras = {**self._acting_extras, **dict(step.extras)}

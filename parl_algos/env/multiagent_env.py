@@ -54,6 +54,7 @@ class MAenv:
         self.env = module.parallel_env(
             max_cycles=25, continuous_actions=continuous_actions, **options
         )
+        self._is_seeded = False
         self.continuous_actions = continuous_actions
         self.agents_name = list(self.env.possible_agents)
         self.n = len(self.agents_name)
@@ -63,7 +64,13 @@ class MAenv:
         self.act_shape_n = [spaces.flatdim(space) for space in self.action_space]
 
     def reset(self, seed: int | None = None) -> list[np.ndarray]:
-        """Start an episode, and return each agent's observation."""
+        """Start an episode, and return each agent's observation.
+
+        Without a ``seed``, the first takes one from ``np.random``, which a program may have seeded.
+        """
+        if seed is None and not self._is_seeded:
+            seed = int(np.random.randint(2**31 - 1))
+        self._is_seeded = True
         return self._listed(self.env.reset(seed=seed)[0])
 
     def step(self, actions: Sequence[ArrayLike]) -> tuple[list[Any], ...]:

@@ -218,3 +218,37 @@ def test_reinforce_windows_reset_the_state_and_skip_unfinished_episodes():
     assert agent.learn(Experience(obs, window.action, reward, reward, obs, never)) == {}
     with pytest.raises(InputError, match=r"\[B, T\]"):
         agent.learn(Experience(obs[0], window.action[0], reward[0], reward[0], obs[0], never[0]))
+
+
+def test_observe_refuses_actions_in_the_environments_units():
+    obs, zeros = np.zeros((2, 2), np.float32), np.zeros(2, np.float32)
+
+    def observe(agent, action):
+        agent.observe(Experience(obs, action, zeros, zeros, obs, zeros > 0))
+
+    for space, wild in [(spaces.Box(0, 0.5, (1,)), [[0], [300.0]]), (SPACES[1], [0, 2])]:
+        agent = OnPolicyAgent(A2C(ActorCritic(SPACES[0], space, seed=0)), SPACES[0], space, seed=0)
+        observe(agent, agent.act(obs).copy())
+        with pytest.raises(InputError, match="in the policy's units"):
+            observe(agent, np.array(wild))
+        if isinstance(space, spaces.Box):
+            with pytest.raises(InputError, match="not what to_env made"):
+                observe(agent, agent.to_env(agent.act(obs)))
+
+
+def test_the_optimizers_rate_is_the_one_that_is_used():
+    agent = OnPolicyAgent(A2C(Known()), *SPACES, lr=0.5)
+    assert agent.alg.optimizer.lr == 0.5
+    agent.alg.optimizer.lr = 0.25
+    Collector(make_env(Counter, seed=0), agent).advance(0.0)
+    assert_allclose(abs(agent.alg.model.logits.numpy()), 0.25, rtol=1e-4)  # Adam's first step.
+
+
+def test_reinforce_refuses_a_run_in_which_no_episode_ends():
+    agent = ReinforceAgent(PolicyGradient(Known(), lr=0.1), *SPACES)
+    obs = np.zeros((1, 2), np.float32)
+    for _ in range(5000):
+        agent.observe(Experience(obs, np.zeros(1, int), [0.0], [1.0], obs, np.zeros(1, bool)))
+    assert agent.update(0.4) == {}
+    with pytest.raises(InputError, match=r"no episode has ended in 5,000 steps.*time limit"):
+        agent.update(0.5)

@@ -159,3 +159,33 @@ def test_mistakes(tmp_path, parl):
         run_script(tmp_path / "absent.py")
     with pytest.raises(InputError, match="another 'parl'"):
         run_script(__file__)
+
+
+def test_a_program_that_seeds_numpy_paddle_and_its_environment_repeats(tmp_path):
+    code = """
+        import gym, numpy as np, paddle, parl
+        from parl.env.mujoco_wrappers import wrap_rms
+        from parl.utils import ReplayMemory
+        from parl_algos.models import ActorQCritic
+
+        def program():
+            memory = ReplayMemory(50, 3, 1)  # Some programs seed only afterwards.
+            np.random.seed(0)
+            paddle.seed(0)
+            env = wrap_rms(gym.make("Pendulum-v1"), 0.99)
+            env.seed(0)
+            model = ActorQCritic(env.observation_space, env.action_space, (4,), seed=0)
+            algorithm = parl.algorithms.TD3(model, 0.99, 0.005, 1e-3, 1e-3)
+            obs = env.reset()
+            for _ in range(20):
+                action = env.action_space.sample() / 4 + np.random.uniform(-0.5, 0.5)
+                next_obs, reward, done, _ = env.step(action)
+                memory.append(obs, action, reward, next_obs, done)
+                obs = next_obs
+            batch = [paddle.to_tensor(column, "float32") for column in memory.sample_batch(8)]
+            algorithm.learn(*batch)
+            return model.get_weights()
+
+        np.testing.assert_equal(program(), program())
+    """
+    run(tmp_path, code)

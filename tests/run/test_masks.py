@@ -17,8 +17,8 @@ SHORT = {"steps": 96, "num_envs": 2, "hidden_sizes": 8}
 PPO = {**SHORT, "rollout_steps": 8, "epochs": 2}
 SETTINGS = {
     "ppo": PPO,
-    "a2c": {**SHORT, "action_masks": True},
-    "reinforce": {**SHORT, "action_masks": True},
+    "a2c": SHORT,
+    "reinforce": SHORT,
 }
 
 

@@ -65,6 +65,14 @@ class Tracked(gymnasium.Wrapper):
         return obs, self.tracker(reward), *rest
 
 
+class Holder(gymnasium.Env):
+    """No wrapper, but it has one inside."""
+
+    def __init__(self, env):
+        self.env = wrappers.NormalizeReward(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+
 @pytest.mark.parametrize(
     ("wrapper", "setting"),
     [
@@ -73,6 +81,7 @@ class Tracked(gymnasium.Wrapper):
         (Centred, "normalize_obs"),
         (Peak, "normalize_reward"),
         (Tracked, "normalize_reward"),
+        (Holder, "normalize_reward"),
         (lambda env: wrappers.TransformObservation(env, Tracker(), None), "normalize_obs"),
         (lambda env: wrap_rms(env, 0.99), "normalize_obs"),
     ],

@@ -236,6 +236,11 @@ def test_qmix_goes_on_while_its_memory_holds_no_whole_episode(tmp_path, caplog):
     assert caplog.text.count("holds no whole episode") == 1
 
 
+def test_qmix_refuses_a_memory_that_cannot_hold_an_episode(tmp_path):
+    with pytest.raises(InputError, match=r"3 rows are full before one has ended.*memory_size"):
+        run("qmix", tmp_path, num_envs=1, memory_size=3)
+
+
 def test_a_run_that_ends_in_its_warm_up_says_so(tmp_path, capsys):
     parl_algos.train("maddpg", Relay, steps=16, run_dir=tmp_path)
     assert "learned: updates begin after --warmup-steps 10000" in capsys.readouterr().err
