@@ -35,6 +35,9 @@ def config_of(run_dir):
     ("algo", "env", "settings", "message"),
     [
         ("ppo", CART, {"model": ActorCritic, "recurrent": True}, "recurrent=True .* state_size"),
+        ("td3", PENDULUM, {"noise_theta": 0.5}, "Add noise='ou'"),
+        ("dqn", CART, {"importance_exponent": 0.5}, "Add priority_exponent="),
+        ("td3", PENDULUM, {"dataset": "a.npz", "updates_per_step": 4}, "each step is one update"),
         ("a2c", CART, {"model": ActorCritic, "recurrent": True}, "ActorCritic keeps no state"),
         ("ppo", CART, {"weight_decay": 0.1}, "weight_decay=0.1 needs optimizer='adamw'"),
         ("sac", PENDULUM, {"weight_decay": 0.01}, "weight_decay=0.01 needs optimizer='adamw'"),
