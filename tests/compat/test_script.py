@@ -85,7 +85,7 @@ def test_gym_is_gymnasium_with_its_old_habits(tmp_path):
 
         assert gym is gymnasium and gym.spaces.box.Box is gymnasium.spaces.Box
         assert gymnasium.spaces.__name__ == "gymnasium.spaces" and register is gym.register
-        with pytest.raises(ImportError, match="--legacy-gym"):
+        with pytest.raises(ImportError, match="legacy_gym=True"):
             import gym.wrappers.monitor
 
         env = gym.make("Pendulum-v0")
