@@ -26,6 +26,8 @@ from parl_algos.errors import InputError
 from parl_algos.memory import Hindsight
 
 _DEEPEST_NESTING = 6
+# A longer list is a log, which would slow every checkpoint down.
+_MOST_ITEMS = 10_000
 _SCALARS = (bool, int, float, str, type(None))
 _OPTIMIZERS = {kind.__name__: kind for kind in (Adam, AdamW, RMSProp, SGD)}
 _HOLDERS = (
@@ -157,7 +159,7 @@ class _Walk:
     def _search(self, path: str, container: Any, key: object, depth: int) -> None:
         """Look for holders at ``container[key]``."""
         value = container[key]
-        if depth > _DEEPEST_NESTING:
+        if depth > _DEEPEST_NESTING or _is_too_long(value):
             return
         if type(value) in _OPTIMIZERS.values() and not isinstance(container, tuple):
             replace = functools.partial(_replace_optimizer, container, key)
@@ -182,6 +184,10 @@ def _keys(container: dict | list | tuple) -> Iterator[object]:
     return iter(container if isinstance(container, dict) else range(len(container)))
 
 
+def _is_too_long(value: Any) -> bool:
+    return type(value) in (dict, list, tuple) and len(value) > _MOST_ITEMS
+
+
 def _is_dataclass_instance(value: object) -> bool:
     return dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
 
@@ -194,7 +200,7 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     """Say whether a checkpoint can give the value back as it is."""
     if type(value) is np.ndarray:
         return value.dtype.kind in "biuf"
-    if depth > _DEEPEST_NESTING:
+    if depth > _DEEPEST_NESTING or _is_too_long(value):
         return False
     if type(value) is dict:
         return all(type(key) is str and _is_plain(value[key], depth + 1) for key in value)
