@@ -8,6 +8,7 @@ from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.types import Nest, TensorLike
+from parl_algos._kernels.distributions import log_softmax
 from parl_algos._paddle.tensors import as_rows, as_tensor
 from parl_algos._rollout.batch import RolloutBatch, Timeline
 from parl_algos.algorithms._base import RolloutAlgorithm, Update
@@ -216,5 +217,5 @@ class IMPALA(RolloutAlgorithm):
 
 
 def _kl_divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
-    log_probs = functional.log_softmax(logits)
-    return (log_probs.exp() * (log_probs - functional.log_softmax(other_logits))).sum(-1)
+    log_probs = log_softmax(logits)
+    return (log_probs.exp() * (log_probs - log_softmax(other_logits))).sum(-1)

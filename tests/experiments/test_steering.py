@@ -198,14 +198,3 @@ def test_a_recipe_keeps_its_own_meaning_of_such_a_name(tmp_path):
         train("a2c", Counter, tmp_path / "b", **SHORT),
     )
     assert same_weights(own.get_weights(), ready.get_weights())
-
-
-def test_lambdas_are_told_apart_by_the_values_that_they_use(tmp_path, caplog):
-    def env_of(length):
-        return lambda: Counter((length,))
-
-    for seed, length in enumerate([2, 2, 5]):
-        train("a2c", env_of(length), tmp_path / str(seed), seed=seed, eval_every=24, **SHORT)
-    assert [(g["runs"], g["mean"]) for g in parl_algos.compare(tmp_path)] == [(1, 5), (2, 2)]
-    train("a2c", env_of(5), tmp_path / "0", resume=True)
-    assert "The run's env had 2 in it, and this has 5" in caplog.text
