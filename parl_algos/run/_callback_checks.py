@@ -9,6 +9,7 @@ from types import CodeType
 
 from parl_algos._acting.actor import GreedyActor
 from parl_algos._base.checks import suggestion
+from parl_algos._base.spelling import option
 from parl_algos._recipes.base import Recipe
 from parl_algos._recipes.other_names import our_name_for
 from parl_algos.agents import PolicyAgent
@@ -122,8 +123,11 @@ class NewAttributes:
             if isinstance(value, Optimizer):
                 parts[f"run.agent.alg.{name}"] = value
         actor = agent.as_actor()
+        self._copied_exploration = None
         if isinstance(actor, GreedyActor):
             parts["run.agent.as_actor().exploration"] = actor.exploration
+            if settings.collectors:
+                self._copied_exploration = actor, actor.exploration
         self._parts = {
             path: part
             for path, part in parts.items()
@@ -132,7 +136,7 @@ class NewAttributes:
         self._known = {path: set(vars(part)) for path, part in self._parts.items()}
 
     def check(self) -> None:
-        """Take back and refuse a new attribute that cannot have the effect that was meant."""
+        """Take back and refuse an attribute that cannot have the effect that was meant."""
         errors = []
         for path, part in self._parts.items():
             if len(vars(part)) == len(self._known[path]):
@@ -142,6 +146,14 @@ class NewAttributes:
                     del vars(part)[name]
                     errors.append(error)
             self._known[path] = set(vars(part))
+        if self._copied_exploration is not None:
+            actor, exploration = self._copied_exploration
+            if actor.exploration is not exploration:
+                actor.exploration = exploration
+                raise InputError(
+                    "a callback replaced the exploration, but each collector explores with one "
+                    f"of its own; choose it by the run's settings, or use {option('collectors', 0)}"
+                )
         if errors:
             raise errors[0]
 
