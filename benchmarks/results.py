@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median, median_low
 from typing import NamedTuple
 
+from benchmarks import everyday
 from benchmarks.timing import ROOT
 from parl_algos._runs.config import read_json
 from parl_algos._runs.tables import read_curve
@@ -69,6 +70,9 @@ def with_fresh_tables(page: str) -> str:
             cells = [cell.strip() for cell in line.split("|")[1:-1]]
             cells[-len(measured) :] = measured
             lines[i] = f"| {' | '.join(cells)} |"
+    fresh = everyday.table()
+    start = lines.index(everyday.HEADER)
+    lines[start : start + len(fresh)] = fresh
     return "\n".join(lines) + "\n"
 
 
