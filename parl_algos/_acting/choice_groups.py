@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.nest import leaves
 from parl_algos._base.types import NestLike
 from parl_algos._paddle.tensors import as_array, constant_like
 from parl_algos.errors import InputError
@@ -60,7 +61,8 @@ class GroupedChoices(Distribution):
         self._shape = [logits.shape[0], len(self._order)]
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
-        return np.concatenate(self._joint.sample(rng), axis=1)[:, self._order]
+        by_group = leaves(self._joint.sample(rng))
+        return np.concatenate(by_group, axis=1)[:, self._order]
 
     def mode(self) -> Tensor:
         by_group = paddle.concat(list(self._joint.mode()), axis=1)

@@ -49,7 +49,7 @@ class Part:
     @property
     def stored_dtype(self) -> str:
         """What a memory keeps. Readings such as 1e9 + x lose their x in float32."""
-        is_wide = self.standardizer and not np.can_cast(self.space.dtype, np.float32)
+        is_wide = self.standardizer and not np.can_cast(np.dtype(self.space.dtype), np.float32)
         return "float64" if is_wide else self.dtype
 
     @property

@@ -250,7 +250,8 @@ def _goal_setter(
 
 
 def _has_goals(layer: Any) -> bool:
-    parts = parts_of(getattr(layer, "observation_space", None)) or {}
+    space = getattr(layer, "observation_space", None)
+    parts = {} if space is None else parts_of(space) or {}
     return ACHIEVED in parts and DESIRED in parts
 
 

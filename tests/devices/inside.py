@@ -66,8 +66,10 @@ def test_an_algorithm_trains_resumes_evaluates_and_exports_as_on_the_cpu(algo, t
     assert places(resumed) == {"mock:1"}
     obs = resumed.observation_space.sample()
     from_file = parl_algos.load(tmp_path / "policy.safetensors", device="cpu")
+    mask = np.ones(resumed.as_actor().head.mask_size, bool) if resumed.trained_with_masks else None
     found, on_device, expected = (
-        leaves(map_nest(np.ravel, each.predict(obs))) for each in (from_file, resumed, cpu)
+        leaves(map_nest(np.ravel, each.predict(obs, action_mask=mask)))
+        for each in (from_file, resumed, cpu)
     )
     assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-3)
     assert_allclose(np.hstack(on_device), np.hstack(expected), atol=1e-3)
