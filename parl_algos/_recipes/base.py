@@ -140,9 +140,10 @@ class Recipe:
 
     A subclass lists only what it changes. That wins over all that it inherits, and the rest stays.
 
-    The kinds are ``any``; ``continuous``; ``classic``, ``box2d``, ``mujoco`` and ``atari``, for
-    Gymnasium's own tasks of those families; ``benchmark``, for one of those that no wrapper or
-    argument has changed; ``recurrent``, ``hindsight``, ``dataset`` and ``init_from``.
+    The kinds are ``any``; ``continuous`` if any action is, and otherwise ``discrete``; ``classic``,
+    ``box2d`` and ``mujoco``, for Gymnasium's own tasks of those families; ``benchmark``, for one of
+    those that no wrapper or argument has changed; ``atari``, in the place of all those but ``any``;
+    ``recurrent``, ``hindsight``, ``dataset`` and ``init_from``.
     """
 
     _for_teams: ClassVar[bool] = False

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from parl_algos._recipes.base import Recipe
 
 TASK_KINDS = (
-    *("any", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
+    *("any", "discrete", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
     *("recurrent", "hindsight", "dataset", "init_from"),
 )
 

@@ -61,7 +61,7 @@ def describe_task(env: EnvLike, environment: Environment) -> Task:
         action_parts = leaves(nest_of_space(trial.action_space))
         tuned_kinds = _tuned_kinds(trial)
     is_continuous = any(isinstance(part, spaces.Box) for part in action_parts)
-    return Task(name, ["continuous", *tuned_kinds] if is_continuous else tuned_kinds)
+    return Task(name, ["continuous" if is_continuous else "discrete", *tuned_kinds])
 
 
 def _tuned_kinds(env: gymnasium.Env) -> list[str]:
