@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.replay import DeterministicRecipe
+from parl_algos._recipes.replay import TanhActorRecipe
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @register_recipe("ddpg")
 @dataclass(frozen=True, kw_only=True)
-class DDPGRecipe(DeterministicRecipe):
+class DDPGRecipe(TanhActorRecipe):
     """Deep deterministic policy gradient, for bounded continuous actions."""
 
     model_options: ClassVar[Mapping[str, Any]] = {"critics": 1}
@@ -26,4 +26,11 @@ class DDPGRecipe(DeterministicRecipe):
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         from parl_algos.algorithms import DDPG
 
-        return DDPG(model, self.gamma, self.tau, self.actor_lr, self.critic_lr)
+        return DDPG(
+            model,
+            self.gamma,
+            self.tau,
+            self.actor_lr,
+            self.critic_lr,
+            saturation_penalty=self.saturation_penalty,
+        )

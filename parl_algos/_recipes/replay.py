@@ -328,3 +328,18 @@ class DeterministicRecipe(OffPolicyRecipe):
         ou = OrnsteinUhlenbeckNoise(self.noise_sigma, self.noise_theta)
         noise = ou if self.noise == "ou" else GaussianNoise(self.noise_sigma)
         return noise if self.noise_epsilon >= 1 else GatedNoise(noise, self.noise_epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TanhActorRecipe(DeterministicRecipe):
+    """What DDPG and TD3 share: an actor that can get stuck at a bound, where tanh is flat."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **DeterministicRecipe.defaults,
+        "any": {**DeterministicRecipe.defaults["any"], "saturation_penalty": 0.1},
+        "benchmark": {**RAW_UNITS, "saturation_penalty": 0.0},
+    }
+
+    saturation_penalty: float = setting(
+        0.0, "The weight of a loss that keeps the actor from sticking at a bound.", NOT_NEGATIVE
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from parl_algos._recipes.base import setting
 from parl_algos._recipes.needs import part_of
 from parl_algos._recipes.registry import register_recipe
-from parl_algos._recipes.replay import DeterministicRecipe
+from parl_algos._recipes.replay import TanhActorRecipe
 from parl_algos._recipes.values import (
     NOT_NEGATIVE,
     count,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @register_recipe("td3")
 @dataclass(frozen=True, kw_only=True)
-class TD3Recipe(DeterministicRecipe):
+class TD3Recipe(TanhActorRecipe):
     """Twin delayed DDPG, for bounded continuous actions; with a data set, TD3+BC."""
 
     policy_noise: float = setting(0.2, "The noise on the target's action.", NOT_NEGATIVE)
@@ -49,5 +49,6 @@ class TD3Recipe(DeterministicRecipe):
             noise_clip=self.noise_clip,
             policy_freq=self.policy_freq,
             bc_alpha=self.bc_alpha if self.dataset else None,
+            saturation_penalty=self.saturation_penalty,
             seed=int(rng.integers(2**63)),
         )

@@ -5,8 +5,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.checks import check_number
 from parl_algos.algorithms._changes import check_actor_critic
-from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error
 
@@ -14,7 +15,11 @@ from parl_algos.ops import mean_squared_error
 class DDPG(OffPolicyAlgorithm):
     """DDPG. The model's ``policy`` gives ``[B, D]``, and its ``value`` ``[B]`` or ``[B, 1]``.
 
-    Arguments and errors are those of :class:`OffPolicyAlgorithm`.
+    The other arguments and the errors are those of :class:`OffPolicyAlgorithm`.
+
+    Args:
+        saturation_penalty: The weight of a loss that keeps the actor's tanh from getting stuck at
+            a bound. The paper has none.
     """
 
     def __init__(
@@ -24,8 +29,11 @@ class DDPG(OffPolicyAlgorithm):
         tau: float = 0.001,
         actor_lr: float = 1e-4,
         critic_lr: float = 1e-3,
+        *,
+        saturation_penalty: float = 0.0,
     ) -> None:
         super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=0)  # It draws no noise.
+        self.saturation_penalty = check_number("saturation_penalty", saturation_penalty, 0)
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the critic, then the actor under the new critic, then the targets."""
@@ -33,7 +41,7 @@ class DDPG(OffPolicyAlgorithm):
         critic_loss, td_error = self._critic_loss(batch, weights)
         self.critic_optimizer.minimize(critic_loss)
         with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            actor_loss = -self.model.value(batch.obs, self.model.policy(batch.obs)).mean()
+            actor_loss = self._actor_loss(batch)
             self.actor_optimizer.minimize(actor_loss)
         self.sync_target()
         return Update({"critic_loss": critic_loss, "actor_loss": actor_loss}, td_error)
@@ -44,3 +52,10 @@ class DDPG(OffPolicyAlgorithm):
             target = self.td_target(batch, self.target_model.value(batch.next_obs, next_action))
         q = self.model.value(batch.obs, batch.action)
         return mean_squared_error(q, target, weights), target - q.detach().flatten()
+
+    def _actor_loss(self, batch: Experience) -> Tensor:
+        action = self.model.policy(batch.obs)
+        loss = -self.model.value(batch.obs, action).mean()
+        if self.saturation_penalty:
+            loss = loss + self.saturation_penalty * saturation(action)
+        return loss

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.nn import functional
 
 from parl_algos._base.checks import check_number
 from parl_algos._base.types import Nest, Seed, TensorLike
@@ -15,6 +16,9 @@ from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
+
+_SATURATED = 3.0  # Its tanh is 0.995.
+_BELOW_ONE = 1 - 2**-24  # The largest float32 that is.
 
 
 class OffPolicyAlgorithm(ReplayAlgorithm):
@@ -112,3 +116,14 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
     ) -> Experience:
         batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
         return batch._replace(action=as_tensor("action", action, place=batch.reward.place))
+
+
+def saturation(action: Tensor) -> Tensor:
+    """Return the mean square by which the inputs of a policy's tanh lie beyond ±3.
+
+    Far out there the critic's gradient vanishes, and an actor that a young critic has driven to a
+    bound would never come back.
+    """
+    size = action.abs().clip(max=_BELOW_ONE)
+    before_tanh = 0.5 * paddle.log((1 + size) / (1 - size))
+    return functional.relu(before_tanh - _SATURATED).square().mean()

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos.algorithms._changes import check_actor_critic
-from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
+from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error, smoothed_action
 
@@ -23,6 +23,8 @@ class TD3(OffPolicyAlgorithm):
         policy_freq: The actor and the targets are updated once in this many calls.
         bc_alpha: For offline data: if given, the actor also clones the data's actions, and this
             weighs the critic against that. The paper uses 2.5.
+        saturation_penalty: The weight of a loss that keeps the actor's tanh from getting stuck at
+            a bound. The paper has none.
     """
 
     model_methods = (*OffPolicyAlgorithm.model_methods, "Q1(obs, action)")
@@ -40,6 +42,7 @@ class TD3(OffPolicyAlgorithm):
         policy_freq: int = 2,
         *,
         bc_alpha: float | None = None,
+        saturation_penalty: float = 0.0,
         seed: Any = None,
     ) -> None:
         super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=seed)
@@ -47,6 +50,7 @@ class TD3(OffPolicyAlgorithm):
         self.noise_clip = check_number("noise_clip", noise_clip, 0)
         self.policy_freq = check_count("policy_freq", policy_freq)
         self.bc_alpha = None if bc_alpha is None else check_number("bc_alpha", bc_alpha, 0)
+        self.saturation_penalty = check_number("saturation_penalty", saturation_penalty, 0)
         self.updates = 0
 
     def learn(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminal: Any) -> Tensor:
@@ -83,6 +87,10 @@ class TD3(OffPolicyAlgorithm):
         action = self.model.policy(batch.obs)
         q = self.model.Q1(batch.obs, action)
         if self.bc_alpha is None:
-            return -q.mean()
-        scale = self.bc_alpha / q.detach().abs().mean().clip(min=1e-8)
-        return -scale * q.mean() + (action - batch.action).square().mean()
+            loss = -q.mean()
+        else:
+            scale = self.bc_alpha / q.detach().abs().mean().clip(min=1e-8)
+            loss = -scale * q.mean() + (action - batch.action).square().mean()
+        if self.saturation_penalty:
+            loss = loss + self.saturation_penalty * saturation(action)
+        return loss

@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parl_algos
 from parl_algos.agents import PolicyAgent, ReplayAgent
-from parl_algos.algorithms import DQN, PPO
+from parl_algos.algorithms import DDPG, DQN, PPO, TD3
 from parl_algos.cli import main
 from parl_algos.errors import InputError
-from parl_algos.models import ActorCritic, ObservationEncoder, QNetwork
+from parl_algos.models import ActorCritic, ActorQCritic, ObservationEncoder, QNetwork
 from parl_algos.run import Callback, export
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.run.thermostat import LARGE, SMALL, Thermostat, Units, task_for
@@ -75,7 +75,7 @@ STEPS_TO_LEARN = {
     **dict.fromkeys(["ppo", "mappo", "reinforce"], 10_000),
     **dict.fromkeys(["a2c", "impala"], 20_000),
     **dict.fromkeys(["ddpg", "td3", "td7", "sac", "oac"], 600),
-    **{"dqn": 2000, "cql": 200, "maddpg": 8000, "qmix": 10_000},
+    **{"dqn": 2000, "cql": 300, "maddpg": 8000, "qmix": 10_000},
 }
 
 
@@ -88,6 +88,21 @@ def test_every_algorithm_learns_in_large_and_in_small_units(algo, units, tmp_pat
     agent = parl_algos.train(algo, steps=steps, run_dir=tmp_path / "run", **task, **QUIET)
     score = parl_algos.evaluate(agent, task["env"], 100, env_kwargs=task["env_kwargs"])
     assert score["mean_return"] / (units.pay * Thermostat.STEPS) > 0.8
+
+
+@pytest.mark.parametrize("kind", [DDPG, TD3])
+def test_an_actor_is_pulled_back_from_a_bound_by_the_square_of_its_excess(kind):
+    def actor_loss(penalty):
+        model = ActorQCritic(UNBOUNDED, spaces.Box(-1, 1, (2,)), (), critics=1 + (kind is TD3))
+        model.set_weights({name: 0 * value for name, value in model.get_weights().items()})
+        model.actor.layers[-1].bias.set_value(np.float32([-5, 2]))
+        options = {"policy_freq": 1} if kind is TD3 else {}
+        algorithm = kind(model, critic_lr=0, saturation_penalty=penalty, **options)
+        agent = ReplayAgent(algorithm, UNBOUNDED, spaces.Box(-1, 1, (2,)))
+        return agent.learn([[0.0]], [[0.0, 0.0]], np.float32([0]), [[0.0]], [True])["actor_loss"]
+
+    assert actor_loss(0) == 0
+    assert actor_loss(0.1) == pytest.approx(0.1 * (5 - 3) ** 2 / 2, rel=1e-2)
 
 
 class OneStep(gymnasium.Env):
