@@ -247,4 +247,4 @@ class RewardScaler:
     def _measure(self, reward: np.ndarray, returns: np.ndarray) -> None:
         self._moments.update(returns)
         if self._largest is not None:
-            self._largest = max(self._largest, float(abs(reward).max()))
+            self._largest = max(self._largest, float(np.abs(reward).max()))

@@ -97,6 +97,7 @@ class A2CRecipe(StochasticRecipe):
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
     ) -> PolicyAgent:
+        """Return an :class:`~parl_algos.agents.OnPolicyAgent` around A2C."""
         from parl_algos.agents import OnPolicyAgent
         from parl_algos.algorithms import A2C
 

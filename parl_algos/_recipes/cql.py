@@ -67,6 +67,7 @@ class CQLRecipe(SACRecipe):
             settings["policy_eval_start"] = min(settings["policy_eval_start"], share)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.CQL` on ``model``, with these settings."""
         from parl_algos.algorithms import CQL
 
         return CQL(

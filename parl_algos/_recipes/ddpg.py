@@ -24,6 +24,7 @@ class DDPGRecipe(TanhActorRecipe):
     model_options: ClassVar[Mapping[str, Any]] = {"critics": 1}
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.DDPG` on ``model``, with these settings."""
         from parl_algos.algorithms import DDPG
 
         return DDPG(

@@ -101,6 +101,7 @@ class DQNRecipe(ReplayRecipe):
             raise refusal(action_space, "DQN", "one Discrete action")
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return the ready :class:`~parl_algos.models.QNetwork`."""
         from parl_algos.models import QNetwork
 
         return QNetwork(
@@ -114,6 +115,7 @@ class DQNRecipe(ReplayRecipe):
         )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
+        """Return :class:`~parl_algos.algorithms.DQN` or, with ``double_q``, its double form."""
         from parl_algos.algorithms import DDQN, DQN
 
         return (DDQN if self.double_q else DQN)(
@@ -129,6 +131,7 @@ class DQNRecipe(ReplayRecipe):
         )
 
     def build_exploration(self) -> Exploration:
+        """Return an :class:`~parl_algos.agents.EpsilonGreedy`."""
         from parl_algos.agents import EpsilonGreedy
 
         steps = self.epsilon_steps or max(self.steps // 5, 1)

@@ -87,6 +87,7 @@ class IMPALARecipe(RolloutRecipe):
         return self.collectors > 0
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return :class:`~parl_algos.algorithms.IMPALA` on ``model``, with these settings."""
         from parl_algos.algorithms import IMPALA
 
         return IMPALA(

@@ -49,6 +49,7 @@ class MADDPGRecipe(TeamReplayRecipe):
     )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
+        """Return the ready :class:`~parl_algos.models.TeamActorQCritic`."""
         from parl_algos.models import TeamActorQCritic
 
         sizes = (64, 64) if self.hidden_sizes is None else self.hidden_sizes
@@ -57,6 +58,7 @@ class MADDPGRecipe(TeamReplayRecipe):
     def build_algorithm(
         self, model: Layer, action_space: spaces.Dict, rng: Generator
     ) -> ReplayAlgorithm:
+        """Return :class:`~parl_algos.algorithms.TeamMADDPG` on ``model``, with these settings."""
         from parl_algos.algorithms import TeamMADDPG
 
         return TeamMADDPG(

@@ -51,6 +51,7 @@ class MAPPORecipe(TeamSettings, PPORecipe):
     )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
+        """Return the ready :class:`~parl_algos.models.TeamActorCritic`."""
         from parl_algos.models import TeamActorCritic
 
         return TeamActorCritic(
@@ -65,6 +66,7 @@ class MAPPORecipe(TeamSettings, PPORecipe):
     def build_agent(
         self, model: Layer, observation_space: Any, action_space: Any, rng: Generator
     ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.TeamRolloutAgent` around MAPPO."""
         from parl_algos.agents import TeamRolloutAgent
 
         return TeamRolloutAgent(

@@ -32,6 +32,7 @@ class OACRecipe(SACRecipe):
     )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.OAC` on ``model``, with these settings."""
         from parl_algos.algorithms import OAC
 
         return OAC(

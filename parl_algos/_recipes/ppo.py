@@ -133,6 +133,7 @@ class PPORecipe(RolloutRecipe):
             settings["batch_size"] = min(settings["batch_size"], rows)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return :class:`~parl_algos.algorithms.PPO` on ``model``, with these settings."""
         return self._algorithm_class()(
             model,
             clip_param=self.clip_param,

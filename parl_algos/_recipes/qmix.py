@@ -71,6 +71,7 @@ class QMIXRecipe(TeamReplayRecipe):
         settings["epsilon_steps"] = settings["epsilon_steps"] or max(settings["steps"] // 5, 1)
 
     def check_spaces(self, observation_space: Space, action_space: Any) -> None:
+        """Refuse an agent whose actions are not ``Discrete``."""
         from gymnasium.spaces import Discrete
 
         for name, part in action_space.items():
@@ -81,6 +82,7 @@ class QMIXRecipe(TeamReplayRecipe):
                 )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
+        """Return the ready :class:`~parl_algos.models.TeamQNetwork`."""
         from parl_algos.models import TeamQNetwork
 
         sizes = (64,) if self.hidden_sizes is None else self.hidden_sizes
@@ -91,6 +93,7 @@ class QMIXRecipe(TeamReplayRecipe):
     def build_algorithm(
         self, model: Layer, action_space: spaces.Dict, rng: Generator
     ) -> ReplayAlgorithm:
+        """Return :class:`~parl_algos.algorithms.TeamQMIX` on ``model``, with these settings."""
         from parl_algos.algorithms import TeamQMIX
 
         return TeamQMIX(
@@ -105,6 +108,7 @@ class QMIXRecipe(TeamReplayRecipe):
         )
 
     def build_exploration(self) -> Exploration:
+        """Return an :class:`~parl_algos.agents.EpsilonGreedy` in which each agent decides alone."""
         from parl_algos.agents import EpsilonGreedy
 
         steps = self.epsilon_steps or max(self.steps // 5, 1)

@@ -45,6 +45,7 @@ class ReinforceRecipe(StochasticRecipe):
     def build_agent(
         self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
     ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.ReinforceAgent`."""
         from parl_algos.agents import ReinforceAgent
         from parl_algos.algorithms import PolicyGradient
 

@@ -33,6 +33,7 @@ class SACRecipe(OffPolicyRecipe):
     )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.SAC` on ``model``, with these settings."""
         from parl_algos.algorithms import SAC
 
         alpha: float | str = "auto" if self.alpha is None else self.alpha

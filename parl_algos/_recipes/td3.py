@@ -37,6 +37,7 @@ class TD3Recipe(TanhActorRecipe):
     )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.TD3` on ``model``, with these settings."""
         from parl_algos.algorithms import TD3
 
         return TD3(

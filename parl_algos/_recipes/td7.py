@@ -49,12 +49,14 @@ class TD7Recipe(DeterministicRecipe):
     target_every: int = setting(250, "Updates between renewals of targets and embeddings.", count())
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return the ready :class:`~parl_algos.models.EmbeddingActorQCritic`."""
         from parl_algos.models import EmbeddingActorQCritic
 
         sizes = (256, 256) if self.hidden_sizes is None else self.hidden_sizes
         return EmbeddingActorQCritic(observation_space, action_space, sizes, seed=rng)
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return :class:`~parl_algos.algorithms.TD7` on ``model``, with these settings."""
         from parl_algos.algorithms import TD7
 
         return TD7(

@@ -28,7 +28,8 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
 
     A graph's inputs are batches ``[B, ...]`` of any size, named after the observation's leaves
     (``obs``, or ``obs.goal``, ``obs.0`` and so on): uint8 for images, int64 for discrete parts and
-    float32 for the rest. The output ``action`` is in the environment's units: int64 for whole
+    float32 for the rest, or float64 where float32 cannot tell a part's readings apart.
+    The output ``action`` is in the environment's units: int64 for whole
     numbers, and otherwise float32. A recurrent agent also takes ``state`` and gives
     ``next_state``, float32 ``[B, state_size]``, which is zero at an episode's start. Tuple
     and dict actions have an output for each leaf (``action.0``, ``action.move``). An agent that

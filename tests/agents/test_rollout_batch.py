@@ -76,7 +76,8 @@ def test_observations_are_normalised_by_the_statistics_of_earlier_rollouts():
     seen = []
     inspect = lambda _, batch: seen.append(np.unique(batch.obs.numpy()[:, 1]))  # noqa: E731
     inspect_batches(Counter, inspect, normalize_obs=True, rollout_steps=6)
-    assert_allclose(seen, [[0, 1, 2], [-1.224745, 0, 1.224745]], atol=1e-5)
+    assert_allclose(seen[0], [0, 1e-6, 2e-6], rtol=1e-6)  # By the bounds, at first.
+    assert_allclose(seen[1], [-1.224745, 0, 1.224745], atol=1e-5)
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

@@ -73,7 +73,8 @@ def test_a_run_starts_from_a_file_or_a_best_policy_in_a_network_of_its_shape(tmp
         *export(best, tmp_path / "p.safetensors"),
     )
     for source in sources:
-        started = train("td3", "Pendulum-v1", tmp_path / source.stem, steps=1, init_from=source)
+        unlearned = {"steps": 1, "warmup_steps": 1, "init_from": source}
+        started = train("td3", "Pendulum-v1", tmp_path / source.stem, **unlearned)
         assert same_weights(started.get_weights(), best.get_weights())
         assert started.run_config["activation"] == "gelu"
 

@@ -91,6 +91,13 @@ def test_a_stored_study_of_version_1_opens(tmp_path):
     }
 
 
+def test_a_stored_study_of_version_2_opens(tmp_path):
+    study = shutil.copytree(STORED.with_name("study-v2"), tmp_path / "study")
+    tuned = parl_algos.tune("a2c", "CartPole-v1", study_dir=study, resume=True, progress=False)
+    assert (tuned["settings"]["lr"], tuned["settings"]["gamma"]) == (0.00764, 0.98)
+    assert [float(trial["score"]) for trial in trials_of(study)] == [15.5, 10]
+
+
 def test_the_search_closes_in_on_a_peak():
     space = read_space("ppo", {"gamma": {"low": 0, "high": 1}, "epochs": {"low": 1, "high": 3}}, "")
     trials = []

@@ -165,8 +165,9 @@ def test_raw_screens_warn_and_an_older_run_on_them_goes_on(tmp_path, caplog):
     assert "single raw screens" in caplog.text
     # Such a run is too large for a fixture, so this one is made to look as those did.
     config = json.loads((tmp_path / "config.json").read_text())
-    del config["run_id"]
-    (tmp_path / "config.json").write_text(json.dumps({**config, "env": "ALE/Pong"}))
+    del config["run_id"], config["code_values"]
+    config |= {"format_version": 1, "env": "ALE/Pong"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.warns(UserWarning, match="latest versioned"):
         agent = train("a2c", "ALE/Pong", tmp_path, resume=True)

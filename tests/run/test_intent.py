@@ -72,7 +72,9 @@ def test_a_simulator_that_opens_only_once(tmp_path, caplog):
 
 
 def test_reinforce_warns_of_an_endless_episode_and_then_stops(tmp_path, caplog):
-    agent = train("reinforce", lambda: Counter([-1]), tmp_path, num_envs=1, steps=2100)
+    agent = train(
+        "reinforce", lambda: Counter([-1]), tmp_path, num_envs=1, steps=2100, normalize_reward=False
+    )
     assert caplog.text.count("has not ended after 2000 steps") == 1
     rows = np.zeros((1, 2), np.float32)
     step = parl_algos.data.Experience(rows, np.zeros(1, int), [0.0], [1.0], rows, np.zeros(1, bool))

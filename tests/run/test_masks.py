@@ -173,7 +173,7 @@ def test_the_mask_of_a_terminal_state_does_not_matter(tmp_path, final):
 
 
 def test_a_run_stored_without_the_setting_goes_on_without_masks(tmp_path):
-    train("a2c", "Taxi-v4", tmp_path, **SHORT)
+    train("a2c", "Taxi-v4", tmp_path, action_masks=False, **SHORT)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["action_masks"]
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -229,6 +229,7 @@ def test_every_setting_changes_the_agent_or_its_feed_or_is_refused(tmp_path, mon
     names = {field.name for field in dataclasses.fields(kind)} - OF_THE_RUN - OF_IMAGES
     if algo == "cql":  # It plays no steps, and its memory is the data set.
         names -= {"num_envs", "memory_size"}
+    names -= {"strict_rows"}  # It acts only on rows that are false, which have tests of their own.
     ignored = []
     for name in sorted(names):
         try:

@@ -73,6 +73,19 @@ def test_an_agent_file_and_a_best_checkpoint_of_version_1_open():
     assert_same_state(best.state_dict(), expected)
 
 
+@pytest.mark.parametrize("name", ["runs-v3/td3", "agent-v2.safetensors", "policy-v2.safetensors"])
+def test_the_files_of_a_run_of_version_3_act_as_they_did(name):
+    actions = parl_algos.load(FIXTURES / name).predict([[1, 0, 0.5], [0, 1, -80]])
+    assert actions.ravel() == pytest.approx([-0.3977583, -1.1250205], abs=1e-5)
+
+
+def test_a_run_of_version_3_goes_on_as_it_did_then(tmp_path):
+    run_dir = shutil.copytree(FIXTURES / "runs-v3" / "td3", tmp_path / "run")
+    agent = train("td3", "Pendulum-v1", run_dir, resume=True, steps=128)
+    assert agent.alg.tau == 0.25  # A callback had set it.
+    assert size(agent) == pytest.approx(20.1197, abs=3e-4)
+
+
 def test_the_policy_that_comes_with_the_repository_swings_up():
     agent = parl_algos.load(FIXTURES.parent.parent / "examples" / "pendulum")
     assert parl_algos.evaluate(agent, "Pendulum-v1", 20)["mean_return"] > -200

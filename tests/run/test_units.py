@@ -217,6 +217,18 @@ def test_outliers_stay_small_and_distinct():
     assert_allclose(inputs.numpy().ravel(), expected, rtol=1e-6)
 
 
+def test_statistics_of_the_earlier_format_go_on_clipping():
+    space = spaces.Box(0, 1, (1,))
+    agent = PolicyAgent(
+        DQN(OwnNetwork(), 0.99, 1e-3), space, spaces.Discrete(2), normalize_obs=True
+    )
+    stored = {"count": 400, "mean": np.array([0.0025]), "squares": np.array([1.0])}
+    agent.load_state_dict({**agent.state_dict(), "observations": {"obs": stored}})
+    agent.load_state_dict(agent.state_dict())
+    inputs = agent.as_actor().tensors(np.float32([[0], [1]]))
+    assert_allclose(inputs.numpy().ravel(), [-0.05, 10], rtol=1e-5)
+
+
 def test_small_counts_in_bytes_are_standardised_for_a_built_in_network():
     space = spaces.Box(0, 255, (1,), np.uint8)
     model = QNetwork(space, spaces.Discrete(2))
@@ -306,10 +318,10 @@ def test_a_run_starts_with_the_policy_of_init_from(algo, tmp_path):
     assert not config["uniform_warmup"] and config.get("epsilon_start", 0.05) == 0.05
 
 
-@pytest.mark.parametrize("algo", ["dqn", "td3"])
-def test_a_good_policy_plays_well_from_the_first_step(algo, tmp_path):
-    task = {**task_for(algo, LARGE, tmp_path), **QUIET, "hidden_sizes": 32}
-    good = parl_algos.train(algo, steps=1500, batch_size=32, run_dir=tmp_path / "good", **task)
+@pytest.mark.parametrize(("algo", "steps"), [("dqn", 1000), ("td3", 400)])
+def test_a_good_policy_plays_well_from_the_first_step(algo, steps, tmp_path):
+    task = {**task_for(algo, LARGE, tmp_path), **QUIET}
+    good = parl_algos.train(algo, steps=steps, run_dir=tmp_path / "good", **task)
     returns = []
 
     def watch(run):

@@ -242,8 +242,8 @@ def test_qmix_refuses_a_memory_that_cannot_hold_an_episode(tmp_path):
 
 
 def test_a_run_that_ends_in_its_warm_up_says_so(tmp_path, capsys):
-    parl_algos.train("maddpg", Relay, steps=16, run_dir=tmp_path)
-    assert "learned: updates begin after --warmup-steps 10000" in capsys.readouterr().err
+    parl_algos.train("maddpg", Relay, steps=16, warmup_steps=100, run_dir=tmp_path)
+    assert "learned: updates begin after warmup_steps=100" in capsys.readouterr().err
 
 
 def test_an_export_refuses_inputs_of_one_name(tmp_path):
