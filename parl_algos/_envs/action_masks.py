@@ -1,11 +1,13 @@
 """Follow one copy's action masks, wherever it offers them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from parl_algos._base.spaces import kind_of, parts_of
 from parl_algos._base.spelling import option
 from parl_algos._envs.boundary import Boundary
 from parl_algos._envs.legacy_gym import all_layers, layers
@@ -20,7 +22,7 @@ from parl_algos._envs.mask_names import (
     keys_of,
     unreadable,
 )
-from parl_algos._envs.masks import MASK, NEXT_MASK, MaskLayout
+from parl_algos._envs.masks import MASK, NEXT_MASK, MaskLayout, choice_sizes
 from parl_algos._envs.team import Team
 from parl_algos._envs.types import Info
 from parl_algos.errors import InputError
@@ -52,6 +54,8 @@ class MaskReader:
     def find(self, obs: object, info: Info) -> np.ndarray | None:
         """Look everywhere, and return the mask of this observation, or None if there is none."""
         self.place = self._search(obs, info)
+        if self._any_name:
+            self._check_wrappers_keep_mask()
         return None if self.place is None else self.read(obs, info, 0)
 
     def read(self, obs: object, info: Info, step: int) -> np.ndarray:
@@ -83,6 +87,21 @@ class MaskReader:
                 f"too, even if it allows all, or pass {option('action_masks', False)}"
             )
 
+    def _check_wrappers_keep_mask(self) -> None:
+        """Refuse a wrapper that hides the mask, or under which its flags are of other actions."""
+        place = self.place
+        for wrapper, inner in itertools.pairwise(self._owners):
+            name = f"the wrapper {type(wrapper).__name__}"
+            if place is not None and _may_have_made(wrapper, place):
+                return
+            if place is not None and _renumbers_actions(wrapper):
+                raise unreadable(str(place), f"is about actions that {name} has since changed")
+            if place is None or place.kind == "obs":
+                lost = _masks_in_space(inner) - _masks_in_space(wrapper)
+                if lost:
+                    key, _ = lost.pop()
+                    raise unreadable(f"obs[{key!r}]", f"is hidden or changed by {name}")
+
     def _list_attributes(self) -> list[Place]:
         places = [place for owner in self._owners for place in attributes_of(owner)]
         # A method such as valid_actions(state) is the task's own helper.
@@ -106,6 +125,36 @@ class MaskReader:
         name = f"{place} of copy {self._copy} at step {step} of its episode"
         value = place.value(obs, info)
         return name, None if value is None else as_flags(place, name, value, self._layout)
+
+
+def _may_have_made(wrapper: object, place: Place) -> bool:
+    if place.owner is not None:
+        return place.owner is wrapper
+    methods = {"reset", "observation"} if place.kind == "obs" else {"reset"}
+    users_classes = [kind for kind in type(wrapper).__mro__ if not _is_of_library(kind)]
+    return any(methods & vars(kind).keys() for kind in users_classes)
+
+
+def _is_of_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("gymnasium", "gym", "parl_algos")
+
+
+def _renumbers_actions(wrapper: Any) -> bool:
+    if not any(kind.__name__ == "ActionWrapper" for kind in type(wrapper).__mro__):
+        return False
+    space = wrapper.action_space
+    if kind_of(space) != "Discrete":
+        return choice_sizes(space) != choice_sizes(wrapper.env.action_space)
+    twin = object.__new__(type(wrapper))  # So that the wrapper remembers none of these actions.
+    vars(twin).update(vars(wrapper))
+    actions = np.arange(space.n) + getattr(space, "start", 0)
+    return not all(np.array_equal(twin.action(action), action) for action in actions)
+
+
+def _masks_in_space(layer: Any) -> set[tuple[str, object]]:
+    """Return the key and the shape of each mask in a layer's observations."""
+    parts = parts_of(layer.observation_space) or {}
+    return {(key, part.shape) for key, part in parts.items() if key in FLAG_NAMES}
 
 
 def _own_names(layer: object) -> Mapping[str, object]:

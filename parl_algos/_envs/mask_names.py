@@ -21,7 +21,10 @@ def _names(*words: Iterable[str]) -> list[str]:
     return ["_".join(filter(None, chosen)) for chosen in itertools.product(("", "get"), *words)]
 
 
-_LEGAL = ("legal", "valid", "avail", "available", "allowed", "feasible", "possible", "admissible")
+_LEGAL = (
+    *("legal", "valid", "avail", "available"),
+    *("allowed", "permitted", "feasible", "possible", "admissible"),
+)
 _ILLEGAL = ("illegal", "invalid", "forbidden")
 _MASKS = ("mask", "masks")
 FLAG_NAMES = (
@@ -30,10 +33,11 @@ FLAG_NAMES = (
     *_names(("legal",), _MASKS),
 )
 """These hold a flag for each option."""
-_LIST_NAMES = (*_names(_LEGAL, ("actions", "moves")), "get_avail_agent_actions")
+_LIST_NAMES = (*_names(_LEGAL, ("actions", "moves")), "get_avail_agent_actions", "action_mask_fn")
 """These hold flags or the legal actions themselves; or something else, such as a count."""
 _DOUBTFUL_NAMES = (
-    *_MASKS,
+    *_names(("", "valid"), _MASKS),
+    "mask_fn",
     *_names(_ILLEGAL, ("actions", "moves")),
     *_names(_ILLEGAL, ("action", "actions"), _MASKS),
 )

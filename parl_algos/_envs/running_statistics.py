@@ -34,6 +34,8 @@ _HINTS = re.compile(
 )
 _HOLDS_NUMBERS = (int, float, np.number, np.ndarray, list, dict, collections.deque)
 _STEPS = 24
+_LARGE_OBSERVATION = 1000
+_WARM_UP = 1200  # Some wrappers use their statistics only once they have so many samples.
 # Each episode's numbers are drawn from [low, high). The first two are the earlier episodes.
 _SMALL = (3, 5)
 _LARGE = (20, 100)
@@ -93,17 +95,36 @@ def _is_from_library(kind: type) -> bool:
 
 def _may_hold_statistics(wrapper: Any) -> bool:
     kind = type(wrapper)
-    own = {name: value for name, value in vars(wrapper).items() if value is not wrapper.env}
     if _is_from_library(kind):  # TransformObservation and the like, around an object of the user's.
-        func = own.get("func")
+        func = vars(wrapper).get("func")
         return func is not None and not isinstance(func, types.FunctionType | np.ufunc)
-    inner = [getattr(value, "__dict__", {}) for value in own.values()]
-    values = [value for attributes in (own, *inner) for value in attributes.values()]
     is_transform = _TRANSFORMS & {base.__name__.removeprefix("Vector") for base in kind.__mro__}
-    if is_transform and any(isinstance(value, _HOLDS_NUMBERS) for value in values):
+    if is_transform and any(isinstance(value, _HOLDS_NUMBERS) for _, value in _state(wrapper)):
         return True
-    names = [kind.__name__, *(name for attributes in (own, *inner) for name in attributes)]
+    return _has_telling_name(wrapper)
+
+
+def _has_telling_name(wrapper: Any) -> bool:
+    names = [type(wrapper).__name__, *(name for name, _ in _state(wrapper))]
     return any(_HINTS.search(str(name).lower()) for name in names)
+
+
+def _state(wrapper: Any) -> list[tuple[str, object]]:
+    """Return the wrapper's attributes, and those of the objects that it holds."""
+    own = [item for item in _attributes(wrapper).items() if item[1] is not wrapper.env]
+    return own + [item for _, value in own for item in getattr(value, "__dict__", {}).items()]
+
+
+def _attributes(wrapper: Any) -> dict[str, object]:
+    """Return ``vars(wrapper)``, and the numbers that start out in its class."""
+    users_classes = [kind for kind in type(wrapper).__mro__ if not _is_from_library(kind)]
+    in_class = {
+        name: value
+        for kind in reversed(users_classes)
+        for name, value in vars(kind).items()
+        if not name.startswith("__") and (value is None or isinstance(value, _HOLDS_NUMBERS))
+    }
+    return in_class | vars(wrapper)
 
 
 def _try_out(wrapper: Any, is_old_gym: bool) -> str | None:
@@ -128,22 +149,24 @@ def _results_after(
         stand_in = _StandIn(wrapper.env, is_old_gym)
         replaced = {id(layer): stand_in for layer in all_layers(wrapper.env)}
         twin = object.__new__(type(wrapper))  # Not copy.copy: Gymnasium may pickle by arguments.
-        vars(twin).update(copy.deepcopy(vars(wrapper), {**replaced, id(wrapper): twin}))
-        list(_play(twin, stand_in, history))
+        vars(twin).update(copy.deepcopy(_attributes(wrapper), {**replaced, id(wrapper): twin}))
+        is_cheap = sum(map(np.size, leaves(stand_in.observe()))) < _LARGE_OBSERVATION
+        length = _WARM_UP if is_cheap and _has_telling_name(wrapper) else _STEPS
+        list(_play(twin, stand_in, history, length))
         # A wrapper that stacks or delays steps may begin with those of the last episode.
-        steps = list(_play(twin, stand_in, _COMPARED))[_STEPS // 2 :]
+        steps = list(_play(twin, stand_in, _COMPARED, _STEPS))[_STEPS // 2 :]
     observations, rewards = zip(*steps, strict=True)
     return {_OBSERVATIONS: np.array(observations), _REWARDS: np.array(rewards)}
 
 
 def _play(
-    wrapper: Any, stand_in: "_StandIn", bounds: tuple[int, int]
+    wrapper: Any, stand_in: "_StandIn", bounds: tuple[int, int], length: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     stand_in.bounds = bounds
     action_space = copy.deepcopy(wrapper.action_space)
     action_space.seed(0)
     wrapper.reset()
-    for _ in range(_STEPS):
+    for _ in range(length):
         obs, reward, *_ = as_five_values(wrapper.step(action_space.sample()))
         numbers = np.concatenate([np.ravel(leaf) for leaf in leaves(obs)], dtype=np.float64)
         yield numbers, np.array(reward, np.float64)
@@ -167,16 +190,16 @@ class _StandIn:
 
     def reset(self, **_: object) -> Any:
         self._values = np.random.default_rng(0)
-        obs = self._observe()
+        obs = self.observe()
         return obs if self._is_old_gym else (obs, {})
 
     def step(self, action: object) -> tuple[Any, ...]:
         reward = self._values.uniform(*self.bounds, self._copies)[()]
         ended = np.zeros(self._copies, bool)[()]
         flags = (ended,) if self._is_old_gym else (ended, ended)
-        return self._observe(), reward, *flags, {}
+        return self.observe(), reward, *flags, {}
 
-    def _observe(self) -> Nest:
+    def observe(self) -> Nest:
         return map_space(self._leaf, self.observation_space)
 
     def _leaf(self, space: Any) -> object:

@@ -101,7 +101,7 @@ def read_settings(algo: str, settings: Mapping[str, object]) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(find_recipe(algo))}
     for name in settings.keys() - fields.keys():
         hint = our_name_for(name, fields) or suggestion(name, fields)
-        hint = hint or f" See: parl-algos train {algo} --help"
+        hint = hint or f" The command `parl-algos train {algo} --help` lists them all."
         raise InputError(f"{algo} has no setting {name!r}.{hint}")
     return {name: fields[name].metadata["read"](name, value) for name, value in settings.items()}
 

@@ -91,8 +91,10 @@ def names(name: str, value: object) -> tuple[str, ...]:
 def flag_or_names(name: str, value: object) -> bool | tuple[str, ...]:
     """Read true or false, or else names. No names are false."""
     is_word = isinstance(value, str) and value.lower() in ("true", "false")
-    if is_word or not isinstance(value, str | list | tuple):
+    if is_word or isinstance(value, bool | np.bool_):
         return flag(name, value)
+    if not isinstance(value, str | list | tuple):
+        raise InputTypeError(f"{name} must be true or false, or a list of keys, got {value!r:.80}")
     return names(name, value) or False
 
 

@@ -6,7 +6,6 @@ a secret. A digest of such values stays in memory; a run stores only a slow hash
 
 import copyreg
 import dis
-import enum
 import functools
 import hashlib
 import inspect
@@ -24,7 +23,6 @@ from parl_algos._backend import paddle
 from parl_algos.core import Agent
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
-_CONSTANT = (*_PLAIN, tuple, frozenset, enum.Enum, PurePath, np.generic)
 # What these hold changes with every use, or with every process.
 _STATEFUL = (
     Iterator,
@@ -110,7 +108,7 @@ class _Speller:
         if _is_known_by_name(value):
             return [value.__qualname__]  # A script's module is renamed once it is imported.
         if isinstance(value, type):
-            return [value.__name__, *self._each(_constants_of_class(value))]
+            return [value.__name__, *self._each([value.__bases__, _values_of_class(value)])]
         if isinstance(value, FunctionType):
             return [value.__name__, *self._each(_uses(value, {}))]
         if isinstance(value, MethodType) and _is_users_function(value.__func__):
@@ -162,6 +160,12 @@ class _Known(NamedTuple):
     """A value that an instruction loads."""
 
     value: Any
+    path: str | None = None
+    """Such as ``args.size``, if it comes from a default or from an enclosing function."""
+
+    def part(self, value: object, step: str) -> "_Known":
+        """Return an attribute or an item of this value."""
+        return _Known(value, self.path and self.path + step)
 
 
 def _uses(function: FunctionType, given: Mapping[str, object]) -> Iterator[object]:
@@ -170,6 +174,13 @@ def _uses(function: FunctionType, given: Mapping[str, object]) -> Iterator[objec
     ``args.size`` and ``config["size"]`` yield that one value: the rest, such as ``args.steps``,
     has no part in the task.
     """
+    for entry in _trace(function, given):
+        if entry is not None:
+            yield entry.value if isinstance(entry, _Known) else entry
+
+
+def _trace(function: FunctionType, given: Mapping[str, object]) -> list[_Known | str | None]:
+    """Return what each of the function's instructions loads or does."""
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
@@ -192,7 +203,7 @@ def _uses(function: FunctionType, given: Mapping[str, object]) -> Iterator[objec
         elif name == "LOAD_DEREF" or name.startswith("LOAD_FAST"):
             for variable in argument if isinstance(argument, tuple) else [argument]:
                 if variable in variables and variable not in assigned:
-                    _load(trace, variables[variable])
+                    _load(trace, variables[variable], variable)
                 else:
                     trace.append(None)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -203,21 +214,20 @@ def _uses(function: FunctionType, given: Mapping[str, object]) -> Iterator[objec
             trace.append(instruction.argrepr or name)
         elif name != "EXTENDED_ARG":
             trace.append(None)
-    for entry in trace:
-        if entry is not None:
-            yield entry.value if isinstance(entry, _Known) else entry
+    return trace
 
 
-def _load(trace: list[_Known | str | None], value: object) -> None:
+def _load(trace: list[_Known | str | None], value: object, path: str | None = None) -> None:
     """Add a value. After ``config.get`` or ``os.getenv``, it is the key of the one that counts."""
-    getter = trace[-1].value if isinstance(trace[-1], _Known) else None
-    if isinstance(value, str) and inspect.isroutine(getter):
+    latest = trace[-1]
+    if isinstance(value, str) and isinstance(latest, _Known) and inspect.isroutine(latest.value):
+        getter = latest.value
         mapping = getattr(getter, "__self__", None) if getter.__name__ == "get" else None
         if getter is os.getenv or mapping is os.environ:
             trace[-1] = _Known(os.getenv(value))
         elif isinstance(mapping, Mapping) and value in mapping:
-            trace[-1] = _Known(mapping[value])
-    trace.append(_Known(value))
+            trace[-1] = latest.part(mapping[value], f"({value!r})")
+    trace.append(_Known(value, path))
 
 
 def _take_attribute(trace: list[_Known | str | None], name: str) -> None:
@@ -228,7 +238,7 @@ def _take_attribute(trace: list[_Known | str | None], name: str) -> None:
         trace[-1] = name  # What the function writes to is no input of it.
     else:
         try:
-            trace[-1] = _Known(getattr(owner.value, name))
+            trace[-1] = owner.part(getattr(owner.value, name), f".{name}")
         except Exception:  # The function may never come to this line.
             trace.append(name)
 
@@ -240,7 +250,7 @@ def _take_item(trace: list[_Known | str | None]) -> None:
         is_key = isinstance(items, Mapping) and key.value in items
         is_index = isinstance(items, list | tuple) and key.value in range(-len(items), len(items))
         if is_key or (is_index and isinstance(key.value, int)):
-            trace[-2:] = [_Known(items[key.value])]
+            trace[-2:] = [container.part(items[key.value], f"[{key.value!r}]")]
             return
     trace.append("[]")
 
@@ -274,20 +284,23 @@ def _closure(function: FunctionType) -> dict[str, object]:
     return values
 
 
-def _constants_of_class(kind: type) -> Iterator[object]:
-    """Yield what a class that was made in a function got from that function.
+def _values_of_class(kind: type) -> dict[str, object]:
+    """Return what a class that was made in a function got from that function.
 
     Its methods' code does not count, so that a run can go on after a bug in them is mended.
     """
-    yield from kind.__bases__
+    values = {}
     for name, member in vars(kind).items():
+        if isinstance(member, property):
+            member = member.fget
+        elif isinstance(member, staticmethod | classmethod):
+            member = member.__func__
         if isinstance(member, FunctionType):
-            assigned = _assigned_outside(member.__code__)
-            values = [value for key, value in _closure(member).items() if key not in assigned]
-            values += member.__defaults__ or ()
-        else:
-            values = [] if name.startswith("__") else [member]
-        yield from (value for value in values if isinstance(value, _CONSTANT))
+            loaded = [entry for entry in _trace(member, {}) if isinstance(entry, _Known)]
+            values |= {f"{name}: {entry.path}": entry.value for entry in loaded if entry.path}
+        elif not name.startswith("__"):
+            values[name] = member
+    return values
 
 
 def _is_known_by_name(code: object) -> bool:

@@ -75,7 +75,13 @@ def find_runs(run_dirs: RunDirs, labels: Labels = None) -> list[FoundRun]:
         if not isinstance(path, str | os.PathLike):
             raise InputTypeError(f"each of run_dirs must be a path, got {type(path).__name__}")
         top = RunFolder(path)
-        for folder in list(_runs_under(top.path)) or [top]:
+        folders = list(_runs_under(top.path))
+        if not folders and (top.path / STUDY_FILE).is_file():
+            raise InputError(
+                f"the study in {top.path} has no runs on fresh seeds. For its trials, give "
+                f"{top.path / TRIALS_FOLDER}."
+            )
+        for folder in folders or [top]:
             place = folder.path.resolve()
             if place not in found:
                 found[place] = _read(folder, label or _role_in_study(folder.root))

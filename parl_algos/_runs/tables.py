@@ -88,8 +88,8 @@ def read_scores(evaluations: Path, column: str) -> list[tuple[int, float]]:
             logged = option("log_info", [column.removeprefix("info/")])
             remedy = f" It takes {logged}, and that number in an episode's last info."
         raise InputError(
-            f"the last evaluation in {evaluations} has no number for {column}; the other columns "
-            f"are {', '.join(others)}.{remedy}"
+            f"the last evaluation in {evaluations} has no finite number for {column}; the other "
+            f"columns are {', '.join(others)}.{remedy}"
         )
     return [(int(step), float(value)) for step, value in values.items()]
 

@@ -27,6 +27,7 @@ _OUR_HOOKS = {
     "init_callback": "on_start",
 }
 _AS_ALIKE_AS_A_TYPO = 0.9
+_OF_EXPLORATION = ("exploration", "exploration_rate", "epsilon", "eps", "e_greed", "noise", "sigma")
 
 
 def check_hook(name: str, hook: object) -> None:
@@ -169,7 +170,7 @@ class NewAttributes:
         public = [each for each in self._known[path] if not each.startswith("_")]
         is_meant_to_steer = (
             part not in (self._agent, self._agent.alg)
-            or name in (*self._settings, "exploration")
+            or name in (*self._settings, *_OF_EXPLORATION)
             or our_name_for(name, self._settings)
             or difflib.get_close_matches(name, public, cutoff=_AS_ALIKE_AS_A_TYPO)
         )
@@ -181,10 +182,13 @@ class NewAttributes:
         )
 
     def _steerable(self) -> list[str]:
-        """Return the paths of the public numbers of the algorithm and its optimisers."""
-        return [
+        """Return the paths of the exploration, and of the public numbers that are read."""
+        explores = isinstance(self._agent.as_actor(), GreedyActor)
+        numbers = [
             f"{path}.{name}"
             for path, part in self._parts.items()
             for name, value in vars(part).items()
-            if type(value) is float and not name.startswith("_") and name != "lr_factor"
+            if type(value) is float and name in self._known[path]
+            if not name.startswith("_") and name != "lr_factor"
         ]
+        return [*numbers, "run.agent.as_actor().exploration"] if explores else numbers

@@ -95,7 +95,7 @@ class Evaluation(BuiltInCallback):
         score = row.get(objective.column)
         if score is None and best_score is not None:
             return True  # The environment does give the key, though not in these episodes.
-        if score is None or math.isnan(score):
+        if score is None or math.isnan(score) or objective.merit(score) == math.inf:
             run._fail(_unusable_objective(run, row))
             return False
         if best_score is None or objective.merit(score) >= objective.merit(best_score):
@@ -156,7 +156,7 @@ def _unusable_objective(run: Run, row: Mapping[str, float]) -> InputError:
     objective = run.settings.objective
     key = SUCCESS if objective.column == "success_rate" else objective.column.partition("/")[2]
     if objective.column in row:
-        cause = "its mean is NaN"
+        cause = f"its mean is {row[objective.column]}".replace("nan", "NaN")
     else:
         cause = f"no episode's last info had a number under {key!r}"
     return InputError(

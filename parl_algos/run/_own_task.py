@@ -16,12 +16,14 @@ from parl_algos._envs.wrappers import WrapperLike, wrap
 from parl_algos._runs.code_names import already_imported, may_be_same, name_code
 from parl_algos._runs.config import check_wrappers_named
 from parl_algos._runs.env_kwargs import stored_arguments
+from parl_algos._runs.fingerprints import only_calls_a_class
 from parl_algos.agents import PolicyAgent
 from parl_algos.errors import InputError
 from parl_algos.run._environments import Environment
 from parl_algos.run._identity import TaskCode
 from parl_algos.run._match import RecordedEnv, is_same_environment, name_made
 from parl_algos.run._request import Request
+from parl_algos.run._task import has_other_arguments
 
 _log = logging.getLogger(__name__)
 _ADDED_BY_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
@@ -100,7 +102,11 @@ class _RunsTask:
         role = None if is_lambda else self._role_of(name)
         if role is not None:
             if role in self._config.get("code_values", ()) and "env" not in code.digests:
-                _log.warning("The run made %s in a function, whose values this lacks.", name)
+                _log.warning(
+                    "The run made %s in a function. This is without any arguments or wrappers "
+                    "of that function's; pass it as env to have them.",
+                    name,
+                )
             env_kwargs = self._arguments(env, env_kwargs, only_those_taken=role == "eval_env")
             return env_kwargs, self._wrappers() if wrappers is None else wrappers
         if isinstance(env, str | type):
@@ -108,6 +114,7 @@ class _RunsTask:
             return env_kwargs, wrappers
 
         # Only a copy shows what any other function makes, and whether it wraps it by itself.
+        has_own_arguments = env_kwargs is not None
         if is_lambda:
             env_kwargs = self._arguments(env, env_kwargs, only_those_taken=True)
         source = resolve(env)
@@ -116,7 +123,10 @@ class _RunsTask:
         with contextlib.closing(source.build(env_kwargs or {})) as trial:
             made = name_made(trial)
             inside = _wrappers_inside(trial)
+            is_bare = only_calls_a_class(env) or not has_other_arguments(trial.unwrapped.spec)
         role = self._role_of(made)
+        if role == "env" and is_bare and not (has_own_arguments or env_kwargs):
+            self._check_needs_no_arguments()
         if role is None:
             self._warn_of_other_task(made)
         if role is None or wrappers is not None or not self._wrapper_names:
@@ -136,6 +146,15 @@ class _RunsTask:
             if self._config.get(role) and is_same_environment(self._config[role], name):
                 return role
         return None
+
+    def _check_needs_no_arguments(self) -> None:
+        keys = [*(self._config.get("env_kwargs") or ()), *self._config.get("left_out", ())]
+        if keys:
+            raise InputError(
+                f"the run had env_kwargs for {', '.join(map(repr, keys))}, which this function "
+                f"does not take. Give env as its class or id, or {option('env_kwargs', {})} to "
+                "do without."
+            )
 
     def _is_runs_own_function(self, role: str, code: TaskCode) -> bool:
         return self._live is not None and self._live.digests.get(role) == code.digests.get("env")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gymnasium import Space
 
 from parl_algos._base.restore import load_all_or_nothing
+from parl_algos._base.spelling import option
 from parl_algos._base.types import State
 from parl_algos._envs.spaces import space_from_json
 from parl_algos._runs.changes import AgentChanges, check_nothing_left_out
@@ -17,6 +18,7 @@ from parl_algos._runs.policies import StoredPolicy
 from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
+from parl_algos.errors import InputError
 from parl_algos.run._identity import TASK_KEYS, another_task, other_arguments
 from parl_algos.run._match import check_spaces_match, is_same_environment, other_bounds
 from parl_algos.run._settle import OBJECTIVES
@@ -92,7 +94,10 @@ def restore(
 
 def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> None:
     """Give ``agent`` the weights and the statistics of another run."""
-    agent.start_from(policy.agent)
+    try:
+        agent.start_from(policy.agent)
+    except InputError as error:
+        raise InputError(f"the policy of {option('init_from')} does not fit: {error}") from error
     _warn_of_transfer(policy, config, (agent.observation_space, agent.action_space))
 
 

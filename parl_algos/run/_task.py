@@ -72,10 +72,11 @@ def _tuned_kinds(env: gymnasium.Env) -> list[str]:
         return []
     family = _FAMILIES[built_in["package"]]
     is_wrapped = any(type(wrapper).__name__ not in _HARMLESS_LAYERS for wrapper in wrappers)
-    return [family] if is_wrapped or _has_other_arguments(task.spec) else [family, "benchmark"]
+    return [family] if is_wrapped or has_other_arguments(task.spec) else [family, "benchmark"]
 
 
-def _has_other_arguments(spec: EnvSpec | None) -> bool:
+def has_other_arguments(spec: EnvSpec | None) -> bool:
+    """Say whether an environment is anything but a registered id as it was registered."""
     registered = None if spec is None else gymnasium.registry.get(spec.id)
     if spec is None or registered is None:
         return True

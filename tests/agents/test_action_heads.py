@@ -102,7 +102,7 @@ def test_epsilon_falls_over_its_steps_and_explores_only_legal_actions():
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
-        ("ppo", {"rollout_steps": 16, "steps": 2000, "epochs": 4, "lr": 0.01}),
+        ("ppo", {"rollout_steps": 16, "steps": 4000, "epochs": 4, "lr": 0.02}),
         ("a2c", {"rollout_steps": 4, "steps": 2000, "lr": 0.01}),
         ("reinforce", {"episodes_per_update": 32, "num_envs": 8, "steps": 2000, "lr": 0.01}),
     ],

@@ -233,7 +233,9 @@ def test_a_metric_of_ones_own_decides(runs, tmp_path, capsys):
     runs("d", [5], lr=0.2, maximize="success_rate")
     with pytest.raises(InputError, match=r"different numbers.*Choose one with maximize or"):
         ranking()
-    with pytest.raises(InputError, match=r"d/seed-0/evaluations\.csv has no number for info/cost"):
+    with pytest.raises(
+        InputError, match=r"d/seed-0/evaluations\.csv has no finite number for info"
+    ):
         ranking(minimize="info/cost")
     with pytest.raises(InputError, match="Did you mean 'info/cost'"):
         ranking(minimize="info/cots")

@@ -350,6 +350,7 @@ def test_a_later_edit_a_schedule_and_a_constructor_keep_their_say(tmp_path):
     [
         (lambda run: setattr(run.agent.alg, "lr", 0.1), r"never reads.*alg\.optimizer\.lr"),
         (lambda run: setattr(run.agent.alg, "clip_range", 0.1), r"never reads.*alg\.clip_param"),
+        (lambda run: setattr(run.agent, "epsilon", 0.1), r"never reads(?!.*epsilon)"),
         (lambda run: setattr(run.agent.alg, "clip_parm", 0.1), "Did you mean 'clip_param'"),
         (lambda run: setattr(run.agent.alg.optimizer, "rate", 0.1), "Adam never reads"),
         (lambda run: setattr(run.agent.alg, "copy", paddle.nn.Linear(1, 1)), "opened again"),

@@ -91,6 +91,14 @@ def sized_class(size):
     return Sized
 
 
+def configured_class(config, args):
+    class Configured(Maze):
+        def __init__(self):
+            super().__init__(config["size"] + args.size)
+
+    return Configured
+
+
 def holds(value):
     return lambda: Maze(extra=value)
 
@@ -105,6 +113,9 @@ FACTORIES = {
     "callable object": Site,
     "inner function": lambda n: (lambda make: lambda: make())(lambda: Maze(n)),
     "class": sized_class,
+    "class on a dict": lambda n: configured_class({"size": n}, Site(0)),
+    "class on an object": lambda n: configured_class({"size": 0}, Site(n)),
+    "class attribute": lambda n: type("Walled", (Maze,), {"walls": [n]}),
     "dataclass": lambda n: holds(Site(n)),
     "array": lambda n: holds(np.r_[np.zeros(5000), n, np.zeros(5000)]),
     "path": lambda n: holds(Path(f"/data/{n}.csv")),
@@ -138,6 +149,7 @@ def test_globals_count_and_values_that_are_not_read_do_not(monkeypatch):
             lambda: Maze(config.get("size", 3)),
             lambda: Maze(int(os.environ["MAZE_SIZE"])),
             lambda: Maze(int(os.getenv("MAZE_SIZE"))),
+            configured_class(config, args),
         )
         return [digest_of(factory) for factory in factories]
 
@@ -354,6 +366,9 @@ def test_evaluate_gives_the_runs_own_environment_its_arguments_and_wrappers(tmp_
         assert score(each, Counter) == 3
     with pytest.raises(InputError, match="may or may not have inside it"):
         score(agent, lambda: gymnasium.wrappers.ClipReward(Maze(), 0, 1))
+    with pytest.raises(InputError, match="env_kwargs for 'size'"):
+        score(agent, lambda: Maze())
+    assert score(agent, lambda: Maze(), env_kwargs={}) == 10
     with parl_algos.env.make_env(Maze) as bare, pytest.raises(InputError, match="have none"):
         score(agent, bare)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import parl_algos
@@ -122,6 +122,8 @@ def chores(*arguments):
         *(chores("info", "legal_actions", form) for form in ("list", "set", "array")),
         chores("attribute", "legal_moves", "list"),
         chores("method", "get_valid_actions", "list"),
+        chores("method", "permitted_actions", "list"),
+        chores("method", "action_mask_fn"),
         WithProperty,
         OldGym,
     ],
@@ -177,7 +179,7 @@ def test_a_list_counts_from_the_spaces_start():
         ("legal_moves", lambda left: [(0, job) for job in left], "at step 1 .* gave none"),
         ("legal_mask", lambda left: None if len(left) == 4 else [1] * 4, "gave none"),
         ("invalid_action_mask", "flags", "may or may not say"),
-        ("mask", "flags", "may or may not say"),
+        *((name, "flags", "may or may not say") for name in ("mask", "get_mask", "valid_mask")),
         ("illegal_actions", lambda left: sorted({0, 1, 2, 3} - left), "gave none"),
     ],
 )
@@ -199,11 +201,42 @@ def test_two_actions_make_a_list_of_both_ambiguous():
 
 
 def test_a_list_beneath_a_wrapper_that_changes_the_actions_is_refused():
-    env = gymnasium.wrappers.TransformAction(
+    env = wrappers.TransformAction(
         Chores("method", "legal_actions", "list"), lambda action: action // 2, spaces.Discrete(8)
     )
-    with pytest.raises(InputError, match="a wrapper has since changed"):
+    with pytest.raises(InputError, match=r"wrapper.* has since changed"):
         check_env(lambda: env)
+
+
+class Reversed(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 3 - action
+
+
+class ReversedWithMasks(Reversed):
+    def action_masks(self):
+        return self.env.action_masks()[::-1]
+
+
+@pytest.mark.parametrize("place", ["info", "obs", "method"])
+def test_flags_beneath_a_wrapper_that_renumbers_the_actions_are_refused(place):
+    with pytest.raises(InputError, match="the wrapper Reversed has since changed"):
+        check_env(lambda: Reversed(Chores(place)))
+    assert check_env(lambda: wrappers.TransformAction(Chores(place), int, None)) == 15
+    assert check_env(lambda: ReversedWithMasks(Chores("method"))) == 15
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        wrappers.FlattenObservation,
+        functools.partial(wrappers.FilterObservation, filter_keys=["time"]),
+        functools.partial(wrappers.FrameStackObservation, stack_size=2),
+    ],
+)
+def test_a_wrapper_that_hides_an_observations_mask_is_refused(wrapper):
+    with pytest.raises(InputError, match=r"hidden or changed by the wrapper F\w+Observation"):
+        check_env(lambda: wrapper(Chores("obs")))
 
 
 def test_what_only_has_such_a_name_asks_for_no_mask(tmp_path):
@@ -308,12 +341,12 @@ def test_a_run_that_was_stored_without_them_goes_on_as_it_began(tmp_path, name):
         Path(__file__).parents[1] / "fixtures/offers-v1" / name, tmp_path / "r"
     )
     algo = name.partition("-")[0]
-    env, wrappers = "Taxi-v4", []
+    env, wrapped_in = "Taxi-v4", []
     if algo == "ppo":
-        env, wrappers = "CartPole-v1", [Unreadable, gymnasium.wrappers.NormalizeReward]
+        env, wrapped_in = "CartPole-v1", [Unreadable, wrappers.NormalizeReward]
     for steps in (24, 32):
         agent = parl_algos.train(
-            algo, env, wrappers=wrappers, run_dir=folder, resume=True, steps=steps, progress=False
+            algo, env, wrappers=wrapped_in, run_dir=folder, resume=True, steps=steps, progress=False
         )
         assert agent.run_config["steps"] == steps and not agent.trained_with_masks
 

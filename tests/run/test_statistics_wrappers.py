@@ -46,6 +46,17 @@ class Peak(gymnasium.RewardWrapper):
         return reward / self.largest
 
 
+class PeakInClass(gymnasium.RewardWrapper):
+    largest = 1e-8
+    reward = Peak.reward
+
+
+class LateNormalizer(Centred):
+    def observation(self, obs):
+        centred = super().observation(obs)
+        return centred if self.b > 1000 else obs
+
+
 class Tracker:
     def __init__(self):
         self.mu = 0.0
@@ -80,6 +91,8 @@ class Holder(gymnasium.Env):
         (wrappers.NormalizeReward, "normalize_reward"),
         (Centred, "normalize_obs"),
         (Peak, "normalize_reward"),
+        (PeakInClass, "normalize_reward"),
+        (LateNormalizer, "normalize_obs"),
         (Tracked, "normalize_reward"),
         (Holder, "normalize_reward"),
         (lambda env: wrappers.TransformObservation(env, Tracker(), None), "normalize_obs"),
