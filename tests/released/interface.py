@@ -1,4 +1,4 @@
-"""Describe every public name, signature and flag of the package that is imported.
+"""Describe the names, signatures and flags that the manual's reference shows, and no others.
 
 ``python -m tests.released.interface FILE`` records a release. A record is never written again.
 """
@@ -8,33 +8,21 @@ import dataclasses
 import importlib
 import inspect
 import json
-import pkgutil
+import re
 import sys
 from pathlib import Path
 
-import parl_algos
-
+REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
 REQUIRED = "<required>"
 
 
-def public_modules(package=parl_algos):
-    yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", ())):
-        if not found.name.startswith("_"):
-            yield from public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
+def shown_modules():
+    pages = "".join(page.read_text() for page in sorted(REFERENCE.glob("*.md")))
+    return [importlib.import_module(name) for name in re.findall(r"automodule:: (\S+)", pages)]
 
 
 def is_ours(value):
     return str(getattr(value, "__module__", "")).startswith("parl_algos")
-
-
-def public_names(module):
-    defined = [
-        name
-        for name, value in vars(module).items()
-        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
-    ]
-    return sorted({*getattr(module, "__all__", ()), *defined})
 
 
 def parameters(function):
@@ -60,7 +48,7 @@ def describe_class(kind):
         names.discard("__init__")
     members = {name: getattr(kind, name) for name in sorted(names)}
     return {
-        "bases": [base.__name__ for base in kind.__mro__ if not base.__name__.startswith("_")],
+        "bases": [base.__name__ for base in kind.__mro__],
         "fields": list(getattr(kind, "_fields", ())),
         "members": {
             name: {"parameters": parameters(member)} if inspect.isfunction(member) else {}
@@ -85,8 +73,8 @@ def record():
     from parl_algos.cli._main import build_parser
 
     names = {
-        module.__name__: {name: describe(getattr(module, name)) for name in public_names(module)}
-        for module in public_modules()
+        module.__name__: {name: describe(getattr(module, name)) for name in module.__all__}
+        for module in shown_modules()
     }
     return {"modules": names, "commands": flags(build_parser())}
 

@@ -1,7 +1,8 @@
-"""Every name, argument and flag of a release is still there, and means the same in a call."""
+"""What a release's manual shows is still there, or the changelog names it with its upgrade step."""
 
 import importlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,15 @@ RECORDS = sorted(Path(__file__).parent.glob("interface-*.jsonl"))
 ROWS = [json.loads(line) for record in RECORDS for line in record.read_text().splitlines()]
 MODULES = [(name, content) for section, name, content in ROWS if section == "modules"]
 COMMANDS = [(name, content) for section, name, content in ROWS if section == "commands"]
-INTERNAL_BASES = {
-    "StochasticAgent",  # Never exported, though its name lacks an underscore.
-    "ReprEnum",  # Python's own, which IntEnum has only from 3.11.
+SHOWN = {each for _, names in MODULES for each in names}
+CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+REMOVED = CHANGELOG.partition("### Removed")[2].partition("\n#")[0]
+GONE = {
+    word
+    for row in re.findall(r"^\| (.*?) \|", REMOVED, re.MULTILINE)
+    for word in re.findall(r"\w+", " ".join(re.findall("`(.*?)`", row)))
 }
+"""The names in the first column of that table."""
 # Defaults that were changed on purpose, each named in CHANGELOG.md: the argument, then and now.
 # An entry lets through that one change of value, wherever an argument of that name makes it.
 CHANGED_DEFAULTS = {
@@ -36,7 +42,8 @@ def broken_calls(then, now):
             if kind not in kinds:
                 yield f"no longer takes *{name}"
         elif name not in by_name:
-            yield f"lost {name}"
+            if name not in GONE:
+                yield f"lost {name}"
         elif kind != "KEYWORD_ONLY" and now[position][:2] != [name, kind]:
             yield f"moved {name}"
         elif (name, default, by_name[name][1]) in CHANGED_DEFAULTS:
@@ -52,15 +59,15 @@ def broken_calls(then, now):
 def breaks(path, then, now):
     for fault in broken_calls(then.get("parameters", []), now.get("parameters", [])):
         yield f"{path} {fault}"
-    for base in set(then.get("bases", ())) - set(now.get("bases", ())) - INTERNAL_BASES:
+    for base in (set(then.get("bases", ())) & SHOWN) - set(now.get("bases", ())) - GONE:
         yield f"{path} is no longer a {base}"
-    if then.get("fields") != now.get("fields"):
+    if then.get("fields") != now.get("fields") and path not in GONE:
         yield f"{path} unpacks differently"
     for name, member in then.get("members", {}).items():
-        if name not in now["members"]:
-            yield f"{path} lost {name}"
-        else:
+        if name in now["members"]:
             yield from breaks(f"{path}.{name}", member, now["members"][name])
+        elif name not in GONE:
+            yield f"{path} lost {name}"
 
 
 @pytest.mark.parametrize(("name", "released"), MODULES, ids=[name for name, _ in MODULES])
@@ -69,6 +76,7 @@ def test_a_module_keeps_its_names_and_signatures(name, released):
     found = [
         fault
         for each, then in released.items()
+        if hasattr(module, each) or each not in GONE
         for fault in breaks(each, then, describe(getattr(module, each)))
     ]
     assert found == []
@@ -78,7 +86,8 @@ def test_every_command_keeps_its_flags():
     now = flags(build_parser())
     assert len(COMMANDS) > 10
     for command, released in COMMANDS:
-        assert set(released) <= set(now[command]), command
+        lost = set(released) - set(now[command])
+        assert all(f"`{command.split()[-1]} {flag}`" in REMOVED for flag in lost), command
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Files that earlier releases wrote. They are never regenerated: a new version adds new ones."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,12 @@ import pytest
 
 import parl_algos
 from parl_algos._runs.folder import RunFolder
+from tests.released import stored_runs
 from tests.tasks import Crash, assert_same_state, crash_at, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+# Their statistics now come from the rows that they learn on: relabelled goals count.
+LEARN_BETTER_NOW = ("sac",)
 
 
 def size(agent):
@@ -89,3 +93,27 @@ def test_a_run_of_version_3_goes_on_as_it_did_then(tmp_path):
 def test_the_policy_that_comes_with_the_repository_swings_up():
     agent = parl_algos.load(FIXTURES.parent.parent / "examples" / "pendulum")
     assert parl_algos.evaluate(agent, "Pendulum-v1", 20)["mean_return"] > -200
+
+
+@pytest.mark.parametrize("name", stored_runs.CASES)
+def test_each_run_of_8610e12_opens_whole_acts_as_it_did_and_resumes(tmp_path, monkeypatch, name):
+    stored = FIXTURES / "runs-8610e12"
+    expected = json.loads((stored / "expected.json").read_text())[name]
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(stored / name, name)
+    shutil.copy(stored / "data.npz", tmp_path)
+    for source in (name, f"{name}/policy.safetensors"):
+        actions = stored_runs.actions(parl_algos.load(source))
+        assert actions == pytest.approx(expected["actions"], abs=1e-5)
+    agent = stored_runs.train(name, name, resume=True, steps=stored_runs.RESUMED)
+    tolerance = 0.5 if name in LEARN_BETTER_NOW else 1e-3
+    assert stored_runs.size(agent) == pytest.approx(expected["resumed"], abs=tolerance)
+
+
+@pytest.mark.parametrize("name", ["dqn", "dqn-unmasked", "sac", "maddpg", "qmix"])
+def test_a_memory_of_8610e12_has_all_its_rows(tmp_path, name):
+    stored = FIXTURES / "runs-8610e12"
+    run_dir = shutil.copytree(stored / name, tmp_path / name)
+    agent = stored_runs.train(name, run_dir, resume=True, steps=stored_runs.STORED)
+    expected = json.loads((stored / "expected.json").read_text())[name]
+    assert stored_runs.rewards(agent) == expected["rewards"]
