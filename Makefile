@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
 LOWEST_TESTS := tests/test_dependencies.py tests/ops/test_many_options.py
-CPP_SOURCES := $(shell find parl_algos/_kernels/csrc tests -name '*.cc' -o -name '*.h')
+CPP_SOURCES := $(shell find parl_algos/ops/kernels/csrc tests -name '*.cc' -o -name '*.h')
 
 .PHONY: train install test test-slow lint docs test-core test-lowest sanitize bench
 .NOTPARALLEL:

@@ -5,8 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from parl_algos._base.tuning import default_threads
-from parl_algos._kernels.build import compilations, compiler_flags
+from parl_algos._base.machine import default_threads
+from parl_algos.ops.kernels.build import compilations, compiler_flags
 
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 

@@ -7,7 +7,7 @@ import gymnasium
 
 from benchmarks.speed import FLAGS, WORK
 from benchmarks.timing import train
-from parl_algos._envs.boundary import Inspector
+from parl_algos.env.boundary import Inspector
 
 CALLS = 100_000
 

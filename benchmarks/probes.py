@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 import parl_algos
-from parl_algos._runs.folder import RunFolder
+from parl_algos.run.store.folder import RunFolder
 
 
 def _train(algo: str, env: str, folder: str, **settings: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from benchmarks import everyday
 from benchmarks.timing import ROOT
-from parl_algos._runs.config import read_json
-from parl_algos._runs.tables import read_curve
 from parl_algos.run import compare, plot
+from parl_algos.run.store.config import read_json
+from parl_algos.run.store.tables import read_curve
 
 PAGE = ROOT / "docs" / "results.md"
 RUNS = ROOT / "docs" / "results"

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.speed import PROBE, RANDOM_STEPS
 from benchmarks.timing import Sample, run, train
-from parl_algos._recipes.replay import OffPolicyRecipe
+from parl_algos.run.recipes.replay import OffPolicyRecipe
 
 
 def _pong(copies: int = 16, cores: int | None = None) -> Sample:

@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.timing import ROOT, TRAIN, Sample, printed_rate, run, train
-from parl_algos._base.tuning import cpu_name, default_threads
-from parl_algos._runs.config import versions
+from parl_algos._base.machine import cpu_name, default_threads
+from parl_algos.run.store.config import versions
 
 OURS, PLAIN, SB3, SBX = "parl-algos", "parl-algos, paddle.nn layers", "SB3", "SBX"
 PROBE = (sys.executable, "-m", "benchmarks.probes")

@@ -14,12 +14,12 @@ import numpy as np
 from ale_py import AtariVectorEnv
 from gymnasium import spaces
 
-from parl_algos._backend import paddle
-from parl_algos._envs.atari import silence_ale
-from parl_algos._paddle.private_api import to_tensor
 from parl_algos.core import use_kernels
+from parl_algos.env.atari import silence_ale
 from parl_algos.models import ActorCritic
 from parl_algos.ops import Categorical
+from parl_algos.ops.backend import paddle
+from parl_algos.ops.private_api import to_tensor
 
 GAMES, ROLLOUT_STEPS, ROLLOUTS, ROUNDS = 16, 5, 10, 15
 

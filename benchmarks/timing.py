@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parl_algos._runs.metrics import read_events
+from parl_algos.run.store.metrics import read_events
 
 ROOT = Path(__file__).parent.parent
 TRAIN = (sys.executable, "-m", "parl_algos", "train")

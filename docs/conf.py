@@ -8,11 +8,11 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 import parl_algos
-from parl_algos._recipes.base import offered_settings
-from parl_algos._recipes.ranges import declared_space
-from parl_algos._recipes.registry import recipes
-from parl_algos.cli._main import build_parser
-from parl_algos.cli._train import describe_default
+from parl_algos.cli.parser import build_parser
+from parl_algos.cli.train import describe_default
+from parl_algos.run.experiments.study import declared_space
+from parl_algos.run.recipes.base import offered_settings
+from parl_algos.run.recipes.registry import recipes
 
 project = "parl-algos"
 author = "the parl-algos contributors"

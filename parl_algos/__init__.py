@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parl_algos._base.tuning import tune_process
+    from parl_algos._base.machine import tune_process
     from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
     from parl_algos.run import compare, evaluate, load, train, tune

@@ -3,9 +3,9 @@
 import gymnasium
 import numpy as np
 
-from parl_algos._recipes.base import offered_settings
-from parl_algos._recipes.registry import _READY, recipes
 from parl_algos.errors import InputError
+from parl_algos.run.recipes.base import offered_settings
+from parl_algos.run.recipes.registry import _READY, recipes
 from tests.teams.toys import RelayWithState
 
 ALGORITHMS = _READY

@@ -4,7 +4,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import parl_algos._backend  # noqa: F401  (before any test module imports Paddle itself)
+import parl_algos.ops.backend  # noqa: F401  (before any test module imports Paddle itself)
 
 LONGEST_FILES = (
     "test_ray.py",

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import results
 from parl_algos.cli import main
-from parl_algos.cli._main import build_parser
+from parl_algos.cli.parser import build_parser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [

@@ -1,6 +1,5 @@
 """Rules for the source that no linter here has."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -13,46 +12,9 @@ from tests.env.processes import ROOT, environment
 PACKAGE = Path(__file__).parent.parent / "parl_algos"
 
 
-def foreign_private_imports(source, home):
-    """Return what ``source``, in the package ``home``, imports of another's private parts."""
-    imported = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            imported += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            origin = f"parl_algos.{node.module}" if node.level > 1 else node.module
-            imported += [f"{origin}.{alias.name}" for alias in node.names]
-    paths = [name.split(".") for name in imported if name.startswith("parl_algos.")]
-    return [
-        ".".join(path)
-        for path in paths
-        if path[1] != home and any(part.startswith("_") for part in path[2:])
-    ]
-
-
-def test_no_package_imports_anothers_private_module_or_name():
-    found = {
-        str(file): foreign_private_imports(file.read_text(), file.relative_to(PACKAGE).parts[0])
-        for file in PACKAGE.rglob("*.py")
-    }
-    assert len(found) > 100
-    assert {file: names for file, names in found.items() if names} == {}
-
-
-@pytest.mark.parametrize(
-    ("line", "refused"),
-    [
-        ("from parl_algos.core._state import x", True),
-        ("from parl_algos.core import _state", True),
-        ("import parl_algos.core._state", True),
-        ("from ..core._state import x", True),
-        ("from parl_algos._base.nest import _helper", True),
-        ("from parl_algos._base.nest import leaves", False),
-        ("from parl_algos.run._loop import Run", False),
-    ],
-)
-def test_the_rule_knows_each_way_to_import(line, refused):
-    assert bool(foreign_private_imports(line, "run")) == refused
+def test_a_module_has_an_underscore_only_if_all_of_its_package_has():
+    private = [path.name for path in PACKAGE.rglob("_[!_]*") if path.suffix in ("", ".py")]
+    assert sorted(private) == ["_as_gym", "_as_parl", "_base"]
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

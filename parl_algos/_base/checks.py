@@ -1,6 +1,7 @@
-"""Argument checks whose errors name the argument, what was expected and what came."""
+"""Argument checks, and the limits that they hold sizes to. docs/limits.md lists every limit."""
 
 import difflib
+import functools
 import importlib
 import math
 import numbers
@@ -9,6 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError, MissingPackageError
+
+MOST_COPIES = 2**20
+MOST_EPISODES = 10**6
+LONGEST_EPISODE = 100_000
+MOST_REPEATS = 100_000
+"""Of one piece of work inside an update, which no signal interrupts."""
 
 
 def check_number(
@@ -105,3 +112,21 @@ def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> 
     for name in given:
         if name not in expected:
             raise InputError(f"the weights hold a tensor {name!r} that the model lacks: {remedy}")
+
+
+def import_named(what: str, name: str, example: str) -> object:
+    """Return the object of ``module:name``, which is the argument ``what``."""
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
+        raise InputError(f"{what} must be spelled module:name, such as {example}, got {name!r}")
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"the module of {what} {name!r} cannot be imported ({error}); run from its folder, or "
+            "add that to PYTHONPATH"
+        ) from error
+    try:
+        return functools.reduce(getattr, attribute.split("."), found)
+    except AttributeError:
+        raise InputError(f"the module {module!r} has no {attribute!r}; check the {what}") from None

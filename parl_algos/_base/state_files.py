@@ -4,20 +4,23 @@ import json
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from parl_algos._base.atomic import StrPath, atomic_path
 from parl_algos._base.checks import check_version
-from parl_algos._base.types import State
+from parl_algos._base.files import StrPath, atomic_path
+from parl_algos._base.nest import State
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
 _ARRAY = "__array__"
 CHECKPOINT_KIND = "checkpoint"
 CHECKPOINT_VERSION = 3
+
+# An agent's state has this key only once the agent has met a mask.
+_OPTIONAL_KEYS = {"trained_with_masks"}
 
 
 def save_state(
@@ -152,3 +155,28 @@ def _decode(node: object, file: safe_open) -> Any:
     if found != (node["dtype"], node["shape"], node["crc32"]):
         raise ValueError(f"the array {node[_ARRAY]!r} fails its checksum")
     return array
+
+
+class Stateful(Protocol):
+    """Anything that can be saved and restored."""
+
+    def state_dict(self) -> State:
+        """Return the state."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore it."""
+
+
+def load_all_or_nothing(agent: Stateful, state: Mapping[str, Any], source: object) -> None:
+    """Load ``state``, which came from ``source``. After an error the agent is as it was."""
+    before = agent.state_dict()
+    if set(before) - _OPTIONAL_KEYS != set(state) - _OPTIONAL_KEYS:
+        raise InputError(
+            f"{source} holds {sorted(state)}, but {type(agent).__name__} keeps {sorted(before)}; "
+            "pass model= to take only the weights"
+        )
+    try:
+        agent.load_state_dict(state)
+    except BaseException:
+        agent.load_state_dict(before)
+        raise

@@ -1,8 +1,7 @@
 """Ready agents: they explore, convert between arrays and tensors, and call their algorithm."""
 
-import parl_algos._backend  # noqa: F401
-from parl_algos._acting.actor import Actor
-from parl_algos._acting.heads import ActionHead, action_head
+import parl_algos.ops.backend  # noqa: F401
+from parl_algos.agents.actor import Actor
 from parl_algos.agents.exploration import (
     EpsilonGreedy,
     Exploration,
@@ -19,6 +18,7 @@ from parl_algos.agents.replay import ReplayAgent
 from parl_algos.agents.rollout import RolloutAgent
 from parl_algos.agents.team_replay import TeamReplayAgent
 from parl_algos.agents.team_rollout import TeamRolloutAgent
+from parl_algos.ops.heads import ActionHead, action_head
 
 __all__ = [
     "ActionHead",

@@ -5,11 +5,11 @@ from typing import Any
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.advice import is_bounded_box, refusal
 from parl_algos.agents.exploration import Noise
 from parl_algos.agents.replay import ReplayAgent
 from parl_algos.algorithms import OffPolicyAlgorithm, Update
 from parl_algos.data import Experience
+from parl_algos.ops.heads import is_bounded_box, refusal
 
 
 class OffPolicyAgent(ReplayAgent):

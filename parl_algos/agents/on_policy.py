@@ -4,15 +4,15 @@ from typing import Any
 
 from gymnasium import spaces
 
-from parl_algos._acting.heads import ActionHead
-from parl_algos._acting.network import PolicyNetwork
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import NestLike, TensorLike
-from parl_algos.agents._reports import losses_of
+from parl_algos._base.nest import NestLike, TensorLike
+from parl_algos.agents.policy import losses_of
 from parl_algos.agents.rollout import RolloutAgent
 from parl_algos.algorithms import A2C, RolloutBatch, Update
 from parl_algos.core import Optimizer
+from parl_algos.models.network import PolicyNetwork
 from parl_algos.ops import standardize
+from parl_algos.ops.heads import ActionHead
 
 _LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
 

@@ -1,4 +1,4 @@
-"""What the ready agents share: spaces, normalisation, a generator, and acting."""
+"""What both agents share: spaces, normalisation, a generator, and acting."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,19 +9,20 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from parl_algos._acting.actor import Actor, GreedyActor
-from parl_algos._acting.heads import ActionHead, action_head
-from parl_algos._acting.normalize import RewardScaler
-from parl_algos._acting.observations import Normalize, Observations
-from parl_algos._base.nest import leaves
-from parl_algos._base.spaces import map_space
-from parl_algos._base.types import Nest, NestLike, Seed
-from parl_algos._envs.mask_names import mask_in_observation
-from parl_algos._envs.masks import MASK, NEXT_MASK, MaskLayout
+from parl_algos._base.nest import Nest, NestLike, Seed, leaves
+from parl_algos.agents.actor import Actor, GreedyActor
+from parl_algos.agents.normalize import RewardScaler
+from parl_algos.agents.observations import Normalize, Observations
+from parl_algos.algorithms import Update
 from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience
+from parl_algos.data.actions import MASK, NEXT_MASK, MaskLayout
+from parl_algos.data.spaces import map_space
+from parl_algos.env.mask_names import mask_in_observation
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
+from parl_algos.ops.heads import ActionHead, action_head
+from parl_algos.ops.tensors import read
 
 
 class PolicyAgent(Agent):
@@ -328,3 +329,24 @@ class PolicyAgent(Agent):
         # A list of all actions, which many tasks keep, is no reason for predict to ask for a mask.
         if not self.trained_with_masks and MASK in extras:
             self.trained_with_masks = not np.all(extras[MASK])
+
+
+def losses_of(update: Update, algorithm: object) -> dict[str, float]:
+    """Return the losses of what ``algorithm.update`` returned."""
+    if not isinstance(update, tuple) or not hasattr(update[0], "items"):
+        raise InputTypeError(
+            f"{type(algorithm).__name__}.update must return an Update, such as "
+            f"Update({{'loss': loss}}), got {type(update).__name__}"
+        )
+    losses = dict(update[0].items())
+    tensors = {name: loss for name, loss in losses.items() if isinstance(loss, Tensor)}
+    losses.update(zip(tensors, read(list(tensors.values())), strict=True))
+    return {name: _as_number(name, loss) for name, loss in losses.items()}
+
+
+def _as_number(name: str, loss: np.ndarray | float) -> float:
+    try:
+        return float(loss.item() if isinstance(loss, np.ndarray) else loss)
+    except (TypeError, ValueError) as error:
+        found = f"shape {list(loss.shape)}" if hasattr(loss, "shape") else f"{loss!r:.80}"
+        raise InputTypeError(f"the loss {name!r} must be one number, got {found}") from error

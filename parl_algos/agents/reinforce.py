@@ -8,21 +8,19 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.heads import ActionHead
-from parl_algos._acting.network import PolicyNetwork
-from parl_algos._base.checks import check_count, check_model_method
-from parl_algos._base.limits import LONGEST_EPISODE
-from parl_algos._base.nest import leaves, pack, stack_rows, take_rows
-from parl_algos._base.types import Nest
-from parl_algos._envs.masks import MASK
-from parl_algos._rollout.batch import RolloutBatch, Source
-from parl_algos._rollout.windows import Windows, as_windows
-from parl_algos.agents._reports import losses_of
+from parl_algos._base.checks import LONGEST_EPISODE, check_count, check_model_method
+from parl_algos._base.nest import Nest, leaves, pack, stack_rows, take_rows
+from parl_algos.agents.advantages import Windows, as_windows
+from parl_algos.agents.policy import losses_of
 from parl_algos.agents.rollout import RolloutAgent
 from parl_algos.algorithms import PolicyGradient
+from parl_algos.algorithms.batch import RolloutBatch, Source
 from parl_algos.data import Experience, Trajectory
+from parl_algos.data.actions import MASK
 from parl_algos.errors import InputError
+from parl_algos.models.network import PolicyNetwork
 from parl_algos.ops import Policy
+from parl_algos.ops.heads import ActionHead
 
 _log = logging.getLogger(__name__)
 _LONG_EPISODE = 2000

@@ -7,23 +7,19 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.actor import GreedyActor
-from parl_algos._acting.advice import is_bounded_box, refusal
-from parl_algos._acting.exploration import Exploration
-from parl_algos._acting.heads import action_head
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.fit import count_rows, fit_array
-from parl_algos._base.nest import map_nest
-from parl_algos._base.types import Nest, NestLike
-from parl_algos._envs.masks import MASK, NEXT_MASK
-from parl_algos.agents._recorded import PolicyActions, check_recorded_actions
-from parl_algos.agents._reports import losses_of
-from parl_algos.agents.policy import PolicyAgent
+from parl_algos._base.nest import Nest, NestLike, map_nest
+from parl_algos.agents.action_checks import PolicyActions, check_recorded_actions
+from parl_algos.agents.actor import GreedyActor
+from parl_algos.agents.exploration import Exploration
+from parl_algos.agents.policy import PolicyAgent, losses_of
 from parl_algos.algorithms import ReplayAlgorithm, Update
 from parl_algos.data import ArraySpec, Experience, Trajectory, Transition, as_experience
-from parl_algos.data.specs import SpecNest
+from parl_algos.data.actions import MASK, NEXT_MASK
+from parl_algos.data.specs import SpecNest, count_rows, fit_array
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import Hindsight, ReplayMemory
+from parl_algos.ops.heads import action_head, is_bounded_box, refusal
 
 
 class ReplayAgent(PolicyAgent):

@@ -9,25 +9,24 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.actor import SamplingActor
-from parl_algos._acting.heads import ActionHead
-from parl_algos._acting.network import Outputs, PolicyNetwork, forward, join_outputs
-from parl_algos._acting.observations import Observations
 from parl_algos._base.checks import check_count, check_model_method, check_number
-from parl_algos._base.types import Nest
-from parl_algos._envs.masks import MASK
-from parl_algos._paddle.device import is_accelerator
-from parl_algos._paddle.transfers import read
-from parl_algos._rollout.batch import RolloutBatch, Source
-from parl_algos._rollout.rollout import Rollout
-from parl_algos.agents._drawn import check_drawn_actions
-from parl_algos.agents._reports import losses_of
-from parl_algos.agents.policy import PolicyAgent
+from parl_algos._base.nest import Nest
+from parl_algos.agents.action_checks import check_drawn_actions
+from parl_algos.agents.actor import SamplingActor
+from parl_algos.agents.advantages import Rollout
+from parl_algos.agents.observations import Observations
+from parl_algos.agents.policy import PolicyAgent, losses_of
 from parl_algos.algorithms import RolloutAlgorithm, Update
+from parl_algos.algorithms.batch import RolloutBatch, Source
 from parl_algos.core import Algorithm
 from parl_algos.data import Experience, PolicyStep
+from parl_algos.data.actions import MASK
 from parl_algos.errors import InputTypeError
-from parl_algos.models.kept_passes import keeping_passes, keeps_own_passes
+from parl_algos.models.actor_critic import keeping_passes, keeps_own_passes
+from parl_algos.models.network import Outputs, PolicyNetwork, forward, join_outputs
+from parl_algos.ops.device import is_accelerator
+from parl_algos.ops.heads import ActionHead
+from parl_algos.ops.tensors import read
 
 # From this many numbers in an observation, a pass costs more than keeping what acting computed.
 _LARGE_OBSERVATION = 2048

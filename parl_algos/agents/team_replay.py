@@ -8,19 +8,18 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.actor import TeamActor
-from parl_algos._acting.advice import is_bounded_box
-from parl_algos._acting.heads import ActionHead
-from parl_algos._acting.observations import Observations
+from parl_algos._base.messages import option
 from parl_algos._base.nest import join_rows, map_nest, take_rows
-from parl_algos._base.spelling import option
-from parl_algos._envs.team_spaces import AGENTS, PRESENT, REWARDS, TERMINATED, global_state
-from parl_algos.agents._team import TeamAgent
+from parl_algos.agents.actor import TeamActor
+from parl_algos.agents.observations import Observations
 from parl_algos.agents.replay import ReplayAgent
+from parl_algos.agents.team import TeamAgent
 from parl_algos.algorithms import ReplayAlgorithm
 from parl_algos.data import Experience
 from parl_algos.data.specs import SpecNest
+from parl_algos.data.teams import AGENTS, PRESENT, REWARDS, TERMINATED, global_state
 from parl_algos.errors import InputError
+from parl_algos.ops.heads import ActionHead, is_bounded_box
 
 _log = logging.getLogger(__name__)
 

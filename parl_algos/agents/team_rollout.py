@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._envs.team_spaces import AGENTS, global_state
-from parl_algos._rollout.team import TeamBatch, TeamRollout, TeamSource
-from parl_algos.agents._reports import losses_of
-from parl_algos.agents._team import TeamAgent
+from parl_algos.agents.advantages import TeamBatch, TeamRollout, TeamSource
+from parl_algos.agents.policy import losses_of
 from parl_algos.agents.rollout import RolloutAgent
+from parl_algos.agents.team import TeamAgent
 from parl_algos.algorithms import RolloutAlgorithm
+from parl_algos.data.teams import AGENTS, global_state
 from parl_algos.errors import InputError
 
 

@@ -1,9 +1,9 @@
 """Losses and updates: one short class for each algorithm."""
 
-import parl_algos._backend  # noqa: F401
-from parl_algos._rollout.batch import RolloutBatch
-from parl_algos.algorithms._base import ReplayAlgorithm, RolloutAlgorithm, Update
+import parl_algos.ops.backend  # noqa: F401
 from parl_algos.algorithms.a2c import A2C
+from parl_algos.algorithms.base import ReplayAlgorithm, RolloutAlgorithm, Update
+from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.algorithms.cql import CQL
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.dqn import DDQN, DQN

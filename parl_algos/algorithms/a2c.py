@@ -4,13 +4,12 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import Nest, NestLike, TensorLike
-from parl_algos._paddle.tensors import as_rows
-from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
-from parl_algos.algorithms._base import RolloutAlgorithm, Update, for_model
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, NestLike, TensorLike
+from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers, for_model
+from parl_algos.algorithms.batch import RolloutBatch, policy_or_distribution
 from parl_algos.core import Adam
 from parl_algos.ops import Categorical, Distribution, Policy, actor_critic_loss, policy_distribution
+from parl_algos.ops.tensors import as_rows
 
 
 class A2C(RolloutAlgorithm):

@@ -7,16 +7,14 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.nest import leaves, map_nest
-from parl_algos._base.types import Nest, Seed, TensorLike
-from parl_algos._paddle.device import place_of
-from parl_algos._paddle.tensors import as_tensor
-from parl_algos.algorithms._base import Update
-from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos._base.nest import Nest, Seed, TensorLike, leaves, map_nest
+from parl_algos.algorithms.base import Update, check_actor_critic
 from parl_algos.algorithms.sac import SAC
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.ops import DiagonalNormal, mean_squared_error
+from parl_algos.ops.device import place_of
+from parl_algos.ops.tensors import as_tensor
 
 _SAMPLES = 10  # Actions from each of three sources, for each row.
 _LARGEST_MULTIPLIER = 1e6

@@ -4,12 +4,17 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import Nest, TensorLike
-from parl_algos._envs.masks import NEXT_MASK
-from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, TensorLike
+from parl_algos.algorithms.base import (
+    ReplayAlgorithm,
+    Update,
+    as_transitions,
+    check_optimizers,
+    for_model,
+)
 from parl_algos.core import Adam
 from parl_algos.data import Experience
+from parl_algos.data.actions import NEXT_MASK
 from parl_algos.ops import huber_loss, mean_squared_error, select_values, value_of_best
 
 

@@ -7,15 +7,14 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.types import Nest, TensorLike
-from parl_algos._kernels.distributions import log_softmax
-from parl_algos._paddle.tensors import as_rows, as_tensor
-from parl_algos._rollout.batch import RolloutBatch, Timeline
-from parl_algos.algorithms._base import RolloutAlgorithm, Update
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, TensorLike
+from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers
+from parl_algos.algorithms.batch import RolloutBatch, Timeline
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
 from parl_algos.ops import Categorical, actor_critic_loss, vtrace
+from parl_algos.ops.kernels.losses import log_softmax
+from parl_algos.ops.tensors import as_rows, as_tensor
 
 
 class VTraceReturns(NamedTuple):

@@ -11,15 +11,14 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.types import Nest, Seed, TensorLike
-from parl_algos._envs.masks import MASK, NEXT_MASK
-from parl_algos._paddle.tensors import as_tensor, constant_like
-from parl_algos.algorithms._base import ReplayAlgorithm, Update, for_model
-from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos._base.nest import Nest, Seed, TensorLike
+from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_actor_critic, for_model
 from parl_algos.core import Adam
 from parl_algos.data import Experience
+from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.errors import InputError
 from parl_algos.ops import Policy, mean_squared_error, td_target
+from parl_algos.ops.tensors import as_tensor, constant_like
 
 _OUTPUT_PENALTY = 1e-3  # On the actor's squared outputs, which keeps them from saturating.
 _LARGEST_GRADIENT = 0.5

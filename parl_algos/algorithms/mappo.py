@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from paddle import Tensor
 
-from parl_algos._base.types import Nest
-from parl_algos.algorithms._base import for_model
+from parl_algos._base.nest import Nest
+from parl_algos.algorithms.base import for_model
 from parl_algos.algorithms.ppo import PPO
 
 

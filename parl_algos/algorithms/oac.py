@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import Nest, Seed
-from parl_algos.algorithms._base import for_model
+from parl_algos._base.nest import Nest, Seed
+from parl_algos.algorithms.base import for_model
 from parl_algos.algorithms.sac import SAC
 
 

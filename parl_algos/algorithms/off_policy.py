@@ -8,12 +8,12 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import Nest, Seed, TensorLike
-from parl_algos._paddle.tensors import as_rows, as_tensor
-from parl_algos.algorithms._base import ReplayAlgorithm, Update, as_transitions, for_model
+from parl_algos._base.nest import Nest, Seed, TensorLike
+from parl_algos.algorithms.base import ReplayAlgorithm, Update, as_transitions, for_model
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
+from parl_algos.ops.tensors import as_rows, as_tensor
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
 

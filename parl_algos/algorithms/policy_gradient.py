@@ -3,11 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.types import Nest, NestLike, TensorLike
-from parl_algos._paddle.tensors import as_rows
-from parl_algos._rollout.batch import RolloutBatch, policy_or_distribution
-from parl_algos.algorithms._base import Update, for_model
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, NestLike, TensorLike
+from parl_algos.algorithms.base import Update, check_optimizers, for_model
+from parl_algos.algorithms.batch import RolloutBatch, policy_or_distribution
 from parl_algos.core import Adam, Algorithm
 from parl_algos.ops import (
     Distribution,
@@ -16,6 +14,7 @@ from parl_algos.ops import (
     policy_distribution,
     standardize,
 )
+from parl_algos.ops.tensors import as_rows
 
 _SMALLEST_PROBABILITY = 1e-30
 

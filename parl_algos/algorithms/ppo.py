@@ -8,12 +8,9 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.types import Nest, Seed, TensorLike
-from parl_algos._paddle.tensors import as_rows, as_tensor
-from parl_algos._paddle.transfers import read, read_along
-from parl_algos._rollout.batch import RolloutBatch
-from parl_algos.algorithms._base import RolloutAlgorithm, Update, seeded_generator
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, Seed, TensorLike
+from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers, seeded_generator
+from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
 from parl_algos.ops import (
@@ -25,6 +22,7 @@ from parl_algos.ops import (
     policy_distribution,
     standardize,
 )
+from parl_algos.ops.tensors import as_rows, as_tensor, read, read_along
 
 # An update stops at this multiple of the target, as in Spinning Up and Stable-Baselines3.
 _KL_TOLERANCE = 1.5

@@ -9,18 +9,15 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_model_method, check_number
-from parl_algos._base.nest import leaves, map_nest
-from parl_algos._base.types import Nest, TensorLike
-from parl_algos._envs.masks import NEXT_MASK
-from parl_algos._paddle.device import place_of
-from parl_algos._paddle.tensors import as_tensor, constant_like
-from parl_algos._paddle.transfers import moved, read
-from parl_algos.algorithms._base import ReplayAlgorithm, Update
-from parl_algos.algorithms._changes import check_optimizers
+from parl_algos._base.nest import Nest, TensorLike, leaves, map_nest
+from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_optimizers
 from parl_algos.core import Adam, Model, Optimizer, RMSProp
 from parl_algos.data import Experience
+from parl_algos.data.actions import NEXT_MASK
 from parl_algos.errors import InputError
 from parl_algos.ops import gae, select_values, value_of_best
+from parl_algos.ops.device import place_of
+from parl_algos.ops.tensors import as_tensor, constant_like, moved, read
 
 
 class _Episodes(NamedTuple):

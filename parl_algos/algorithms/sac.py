@@ -9,15 +9,14 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._paddle.device import place_of
-from parl_algos._paddle.transfers import read_along
-from parl_algos.algorithms._base import for_model
-from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos.algorithms.base import check_actor_critic, for_model
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.ops import DiagonalNormal, mean_squared_error
+from parl_algos.ops.device import place_of
+from parl_algos.ops.tensors import read_along
 
 
 class SAC(OffPolicyAlgorithm):

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error, smoothed_action

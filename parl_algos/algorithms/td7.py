@@ -7,14 +7,14 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.types import Seed
-from parl_algos._paddle.transfers import read, read_along
-from parl_algos.algorithms._changes import check_actor_critic
+from parl_algos._base.nest import Seed
+from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 from parl_algos.ops import huber_loss, smoothed_action
+from parl_algos.ops.tensors import read, read_along
 
 
 class TD7(OffPolicyAlgorithm):

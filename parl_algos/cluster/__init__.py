@@ -3,10 +3,9 @@
 Ray is imported only when something connects. ``python -m parl_algos.cluster`` starts a node.
 """
 
-from parl_algos._ray.actors import RemoteError
-from parl_algos._ray.session import connect, disconnect
-from parl_algos.cluster._remote import Future, remote_class
-from parl_algos.cluster._replay import ReplayClient, ReplayServer
+from parl_algos.cluster.remote import Future, remote_class
+from parl_algos.cluster.replay import ReplayClient, ReplayServer
+from parl_algos.cluster.session import RemoteError, connect, disconnect
 
 __all__ = [
     "Future",

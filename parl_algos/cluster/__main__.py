@@ -2,7 +2,7 @@
 
 import argparse
 
-from parl_algos._ray.quiet import start_node
+from parl_algos.cluster.private_cluster import start_node
 from parl_algos.errors import UserError
 
 if __name__ == "__main__":

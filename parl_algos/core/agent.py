@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import paddle
 
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_model_method
-from parl_algos._base.former_images import Rebuildable, fitted_to
-from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
-from parl_algos._base.restore import load_all_or_nothing
+from parl_algos._base.files import StrPath
 from parl_algos._base.state_files import (
     CHECKPOINT_KIND,
+    load_all_or_nothing,
     load_checkpoint,
     load_state,
     read_header,
     save_state,
 )
-from parl_algos.core import _weights
-from parl_algos.core._state import attribute_state, load_attribute_state
+from parl_algos.core.former_images import Rebuildable, fitted_to
+from parl_algos.core.parl_pickle import is_pickle, load_parl_weights
+from parl_algos.core.state import attribute_state, load_attribute_state
+from parl_algos.core.weights import get_weights, set_weights
 from parl_algos.errors import InputError, InputTypeError
 
 AGENT_KIND = "agent"
@@ -108,7 +108,7 @@ class Agent(Rebuildable):
         Raises:
             OSError: The file could not be written; an earlier one is still there.
         """
-        state = self.state_dict() if model is None else {"weights": _weights.get_weights(model)}
+        state = self.state_dict() if model is None else {"weights": get_weights(model)}
         if model is None and self.blueprint is not None:
             state = {**state, BLUEPRINT_KEY: self.blueprint}
         save_state(save_path, state, kind=AGENT_KIND, version=AGENT_VERSION)
@@ -133,11 +133,11 @@ class Agent(Rebuildable):
         saved = state["weights"] if "weights" in state else state["algorithm"].get("model")
         with fitted_to(saved, self, model):
             if model is not None:
-                _weights.set_weights(model, saved)
+                set_weights(model, saved)
             elif "weights" in state:
-                _weights.set_weights(self.alg.model, saved)
+                set_weights(self.alg.model, saved)
                 if hasattr(self.alg, "target_model"):
-                    _weights.set_weights(self.alg.target_model, saved)
+                    set_weights(self.alg.target_model, saved)
             else:
                 load_all_or_nothing(self, state, save_path)
 
@@ -169,6 +169,6 @@ class Agent(Rebuildable):
         check_model_method(model, "forward", "save_inference_model")
         pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
         inputs = {f"input_{i}": pair for i, pair in pairs}
-        from parl_algos._paddle.tracing import save_paddle_model  # Training need not load it.
+        from parl_algos.ops.tracing import save_paddle_model  # Training need not load it.
 
         save_paddle_model(model, model, inputs, save_path)

@@ -7,10 +7,10 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_model_method
-from parl_algos._base.former_images import Rebuildable
-from parl_algos._base.keywords import also_named
-from parl_algos.core import _weights
-from parl_algos.core._state import attribute_state, load_attribute_state
+from parl_algos._base.parl_names import also_named
+from parl_algos.core.former_images import Rebuildable
+from parl_algos.core.state import attribute_state, load_attribute_state
+from parl_algos.core.weights import get_weights, set_weights
 from parl_algos.errors import InputTypeError
 
 
@@ -53,7 +53,7 @@ class Algorithm(Rebuildable):
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Return copies of the model's weights, by name."""
-        return _weights.get_weights(self.model)
+        return get_weights(self.model)
 
     @also_named(params="weights")
     def set_weights(self, weights: Mapping[str, Any]) -> None:
@@ -62,7 +62,7 @@ class Algorithm(Rebuildable):
         Raises:
             InputError: A tensor is missing, extra or of another shape. Nothing has changed.
         """
-        _weights.set_weights(self.model, weights)
+        set_weights(self.model, weights)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the next update depends on, as arrays and JSON values.

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import paddle
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.tuning import default_threads
-from parl_algos._kernels.layers import native_layers
-from parl_algos._kernels.native import describe_path, native_for
-from parl_algos._paddle.private_api import set_matrix_threads
+from parl_algos._base.machine import default_threads
+from parl_algos.ops.kernels.layers import native_layers
+from parl_algos.ops.kernels.native import describe_path, native_for
+from parl_algos.ops.private_api import set_matrix_threads
 
 _LARGE_MATRIX = 128 * 128
 

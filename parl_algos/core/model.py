@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.former_images import Rebuildable
-from parl_algos._base.keywords import also_named
-from parl_algos.core import _weights
+from parl_algos._base.parl_names import also_named
+from parl_algos.core.former_images import Rebuildable
+from parl_algos.core.weights import Blend, get_weights, set_weights
 from parl_algos.errors import InputError, InputTypeError
 
 
@@ -21,7 +21,7 @@ class Model(paddle.nn.Layer, Rebuildable):
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Return copies of all parameters and persistent buffers, by name."""
-        return _weights.get_weights(self)
+        return get_weights(self)
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite all weights from a dict like that of :meth:`get_weights`.
@@ -29,7 +29,7 @@ class Model(paddle.nn.Layer, Rebuildable):
         Raises:
             InputError: A tensor is missing, extra or of another shape. Nothing has changed.
         """
-        _weights.set_weights(self, weights)
+        set_weights(self, weights)
 
     @also_named(target_model="target")
     def sync_weights_to(self, target: paddle.nn.Layer, decay: float = 0.0) -> None:
@@ -44,4 +44,4 @@ class Model(paddle.nn.Layer, Rebuildable):
             raise InputTypeError(f"target must be a Paddle layer, got {type(target).__name__}")
         if target is self:
             raise InputError("target must be another model, got this model itself")
-        _weights.Blend(self, target)(check_number("decay", decay, 0, 1))
+        Blend(self, target)(check_number("decay", decay, 0, 1))

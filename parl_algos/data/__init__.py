@@ -2,9 +2,8 @@
 
 from parl_algos.data.convert import DataContext, as_experience
 from parl_algos.data.dataset import load_dataset, save_dataset, spec_from_dataset
-from parl_algos.data.experience import Experience
-from parl_algos.data.specs import ArraySpec, BoundedArraySpec, sample_spec, spec_from_space
-from parl_algos.data.timestep import (
+from parl_algos.data.experience import (
+    Experience,
     PolicyStep,
     StepType,
     TimeStep,
@@ -12,6 +11,7 @@ from parl_algos.data.timestep import (
     Transition,
     time_step_spec,
 )
+from parl_algos.data.specs import ArraySpec, BoundedArraySpec, sample_spec, spec_from_space
 
 __all__ = [
     "ArraySpec",

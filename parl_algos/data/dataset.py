@@ -1,6 +1,14 @@
-"""Offline data: reading the common formats, and writing our own."""
+"""Offline data: reading the common formats, and writing our own.
 
+Ours is an ``.npz`` of ``column_<i>`` arrays, and JSON that says where each belongs.
+
+The JSON is the string array ``parl_algos_dataset``. It has ``version``, and ``fields``: for each
+field of ``Experience``, an array's name, or a list (for a tuple) or an object of such.
+"""
+
+import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,19 +16,111 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parl_algos._base.atomic import StrPath, atomic_path
-from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.fit import SCALAR, fit_array, naming
-from parl_algos._base.nest import map_nest
-from parl_algos._base.npz import is_npz, read_npz
-from parl_algos.data import _columns, _hdf5, _minari, _own_format
+from parl_algos._base.checks import check_count, check_number, check_version
+from parl_algos._base.files import StrPath, atomic_path, is_npz, read_npz
+from parl_algos._base.nest import Nest, leaves, map_nest, named_leaves, pack
+from parl_algos.data.columns import (
+    EPISODE_DICT,
+    KNOWN,
+    checked,
+    common_length,
+    from_columns,
+    require_columns,
+    row_specs,
+)
 from parl_algos.data.convert import DataContext
-from parl_algos.data.experience import Experience
-from parl_algos.data.specs import BoundedArraySpec
-from parl_algos.data.timestep import Trajectory, Transition, time_step_spec
-from parl_algos.errors import DamagedFileError, InputError, InputTypeError
+from parl_algos.data.experience import Experience, Trajectory, Transition, time_step_spec
+from parl_algos.data.hdf5 import (
+    check_declared,
+    declared_sizes,
+    episode_names,
+    find_arrays,
+    is_hdf5,
+    main_file,
+    open_hdf5,
+    read_arrays,
+    read_minari,
+)
+from parl_algos.data.specs import (
+    FLAG,
+    SCALAR,
+    BoundedArraySpec,
+    fit_array,
+    fit_discount,
+    naming,
+    select,
+)
+from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
 
-__all__ = ["load_dataset", "save_dataset", "spec_from_dataset"]
+HEADER = "parl_algos_dataset"
+_VERSION = 1
+
+
+def is_own_column(name: str) -> bool:
+    """Say whether a file of this format could need the array of this name."""
+    return name == HEADER or (name.startswith("column_") and name[7:].isdigit())
+
+
+def encode_own_format(experience: Experience) -> dict[str, Any]:
+    """Return the arrays of the file."""
+    arrays: dict[str, Any] = {}
+
+    def store(nest: Nest) -> object:
+        if isinstance(nest, tuple):
+            return [store(part) for part in nest]
+        if isinstance(nest, Mapping):
+            if not all(isinstance(key, str) for key in nest):
+                raise InputTypeError(f"a data set's dict keys must be strings, got {list(nest)}")
+            return {key: store(part) for key, part in nest.items()}
+        name = f"column_{len(arrays)}"
+        arrays[name] = nest
+        return name
+
+    fields = store(_checked_rows(experience._asdict())._asdict())
+    return {HEADER: np.array(json.dumps({"version": _VERSION, "fields": fields})), **arrays}
+
+
+def decode_own_format(arrays: Mapping[str, Any]) -> Experience:
+    """Undo ``encode``."""
+
+    def fetch(node: str | list | dict) -> Nest:
+        if isinstance(node, list):
+            return tuple(fetch(part) for part in node)
+        if isinstance(node, dict):
+            return {key: fetch(part) for key, part in node.items()}
+        return arrays[node]
+
+    field = HEADER
+    try:
+        header = json.loads(np.asarray(arrays[HEADER]).item())
+        check_version("it", int(header["version"]), _VERSION)
+        columns = {}
+        for field in Experience._fields:
+            columns[field] = fetch(header["fields"][field])
+    except InputError:
+        raise
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        raise DamagedFileError(
+            f"the column {field!r} is missing or damaged ({error!r}); use another copy"
+        ) from error
+    return _checked_rows(columns)
+
+
+def _checked_rows(columns: dict[str, Any]) -> Experience:
+    length = common_length(columns, list(columns))
+
+    def as_given(name: str, like: str) -> Any:
+        return checked(name, columns[name], length, row_specs(like, columns[like], narrow=False))
+
+    return Experience(
+        as_given("obs", "obs"),
+        as_given("action", "action"),
+        fit_array("reward", columns["reward"], SCALAR, (length,)),
+        fit_discount("discount", columns["discount"], (length,)),
+        as_given("next_obs", "obs"),
+        fit_array("last", columns["last"], FLAG, (length,)),
+        as_given("extras", "extras") if leaves(columns["extras"]) else (),
+    )
 
 
 def load_dataset(
@@ -85,7 +185,7 @@ def save_dataset(path: StrPath, experience: Experience) -> None:
     """
     if not isinstance(experience, Experience):
         raise InputTypeError(f"experience must be an Experience, got {type(experience).__name__}")
-    arrays = _own_format.encode(experience)
+    arrays = encode_own_format(experience)
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
@@ -104,45 +204,45 @@ def spec_from_dataset(
     """
     if not isinstance(episodes, Mapping):
         raise InputTypeError(f"episodes must be a dict, got {type(episodes).__name__}")
-    names = _columns.EPISODE_DICT[:4]
-    _columns.require_columns(episodes, names, "an episode dict")
-    _columns.common_length(episodes, list(names))
+    names = EPISODE_DICT[:4]
+    require_columns(episodes, names, "an episode dict")
+    common_length(episodes, list(names))
     obs, action, reward, discount = (
-        _columns.row_specs(name, episodes[name], narrow=False) for name in names
+        row_specs(name, episodes[name], narrow=False) for name in names
     )
     context = DataContext(time_step_spec(obs)._replace(reward=reward, discount=discount), action)
     return context.transition_spec if as_transition else context.trajectory_spec
 
 
 def _from_arrays(arrays: Mapping[str, Any], step_limit: int | None) -> Experience:
-    if _own_format.HEADER in arrays:
-        return _own_format.decode(arrays)
-    return _columns.from_columns(arrays, step_limit)
+    if HEADER in arrays:
+        return decode_own_format(arrays)
+    return from_columns(arrays, step_limit)
 
 
 def _from_path(path: Path, step_limit: int | None) -> Experience:
     if path.is_dir():
-        path = _minari.main_file(path)
+        path = main_file(path)
     if not path.is_file():
         raise InputError("there is no such file or folder; check the path")
     # Besides what is read, there are the converted columns and the successors.
     if is_npz(path):
         return _from_arrays(read_npz(path, _is_column, copies=3), step_limit)
-    if not _hdf5.is_hdf5(path):
+    if not is_hdf5(path):
         raise DamagedFileError(
             "it is not an .npz or HDF5 file, or is cut off; save the columns with numpy.savez"
         )
-    with _hdf5.open_hdf5(path) as file:
-        if _minari.episode_names(file):
-            return _minari.read_minari(file, path.parent)
-        unread = {name: _hdf5.find(file, name) for name in file if name in _columns.KNOWN}
-        _hdf5.check_declared(_hdf5.declared_sizes(unread), copies=3)
-        columns = {**dict.fromkeys(file), **_hdf5.read(unread)}
-    return _columns.from_columns(columns, step_limit)
+    with open_hdf5(path) as file:
+        if episode_names(file):
+            return read_minari(file, path.parent)
+        unread = {name: find_arrays(file, name) for name in file if name in KNOWN}
+        check_declared(declared_sizes(unread), copies=3)
+        columns = {**dict.fromkeys(file), **read_arrays(unread)}
+    return from_columns(columns, step_limit)
 
 
 def _is_column(name: str) -> bool:
-    return name in _columns.KNOWN or _own_format.is_own(name)
+    return name in KNOWN or is_own_column(name)
 
 
 def _clip(action: np.ndarray, limits: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
@@ -155,3 +255,54 @@ def _clip(action: np.ndarray, limits: tuple[ArrayLike, ArrayLike]) -> np.ndarray
             f"{action.shape[1:]}, got {limits!r} ({error})"
         ) from error
     return np.clip(action, bounds.minimum, bounds.maximum)
+
+
+def check_fits(
+    experience: Experience, observation_spec: Any, action_spec: Any, source_name: Any
+) -> Experience:
+    """Return the ``[N, ...]`` rows in the specs' shapes and dtypes. Bounds are not checked.
+
+    Raises:
+        InputError: A column does not fit. The message names it and ``source_name``.
+    """
+    outer = np.shape(experience.reward)
+
+    def fit(name: str, column: Any, spec: Any) -> Any:
+        parts = named_leaves(select(name, column, spec, prune=False), name)
+        arrays = []
+        for (path, part), leaf in zip(parts, leaves(spec), strict=True):
+            row = np.shape(part)[1:]
+            if row != leaf.shape and {row, leaf.shape} != {(), (1,)}:
+                raise InputError(f"{path} have shape {row}, and the environment's {leaf.shape}")
+            arrays.append(fit_array(path, part, leaf, outer))
+        return pack(spec, arrays)
+
+    try:
+        return experience._replace(
+            obs=fit("observations", experience.obs, observation_spec),
+            action=fit("actions", experience.action, action_spec),
+            next_obs=fit("next_observations", experience.next_obs, observation_spec),
+        )
+    except UserError as error:
+        raise InputError(
+            f"{source_name} does not fit the environment: {error}; "
+            "name the environment that it was recorded in"
+        ) from error
+
+
+def checksum_of(experience: Experience) -> int:
+    """Return a number by which a resumed run can tell whether its rows are the same."""
+    checksum = 0
+    for column in leaves(experience):
+        checksum = zlib.crc32(np.ascontiguousarray(column).view(np.uint8).data, checksum)
+    return checksum
+
+
+def former_checksum_of(experience: Experience) -> int:
+    """Return the checksum of runs that read no mask column, and every float as float32."""
+
+    def narrowed(leaf: np.ndarray) -> np.ndarray:
+        return leaf.astype(np.float32).astype(leaf.dtype) if leaf.dtype == np.float64 else leaf
+
+    obs, next_obs = map_nest(narrowed, (experience.obs, experience.next_obs))
+    return checksum_of(experience._replace(obs=obs, next_obs=next_obs, extras=()))

@@ -1,6 +1,11 @@
-"""The one record of what happened, which every layer passes on."""
+"""The records of what happened, which every layer passes on. No discount includes gamma."""
 
+import enum
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from parl_algos.data.specs import ArraySpec, BoundedArraySpec, SpecNest, check_specs
 
 
 class Experience(NamedTuple):
@@ -26,3 +31,83 @@ class Experience(NamedTuple):
     """Where a trace stops, bool: true where the episode ended for any reason."""
     extras: Any = ()
     """A dict of further arrays, or ``()``."""
+
+
+class StepType(enum.IntEnum):
+    """Where an observation stands in its episode. Arrays hold these as int32."""
+
+    FIRST = 0
+    """The observation that a reset gave."""
+    MID = 1
+    """Neither the first nor the final one."""
+    LAST = 2
+    """The final observation, after a termination or a time limit."""
+
+
+class TimeStep(NamedTuple):
+    """An observation, with the reward and discount of the step that led to it."""
+
+    step_type: Any
+    """A :class:`StepType`."""
+    reward: Any
+    """The reward of the step that led here."""
+    discount: Any
+    """0 if that step terminated the episode, and usually 1 otherwise."""
+    observation: Any
+    """An array, or a tuple or dict of arrays."""
+
+
+class PolicyStep(NamedTuple):
+    """What a policy answered to a :class:`TimeStep`."""
+
+    action: Any
+    """The action."""
+    state: Any = ()
+    """The state of a recurrent policy."""
+    info: Any = ()
+    """Anything else, such as log-probabilities."""
+
+
+class Transition(NamedTuple):
+    """A time step, the policy's answer, and the time step that followed."""
+
+    time_step: TimeStep
+    """The :class:`TimeStep` that the policy saw."""
+    action_step: PolicyStep
+    """Its :class:`PolicyStep`."""
+    next_time_step: TimeStep
+    """The :class:`TimeStep` that holds the action's reward and discount."""
+
+
+class Trajectory(NamedTuple):
+    """Consecutive steps, ``[B, T, ...]``. Row t's reward and discount belong to row t's action."""
+
+    step_type: Any
+    """The :class:`StepType` of this row's observation."""
+    observation: Any
+    """An array, or a tuple or dict of arrays."""
+    action: Any
+    """The action taken there."""
+    policy_info: Any
+    """The ``info`` of the :class:`PolicyStep`."""
+    next_step_type: Any
+    """The :class:`StepType` of the observation that followed."""
+    reward: Any
+    """The reward of the action."""
+    discount: Any
+    """0 if the action terminated the episode, and usually 1 otherwise."""
+
+
+def time_step_spec(observation_spec: SpecNest) -> TimeStep:
+    """Return the spec of a :class:`TimeStep`: int32 type, float32 reward and discount.
+
+    Raises:
+        InputTypeError: ``observation_spec`` is not a spec or a nest of specs.
+    """
+    check_specs("observation_spec", observation_spec)
+    return TimeStep(
+        step_type=BoundedArraySpec((), np.int32, StepType.FIRST, StepType.LAST),
+        reward=ArraySpec((), np.float32),
+        discount=BoundedArraySpec((), np.float32, 0, 1),
+        observation=observation_spec,
+    )

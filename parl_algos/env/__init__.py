@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from parl_algos._base.lacking import lacking as _lacking
+from parl_algos._base.parl_names import lacking as _lacking
 from parl_algos.env import atari_wrappers, mujoco_wrappers  # noqa: F401
-from parl_algos.env._check import check_env
-from parl_algos.env._make import is_atari, make_env
 from parl_algos.env.compat_wrappers import (
     V_GYM_CHANGED,
     V_NPRANDOM_CHANGED,
@@ -13,6 +11,7 @@ from parl_algos.env.compat_wrappers import (
     is_gym_version_ge,
 )
 from parl_algos.env.continuous_wrappers import ActionMappingWrapper
+from parl_algos.env.make import check_env, is_atari, make_env
 from parl_algos.env.vector_env import VectorEnv
 
 __all__ = [

@@ -10,11 +10,10 @@ from gymnasium import spaces, wrappers
 from PIL import Image
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import NestLike
-from parl_algos._envs.legacy_gym import as_gymnasium, layers
-from parl_algos._envs.types import EitherEnv, Info, Options
-from parl_algos._envs.wrapper import ForwardingWrapper
+from parl_algos._base.nest import NestLike
 from parl_algos.env.compat_wrappers import CompatWrapper
+from parl_algos.env.infos import EitherEnv, Info, Options
+from parl_algos.env.legacy_gym import ForwardingWrapper, as_gymnasium, layers
 from parl_algos.errors import InputError
 
 __all__ = ["MonitorEnv", "get_wrapper_by_cls", "wrap_deepmind"]

@@ -6,13 +6,12 @@ from typing import Any
 import gymnasium
 from packaging.version import Version
 
-from parl_algos._base.keywords import also_named
-from parl_algos._base.types import NestLike
-from parl_algos._envs.legacy_gym import LegacyGymAdapter
-from parl_algos._envs.render import prepare_rendering
-from parl_algos._envs.types import EitherEnv
-from parl_algos._envs.vector import check_seed
-from parl_algos._envs.wrapper import ForwardingWrapper
+from parl_algos._base.nest import NestLike
+from parl_algos._base.parl_names import also_named
+from parl_algos.env.infos import EitherEnv
+from parl_algos.env.legacy_gym import ForwardingWrapper, LegacyGymAdapter
+from parl_algos.env.render import prepare_rendering
+from parl_algos.env.vector import check_seed
 
 __all__ = ["V_GYM_CHANGED", "V_NPRANDOM_CHANGED", "CompatWrapper", "is_gym_version_ge"]
 

@@ -6,11 +6,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from parl_algos._base.keywords import also_named
-from parl_algos._envs.legacy_gym import convert_space
-from parl_algos._envs.scaling import ActionScaler
-from parl_algos._envs.types import EitherEnv
-from parl_algos._envs.wrapper import ForwardingWrapper
+from parl_algos._base.parl_names import also_named
+from parl_algos.data.actions import ActionScaler
+from parl_algos.env.infos import EitherEnv
+from parl_algos.env.legacy_gym import ForwardingWrapper, convert_space
 from parl_algos.errors import InputError
 
 __all__ = ["ActionMappingWrapper"]

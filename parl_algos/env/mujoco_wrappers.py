@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import NestLike
-from parl_algos._envs.types import EitherEnv
+from parl_algos._base.nest import NestLike
 from parl_algos.env.compat_wrappers import CompatWrapper
+from parl_algos.env.infos import EitherEnv
 from parl_algos.errors import InputError
 
 __all__ = ["get_ob_rms", "wrap_rms"]

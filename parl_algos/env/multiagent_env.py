@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from parl_algos._base.checks import require
-from parl_algos._envs.scaling import ActionScaler
+from parl_algos.data.actions import ActionScaler
 from parl_algos.errors import InputError
 
 __all__ = ["MAenv"]

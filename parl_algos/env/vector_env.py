@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from parl_algos._base.types import NestLike
-from parl_algos._envs.types import EitherEnv
+from parl_algos._base.nest import NestLike
 from parl_algos.env.compat_wrappers import CompatWrapper
+from parl_algos.env.infos import EitherEnv
 from parl_algos.errors import InputError
 
 __all__ = ["VectorEnv"]

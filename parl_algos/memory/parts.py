@@ -16,10 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import State
+from parl_algos._base.nest import State
 from parl_algos.errors import DamagedFileError
-from parl_algos.memory import _persistence, _saved
 from parl_algos.memory.replay import ReplayMemory
+from parl_algos.memory.saved import (
+    Extent,
+    Share,
+    adopt_generator,
+    append_rows,
+    as_damage,
+    check_generator,
+    check_layout,
+    check_priority,
+    check_saved_rows,
+    check_scale,
+    describe_layout,
+    describe_scale,
+    is_same_ring,
+    make_room,
+    restore_priorities,
+)
 
 __all__: list[str] = []
 
@@ -99,16 +115,16 @@ class MemoryParts:
     def summary(self) -> State:
         """Return all but the rows: which of them are held, their priorities, and the generator."""
         ring, priorities = self._storage.ring, self._priorities
-        scale = _saved.describe_scale(priorities)
+        scale = describe_scale(priorities)
         lanes: list[State] = []
         for index, size in enumerate(ring.sizes().tolist()):
-            extent = _saved.Extent(ring.capacities.item(index), ring.heads.item(index), size)
+            extent = Extent(ring.capacities.item(index), ring.heads.item(index), size)
             lanes.append(extent._asdict())
             if priorities is not None:
                 values = [priorities.values[slots] for slots in ring.spans(index)]
                 lanes[-1]["priority"] = np.concatenate(values)
         return {
-            **_saved.describe_layout(self._storage),
+            **describe_layout(self._storage),
             "generator": self._memory._rng.bit_generator.state,
             "lanes": lanes,
             "priorities": scale,
@@ -128,30 +144,30 @@ class MemoryParts:
             DamagedFileError: Something is unusable. The memory may then hold some of the rows.
         """
         memory, storage = self._memory, self._storage
-        with self.lock, _persistence.as_damage():
-            _saved.check_layout(summary, storage)
-            scale = _saved.check_scale(summary)
-            bits = _persistence.check_generator(summary["generator"])
+        with self.lock, as_damage():
+            check_layout(summary, storage)
+            scale = check_scale(summary)
+            bits = check_generator(summary["generator"])
             extents = [_check_extent(lane) for lane in summary["lanes"]]
             values = [
-                _saved.check_priority(lane["priority"], lane["size"]) if scale else None
+                check_priority(lane["priority"], lane["size"]) if scale else None
                 for lane in summary["lanes"]
             ]
-            shares = _saved.make_room(storage, extents)
+            shares = make_room(storage, extents)
             # Saved writers that are laid end to end must each be done before the next begins.
             same_writers = len(extents) == memory.num_writers
             for group in [shares] if same_writers else [[share] for share in shares]:
                 self._append(group, extents, spans, read)
             if self._priorities is not None:
-                _saved.restore_priorities(storage, self._priorities, shares, values, scale)
+                restore_priorities(storage, self._priorities, shares, values, scale)
             self._clearings = storage.clearings.item()
-        memory._rng, memory._process = _persistence.adopt_generator(memory._rng, bits), os.getpid()
-        return _saved.is_same_ring(storage, extents)
+        memory._rng, memory._process = adopt_generator(memory._rng, bits), os.getpid()
+        return is_same_ring(storage, extents)
 
     def _append(
         self,
-        shares: Sequence[_saved.Share],
-        extents: Sequence[_saved.Extent],
+        shares: Sequence[Share],
+        extents: Sequence[Extent],
         spans: Sequence[Span],
         read: Callable[[Span], State],
     ) -> None:
@@ -160,7 +176,7 @@ class MemoryParts:
         for span in spans:
             part = read(span)
             pools = [{"frames": frames, "offset": 0} for frames in part["frames"]]
-            rows = _saved.check_saved_rows(pools, [part], self._storage)
+            rows = check_saved_rows(pools, [part], self._storage)
             if len(rows.first) != span.size:
                 raise DamagedFileError(f"a part holds {len(rows.first)} rows, not {span.size}")
             counts = np.subtract(span.stops, span.starts)
@@ -171,7 +187,7 @@ class MemoryParts:
                 begin = max(tail + start, span.starts[source]) + shifts[source]
                 end = min(tail + stop, span.stops[source]) + shifts[source]
                 if begin < end:
-                    _saved.append_rows(self._storage, target, rows, begin, end)
+                    append_rows(self._storage, target, rows, begin, end)
                     lacking -= end - begin
         if lacking:
             raise DamagedFileError("its parts do not hold the memory's rows")
@@ -187,7 +203,7 @@ class MemoryParts:
         return size
 
 
-def _check_extent(lane: Mapping[str, Any]) -> _saved.Extent:
+def _check_extent(lane: Mapping[str, Any]) -> Extent:
     size = check_count("size", lane["size"], 0)
     capacity = check_count("capacity", lane["capacity"], max(size, 1))
-    return _saved.Extent(capacity, check_count("appended", lane["appended"], size, 2**53), size)
+    return Extent(capacity, check_count("appended", lane["appended"], size, 2**53), size)

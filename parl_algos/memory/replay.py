@@ -9,25 +9,79 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parl_algos._base.atomic import StrPath
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.fit import SCALAR, fit_array, fit_leaves
-from parl_algos._base.keywords import also_named
-from parl_algos._base.n_step import check_gamma
-from parl_algos._base.ram import check_fits_in_ram
+from parl_algos._base.files import StrPath
+from parl_algos._base.machine import check_fits_in_ram
+from parl_algos._base.nest import NestLike, Seed, State, TensorLike, leaves
+from parl_algos._base.parl_names import also_named
 from parl_algos._base.state_files import save_state
-from parl_algos._base.types import NestLike, Seed, State, TensorLike
 from parl_algos.data import Experience, load_dataset
-from parl_algos.data.specs import Shape, SpecNest
-from parl_algos.errors import InputError
-from parl_algos.memory import _persistence, _priorities, _saved, _windows
-from parl_algos.memory._arena import Arena, SharedArena
-from parl_algos.memory._relabel import Relabeller
-from parl_algos.memory._rows import as_spec, check_flag, check_indices, check_rows
-from parl_algos.memory._storage import Storage, cut_rows, storage_bytes
-from parl_algos.memory.hindsight import Hindsight
+from parl_algos.data.convert import check_gamma
+from parl_algos.data.specs import (
+    FLAG,
+    SCALAR,
+    ArraySpec,
+    Shape,
+    SpecNest,
+    check_specs,
+    count_rows,
+    fit_array,
+    fit_discount,
+    fit_leaves,
+)
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.memory.arena import Arena, SharedArena
+from parl_algos.memory.hindsight import Hindsight, Relabeller
+from parl_algos.memory.priorities import BYTES_PER_ROW, Priorities
+from parl_algos.memory.saved import DOUBLE, KIND, VERSION, describe, restore, restore_file
+from parl_algos.memory.storage import Storage, cut_rows, storage_bytes
+from parl_algos.memory.windows import read_n_step, sample_episodes, sample_sequences
 
-__all__ = ["ReplayMemory"]
+
+def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
+    """Return a float32 spec for a size or a shape, and a nest of specs as it is."""
+    if isinstance(dim, Mapping) or any(isinstance(leaf, ArraySpec) for leaf in leaves(dim)):
+        check_specs(name, dim)
+        if not leaves(dim):
+            raise InputError(f"{name} must hold at least one spec, got {dim!r}")
+        return dim
+    if isinstance(dim, tuple | list | np.ndarray):
+        return ArraySpec([check_count(name, size) for size in dim])
+    if hasattr(dim, "sample"):
+        raise InputTypeError(f"{name} is the space {dim}; pass spec_from_space(space) instead")
+    size = check_count(name, dim, 0 if zero_is_discrete else 1)
+    return ArraySpec(size) if size else ArraySpec((), np.int32)
+
+
+def check_flag(name: str, value: object) -> bool:
+    """Return a flag that came as a bool, as 0 or 1, or as an array of one of those."""
+    return bool(value if isinstance(value, bool | np.bool_) else fit_array(name, value, FLAG))
+
+
+def check_rows(name: str, rows: object, obs_spec: SpecNest, action_spec: SpecNest) -> Experience:
+    """Return ``[N, ...]`` rows in the specs' dtypes, with their nests as lists of leaves."""
+    if not isinstance(rows, Experience):
+        raise InputTypeError(
+            f"{name} must be an Experience, got {type(rows).__name__}; "
+            "as_experience converts transitions and trajectories"
+        )
+    outer = (count_rows("reward", rows.reward),)
+    return Experience(
+        fit_leaves("obs", rows.obs, obs_spec, outer),
+        fit_leaves("action", rows.action, action_spec, outer),
+        fit_array("reward", rows.reward, SCALAR, outer),
+        fit_discount("discount", rows.discount, outer),
+        fit_leaves("next_obs", rows.next_obs, obs_spec, outer),
+        fit_array("last", rows.last, FLAG, outer),
+    )
+
+
+def check_indices(name: str, value: ArrayLike) -> np.ndarray:
+    """Return whole numbers as an int64 array."""
+    indices = np.asarray(value)
+    if indices.dtype.kind not in "iu" and indices.size:
+        raise InputTypeError(f"{name} must hold integers, got dtype {indices.dtype}")
+    return indices.astype(np.int64, copy=False)
 
 
 class ReplayMemory:
@@ -80,7 +134,7 @@ class ReplayMemory:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
-        needed += self.max_size * _priorities.BYTES_PER_ROW * bool(self.priority_exponent)
+        needed += self.max_size * BYTES_PER_ROW * bool(self.priority_exponent)
         check_fits_in_ram(
             f"a memory of {self.max_size:,} rows",
             needed,
@@ -100,7 +154,7 @@ class ReplayMemory:
         )
         self._ring = self._storage.ring
         self._relabeller = Relabeller(self._storage)
-        self._priorities = _priorities.Priorities(arena, self._ring, exponent) if exponent else None
+        self._priorities = Priorities(arena, self._ring, exponent) if exponent else None
 
     def append(
         self,
@@ -182,7 +236,7 @@ class ReplayMemory:
             else:
                 slots, weight = self._priorities.draw(self._rng, count, beta)
                 lanes, numbers = self._ring.rows(slots)
-            rows = _windows.read_n_step(self._storage, lanes, numbers, n_step, gamma)
+            rows = read_n_step(self._storage, lanes, numbers, n_step, gamma)
             if hindsight is not None:
                 self._relabeller.apply(rows, lanes, numbers, hindsight, self._rng, n_step, gamma)
         if self._priorities is None:
@@ -199,7 +253,7 @@ class ReplayMemory:
         if self._priorities is None:
             raise InputError("priorities are off; make the memory with priority_exponent above 0")
         numbers, lanes = np.divmod(check_indices("index", index).ravel(), self.num_writers)
-        errors = fit_array("td_errors", td_errors, _saved.DOUBLE, numbers.shape)
+        errors = fit_array("td_errors", td_errors, DOUBLE, numbers.shape)
         with self._lock:
             if ((numbers < 0) | (numbers >= self._ring.heads[lanes])).any():
                 raise InputError("index names rows that were never appended; pass extras['index']")
@@ -214,7 +268,7 @@ class ReplayMemory:
         """
         length, count = check_count("length", length), self._prepare(batch_size)
         with self._lock:
-            return _windows.sample_sequences(self._storage, self._rng, count, length)
+            return sample_sequences(self._storage, self._rng, count, length)
 
     def sample_episodes(self, batch_size: int) -> list[Experience]:
         """Draw finished episodes that still have their beginning, each of ``[T, ...]``.
@@ -224,7 +278,7 @@ class ReplayMemory:
         """
         count = self._prepare(batch_size)
         with self._lock:
-            return _windows.sample_episodes(self._storage, self._rng, count)
+            return sample_episodes(self._storage, self._rng, count)
 
     def sample_batch(self, batch_size: int) -> tuple[Any, Any, np.ndarray, Any, np.ndarray]:
         """Draw ``(obs, action, reward, next_obs, terminal)`` uniformly; ``terminal`` is bool."""
@@ -269,9 +323,9 @@ class ReplayMemory:
         before it changes.
         """
         with self._lock:
-            state = _saved.describe(self._storage, self._priorities, copy=self.shared)
+            state = describe(self._storage, self._priorities, copy=self.shared)
         generator = self._rng.bit_generator.state
-        return {"version": _persistence.VERSION, "generator": generator, **state}
+        return {"version": VERSION, "generator": generator, **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the contents. A memory with the same arguments then gives the same samples.
@@ -281,13 +335,13 @@ class ReplayMemory:
         Raises:
             InputError: The state is damaged or has other shapes. The memory is unchanged.
         """
-        self._rng = _persistence.restore(self._storage, self._priorities, self._rng, state)
+        self._rng = restore(self._storage, self._priorities, self._rng, state)
         self._process = os.getpid()
 
     @also_named(pathname="path")
     def save(self, path: StrPath) -> None:
         """Write :meth:`state_dict` to ``path``, atomically."""
-        save_state(path, self.state_dict(), kind=_persistence.KIND, version=_persistence.VERSION)
+        save_state(path, self.state_dict(), kind=KIND, version=VERSION)
 
     @also_named(pathname="path")
     def load(self, path: StrPath) -> None:
@@ -297,7 +351,7 @@ class ReplayMemory:
         """
         if not os.path.exists(path) and os.path.isfile(stem := str(path).removesuffix(".npz")):
             path = stem
-        self._rng = _persistence.restore_file(self._storage, self._priorities, self._rng, path)
+        self._rng = restore_file(self._storage, self._priorities, self._rng, path)
         self._process = os.getpid()
 
     def load_from_d4rl(self, dataset: Mapping[str, Any]) -> None:

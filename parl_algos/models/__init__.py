@@ -1,17 +1,15 @@
 """Ready networks, and the tuned layers that they are made of."""
 
-import parl_algos._backend  # noqa: F401
+import parl_algos.ops.backend  # noqa: F401
 from parl_algos.models.actor_critic import ActorCritic
-from parl_algos.models.actor_q import ActorQCritic
+from parl_algos.models.actor_q import ActorQCritic, EmbeddingActorQCritic
 from parl_algos.models.atari import NatureCNN
 from parl_algos.models.content_memory import ContentMemory
-from parl_algos.models.embedding_actor_q import EmbeddingActorQCritic
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
 from parl_algos.models.q_network import QNetwork
 from parl_algos.models.recurrent import RecurrentActorCritic
-from parl_algos.models.team_actor_critic import TeamActorCritic, TeamActorQCritic
-from parl_algos.models.team_q_network import TeamQNetwork
+from parl_algos.models.team import TeamActorCritic, TeamActorQCritic, TeamQNetwork
 
 __all__ = [
     "MLP",

@@ -1,19 +1,27 @@
-"""The ready network of the on-policy algorithms."""
+"""The built-in network of the on-policy algorithms.
 
-from collections.abc import Sequence
+That is quicker than a graph for each step, whose backward passes would each write and add up the
+large gradient of the dense layer.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._acting.heads import action_head
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import Nest, Seed
+from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
+from parl_algos.models.atari import NatureCNN
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP, run_together
 from parl_algos.ops import Policy
+from parl_algos.ops.device import is_on_device
+from parl_algos.ops.heads import action_head
+from parl_algos.ops.kernels.native import native_for
 
 
 class ActorCritic(Model):
@@ -92,3 +100,39 @@ class ActorCritic(Model):
 
     def _policy(self, output: Tensor) -> Policy:
         return output if self.log_std is None else (output, self.log_std)
+
+
+def keeps_own_passes(model: paddle.nn.Layer) -> bool:
+    """Say whether this model acts best under :func:`keeping_passes`, and not with a graph.
+
+    The kernels then spare it most of a second forward pass. An accelerator keeps nothing: one pass
+    over the whole rollout takes it fewer operations than a backward pass for each step.
+    """
+    if type(model) is not ActorCritic or not (cnns := _cnns(model)):
+        return False
+    weight = cnns[0].dense.weight
+    return is_on_device(weight) or native_for(weight) is not None
+
+
+@contextlib.contextmanager
+def keeping_passes(model: ActorCritic, is_first: bool) -> Iterator[None]:
+    """Run without gradients, and keep the convolutions' outputs for the next pass that has some.
+
+    ``is_first`` begins a rollout, and drops whatever an abandoned one has left.
+    """
+    cnns = _cnns(model)
+    for cnn in cnns:
+        if is_first:
+            cnn._kept.clear()
+        cnn._kept.is_keeping = True
+    try:
+        with paddle.no_grad():
+            yield
+    finally:
+        for cnn in cnns:
+            cnn._kept.is_keeping = False
+
+
+def _cnns(model: ActorCritic) -> list[NatureCNN]:
+    parts = getattr(model.encoder, "parts", ())
+    return [part.cnn for part in parts if type(getattr(part, "cnn", None)) is NatureCNN]

@@ -1,5 +1,6 @@
-"""The ready network of the off-policy algorithms."""
+"""The built-in networks of the off-policy actor-critics."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import Nest, Seed
+from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder
@@ -99,3 +100,114 @@ class ActorQCritic(Model):
     def get_critic_params(self) -> list[Tensor]:
         """Return the parameters that the critics' loss trains."""
         return self.critic_encoder.parameters() + self.critics.parameters()
+
+
+class EmbeddingActorQCritic(Model):
+    """An actor in [-1, 1] and two critics, which also see learned embeddings of their inputs.
+
+    Observations are ``[B, ...]``, or a tuple or dict of such; actions are float32 ``[B, D]``.
+
+    Args:
+        observation_space: What :class:`ObservationEncoder` takes, but no images.
+        action_space: A ``Box`` of D numbers.
+        hidden_sizes: The hidden layers of each network. Embeddings are as wide as the last.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Attributes:
+        embeddings: The layer that is trained. Its ``of_state(obs)`` and
+            ``of_pair(state_embedding, action)`` each give ``[B, width]``.
+        fixed_embeddings: An earlier copy of it, which the actor and the critics use.
+
+    Raises:
+        InputError: A space is of another kind, or ``hidden_sizes`` is empty.
+    """
+
+    accepts_uint8 = True
+    """Tells agents to pass uint8 observations as they are. Other models get float32."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        hidden_sizes: Sequence[int] = (256, 256),
+        *,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(action_space, spaces.Box):
+            raise InputError(f"action_space must be a Box, got {action_space}")
+        if not hidden_sizes:
+            raise InputError("hidden_sizes must hold a width, which the embeddings have, got none")
+        rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
+        self.flatten = ObservationEncoder(observation_space, any_image_layout=True, seed=rng)
+        if self.flatten.has_images:
+            raise InputError("TD7's network is for vectors, and this is an image; use td3 or sac")
+        inputs, width = self.flatten.size, hidden_sizes[-1]
+        self.embeddings = _Embeddings(self.flatten, actions, hidden_sizes, rng)
+        self.fixed_embeddings = copy.deepcopy(self.embeddings)
+        for parameter in self.fixed_embeddings.parameters():
+            parameter.stop_gradient = True
+        self.actor_input = MLP([inputs, width], seed=rng)
+        self.actor = MLP([2 * width, *hidden_sizes, actions], seed=rng)
+        self.critic_inputs, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
+        for _ in range(2):
+            self.critic_inputs.append(MLP([inputs + actions, width], seed=rng))
+            self.critics.append(MLP([3 * width, *hidden_sizes, 1], "elu", seed=rng))
+
+    def policy(self, obs: Nest, state_embedding: Tensor | None = None) -> Tensor:
+        """Return actions ``[B, D]``. Pass the fixed ``state_embedding`` if it is at hand."""
+        if state_embedding is None:
+            state_embedding = self.fixed_embeddings.of_state(obs)
+        features = _unit_mean_size(self.actor_input(self.flatten(obs)))
+        return run_together([self.actor], [features, state_embedding], squashes=True)[0]
+
+    def value(
+        self, obs: Nest, action: Tensor, state_embedding: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return both critics' values, each ``[B, 1]``; ``state_embedding`` is as above."""
+        if state_embedding is None:
+            state_embedding = self.fixed_embeddings.of_state(obs)
+        embeddings = [self.fixed_embeddings.of_pair(state_embedding, action), state_embedding]
+        inputs = run_together(list(self.critic_inputs), [self.flatten(obs), action])
+        first, second = (
+            critic(paddle.concat([_unit_mean_size(features), *embeddings], axis=1))
+            for critic, features in zip(self.critics, inputs, strict=True)
+        )
+        return first, second
+
+    def forward(self, obs: Nest) -> Tensor:
+        """Return :meth:`policy`."""
+        return self.policy(obs)
+
+    def get_actor_params(self) -> list[Tensor]:
+        """Return the parameters that the actor's loss trains."""
+        return self.actor_input.parameters() + self.actor.parameters()
+
+    def get_critic_params(self) -> list[Tensor]:
+        """Return the parameters that the critics' loss trains."""
+        return self.critic_inputs.parameters() + self.critics.parameters()
+
+
+class _Embeddings(Model):
+    def __init__(
+        self,
+        flatten: ObservationEncoder,
+        actions: int,
+        hidden_sizes: Sequence[int],
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__()
+        self.flatten, width = flatten, hidden_sizes[-1]
+        self.state_network = MLP([flatten.size, *hidden_sizes, width], "elu", seed=rng)
+        self.pair_network = MLP([width + actions, *hidden_sizes, width], "elu", seed=rng)
+
+    def of_state(self, obs: Nest) -> Tensor:
+        return _unit_mean_size(self.state_network(self.flatten(obs)))
+
+    def of_pair(self, state_embedding: Tensor, action: Tensor) -> Tensor:
+        return self.pair_network(paddle.concat([state_embedding, action], axis=1))
+
+
+def _unit_mean_size(x: Tensor) -> Tensor:
+    """The paper's AvgL1Norm, which keeps an embedding from growing or collapsing."""
+    return x / x.abs().mean(axis=1, keepdim=True).clip(min=1e-8)

@@ -7,14 +7,20 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.spaces import SMALLEST_IMAGE_SIDE
-from parl_algos._base.types import Seed
-from parl_algos._kernels.convolution import Convolution, ConvolutionStack, KeptPasses
-from parl_algos._kernels.dense import Activation, Stack, dense_stacks
-from parl_algos._paddle.private_api import plain_linear_parameters
-from parl_algos._paddle.transfers import overwrite, read, remember
+from parl_algos._base.nest import Seed
+from parl_algos.data.spaces import SMALLEST_IMAGE_SIDE
 from parl_algos.errors import InputError
-from parl_algos.models._layers import linear, orthogonal
+from parl_algos.models.mlp import linear, orthogonal
+from parl_algos.ops.kernels.layers import (
+    Activation,
+    Convolution,
+    ConvolutionStack,
+    KeptPasses,
+    Stack,
+    dense_stacks,
+)
+from parl_algos.ops.private_api import plain_linear_parameters
+from parl_algos.ops.tensors import overwrite, read, remember
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride.
 _FEATURES = 512

@@ -10,10 +10,9 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.types import State, TensorLike
-from parl_algos._paddle.tensors import as_tensor
-from parl_algos._paddle.transfers import inputs_on
+from parl_algos._base.nest import State, TensorLike
 from parl_algos.errors import InputError
+from parl_algos.ops.tensors import as_tensor, inputs_on
 
 _COSINE_SCALE = 5.0
 _SMALLEST_SQUARED_NORM = 1e-12

@@ -11,11 +11,15 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 from paddle.nn import functional
 
-from parl_algos._base.former_images import Rebuildable, former_rule, is_former_rule, was_image
-from parl_algos._base.nest import leaves
-from parl_algos._base.spaces import SMALLEST_IMAGE_SIDE, has_channels_last, is_image, nest_of_space
-from parl_algos._base.types import Nest, Seed
-from parl_algos._envs.spaces import space_to_json
+from parl_algos._base.nest import Nest, Seed, leaves
+from parl_algos.core.former_images import Rebuildable, former_rule, is_former_rule, was_image
+from parl_algos.data.spaces import (
+    SMALLEST_IMAGE_SIDE,
+    has_channels_last,
+    is_image,
+    nest_of_space,
+    space_to_json,
+)
 from parl_algos.models.atari import _FEATURES, NatureCNN
 
 _log = logging.getLogger(__name__)

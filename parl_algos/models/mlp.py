@@ -1,4 +1,4 @@
-"""A stack of dense layers, tuned for CPUs."""
+"""A stack of dense layers, tuned for CPUs, and the initial weights of all built-in networks."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,11 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.former_images import Rebuildable
-from parl_algos._base.types import Seed
-from parl_algos._kernels.dense import Activation, Stack, activate, dense_stacks
-from parl_algos._paddle.private_api import is_unmodified, plain_linear_parameters
+from parl_algos._base.nest import Seed
+from parl_algos.core.former_images import Rebuildable
 from parl_algos.errors import InputError
-from parl_algos.models._layers import linear
+from parl_algos.ops.kernels.layers import Activation, Stack, activate, dense_stacks
+from parl_algos.ops.private_api import is_unmodified, plain_linear_parameters
 
 _ACTIVATIONS = {
     "relu": functional.relu,
@@ -26,6 +25,30 @@ _ACTIVATIONS = {
     "leaky_relu": functional.leaky_relu,
 }
 _FUSED = {"relu": Activation.RELU, "tanh": Activation.TANH}
+
+
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
+    """Draw orthogonal rows or columns, whichever are fewer, of length ``gain``."""
+    q = rng.standard_normal((max(rows, columns), min(rows, columns)))
+    # QR by way of Cholesky. LAPACK's own makes copies that would set a run's peak memory.
+    mixing = np.linalg.inv(np.linalg.cholesky(q.T @ q)).T * gain
+    for start in range(0, len(q), 256):
+        q[start : start + 256] = q[start : start + 256] @ mixing
+    return np.ascontiguousarray(q if rows >= columns else q.T, dtype=np.float32)
+
+
+def linear(
+    rng: np.random.Generator, inputs: int, outputs: int, gain: float | None
+) -> paddle.nn.Linear:
+    """Build a layer that is orthogonal with zero bias or, without a gain, uniform in ±1/√inputs."""
+    layer = paddle.nn.Linear(inputs, outputs)
+    if gain is None:
+        for parameter in (layer.weight, layer.bias):
+            draw = rng.uniform(-1, 1, parameter.shape) / math.sqrt(inputs)
+            parameter.set_value(draw.astype(np.float32))
+    else:
+        layer.weight.set_value(orthogonal(rng, inputs, outputs, gain))
+    return layer
 
 
 class MLP(paddle.nn.Layer, Rebuildable):

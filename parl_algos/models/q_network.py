@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._base.types import Nest, Seed
+from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import Nest, Seed
+from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
-from parl_algos.models._layers import orthogonal
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.mlp import orthogonal
 from parl_algos.ops import Policy
 
 

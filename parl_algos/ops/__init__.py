@@ -1,6 +1,6 @@
 """Stateless maths on Paddle tensors."""
 
-import parl_algos._backend  # noqa: F401
+import parl_algos.ops.backend  # noqa: F401
 from parl_algos.ops.distributions import (
     Categorical,
     DiagonalNormal,
@@ -10,15 +10,22 @@ from parl_algos.ops.distributions import (
     Policy,
     policy_distribution,
 )
+from parl_algos.ops.indexing import (
+    best_legal,
+    huber_loss,
+    scatter_rows,
+    select_values,
+    value_of_best,
+)
 from parl_algos.ops.losses import (
     actor_critic_loss,
     clipped_surrogate_loss,
     clipped_value_loss,
     mean_squared_error,
     smoothed_action,
+    standardize,
     td_target,
 )
-from parl_algos.ops.normalize import standardize
 from parl_algos.ops.returns import (
     discounted_return,
     gae,
@@ -26,8 +33,6 @@ from parl_algos.ops.returns import (
     one_step_discounted_return,
     vtrace,
 )
-from parl_algos.ops.scatter import scatter_rows
-from parl_algos.ops.values import best_legal, huber_loss, select_values, value_of_best
 
 __all__ = [
     "Categorical",

@@ -13,11 +13,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.nest import leaves, map_nest
-from parl_algos._base.types import Nest, NestLike, TensorLike
-from parl_algos._kernels import distributions as kernels
-from parl_algos._paddle.tensors import as_array, as_rows, as_tensor
+from parl_algos._base.nest import Nest, NestLike, TensorLike, leaves, map_nest
 from parl_algos.errors import InputError
+from parl_algos.ops.kernels import losses as kernels
+from parl_algos.ops.tensors import as_array, as_rows, as_tensor
 
 Policy: TypeAlias = Tensor | tuple[Tensor, Tensor]
 """What a model's ``policy`` gives: logits, or a mean and a log standard deviation."""

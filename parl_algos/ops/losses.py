@@ -2,11 +2,13 @@
 
 from paddle import Tensor
 
-from parl_algos._base.types import TensorLike
-from parl_algos._kernels import losses
-from parl_algos._paddle.tensors import as_tensor
-from parl_algos._paddle.transfers import read_along
+from parl_algos._base.nest import TensorLike
 from parl_algos.errors import InputError
+from parl_algos.ops.kernels import losses
+from parl_algos.ops.kernels import losses as kernels
+from parl_algos.ops.tensors import as_tensor, read_along
+
+_EPSILON = 1e-8
 
 
 def mean_squared_error(
@@ -121,3 +123,11 @@ def _columns(**values: TensorLike) -> list[Tensor]:
             count = rows[0] if rows else "B"
             raise InputError(f"{name} must have shape [{count}] or [{count}, 1], got {shape}")
     return columns
+
+
+def standardize(values: TensorLike, *, unbiased: bool = False) -> Tensor:
+    """Give float32 ``values`` of any shape mean 0 and deviation 1. One number becomes 0, not NaN.
+
+    With ``unbiased``, the variance of N numbers divides by N - 1.
+    """
+    return kernels.standardize([as_tensor("values", values)], [unbiased, _EPSILON])[0]

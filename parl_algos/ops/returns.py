@@ -13,9 +13,9 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.types import TensorLike
-from parl_algos._paddle.tensors import as_array, as_tensor
+from parl_algos._base.nest import TensorLike
 from parl_algos.errors import InputError
+from parl_algos.ops.tensors import as_array, as_tensor
 
 if TYPE_CHECKING:
     from paddle.base.core import Place

@@ -4,34 +4,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parl_algos._recipes.a2c import A2CRecipe
-    from parl_algos._recipes.base import Recipe, setting
-    from parl_algos._recipes.cql import CQLRecipe
-    from parl_algos._recipes.ddpg import DDPGRecipe
-    from parl_algos._recipes.dqn import DQNRecipe
-    from parl_algos._recipes.impala import IMPALARecipe
-    from parl_algos._recipes.maddpg import MADDPGRecipe
-    from parl_algos._recipes.mappo import MAPPORecipe
-    from parl_algos._recipes.needs import Setup
-    from parl_algos._recipes.oac import OACRecipe
-    from parl_algos._recipes.ppo import PPORecipe
-    from parl_algos._recipes.qmix import QMIXRecipe
-    from parl_algos._recipes.registry import register_recipe
-    from parl_algos._recipes.reinforce import ReinforceRecipe
-    from parl_algos._recipes.replay import OffPolicyRecipe, ReplayRecipe
-    from parl_algos._recipes.rollout import RolloutRecipe
-    from parl_algos._recipes.sac import SACRecipe
-    from parl_algos._recipes.td3 import TD3Recipe
-    from parl_algos._recipes.td7 import TD7Recipe
-    from parl_algos._tools.compare import Group, compare
-    from parl_algos._tools.export import export
-    from parl_algos._tools.plot import plot
-    from parl_algos.run._device_check import DeviceCheck, check_device
-    from parl_algos.run._evaluate import evaluate
-    from parl_algos.run._load import load
-    from parl_algos.run._loop import Callback, Run
-    from parl_algos.run._train import train
-    from parl_algos.run._tune import Tuned, tune
+    from parl_algos.run.device_check import DeviceCheck, check_device
+    from parl_algos.run.evaluation import evaluate
+    from parl_algos.run.experiments.compare import Group, compare
+    from parl_algos.run.experiments.plot import plot
+    from parl_algos.run.experiments.tune import Tuned, tune
+    from parl_algos.run.loading import export, load
+    from parl_algos.run.loop import Callback, Run
+    from parl_algos.run.recipes.base import Recipe, setting
+    from parl_algos.run.recipes.dqn import DQNRecipe
+    from parl_algos.run.recipes.needs import Setup
+    from parl_algos.run.recipes.policy_gradient import A2CRecipe, IMPALARecipe, ReinforceRecipe
+    from parl_algos.run.recipes.ppo import PPORecipe
+    from parl_algos.run.recipes.registry import register_recipe
+    from parl_algos.run.recipes.replay import OffPolicyRecipe, ReplayRecipe
+    from parl_algos.run.recipes.rollout import RolloutRecipe
+    from parl_algos.run.recipes.sac import CQLRecipe, OACRecipe, SACRecipe
+    from parl_algos.run.recipes.td3 import DDPGRecipe, TD3Recipe, TD7Recipe
+    from parl_algos.run.recipes.team import MADDPGRecipe, MAPPORecipe, QMIXRecipe
+    from parl_algos.run.training import train
 
 __all__ = [
     "A2CRecipe",
@@ -72,40 +63,40 @@ __all__ = [
 
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
-    "A2CRecipe": "_recipes.a2c",
-    "CQLRecipe": "_recipes.cql",
-    "Callback": "run._loop",
-    "DDPGRecipe": "_recipes.ddpg",
-    "DQNRecipe": "_recipes.dqn",
-    "DeviceCheck": "run._device_check",
-    "Group": "_tools.compare",
-    "IMPALARecipe": "_recipes.impala",
-    "MADDPGRecipe": "_recipes.maddpg",
-    "MAPPORecipe": "_recipes.mappo",
-    "OACRecipe": "_recipes.oac",
-    "OffPolicyRecipe": "_recipes.replay",
-    "PPORecipe": "_recipes.ppo",
-    "QMIXRecipe": "_recipes.qmix",
-    "Recipe": "_recipes.base",
-    "ReinforceRecipe": "_recipes.reinforce",
-    "ReplayRecipe": "_recipes.replay",
-    "RolloutRecipe": "_recipes.rollout",
-    "Run": "run._loop",
-    "SACRecipe": "_recipes.sac",
-    "Setup": "_recipes.needs",
-    "TD3Recipe": "_recipes.td3",
-    "TD7Recipe": "_recipes.td7",
-    "Tuned": "run._tune",
-    "check_device": "run._device_check",
-    "compare": "_tools.compare",
-    "evaluate": "run._evaluate",
-    "export": "_tools.export",
-    "load": "run._load",
-    "plot": "_tools.plot",
-    "register_recipe": "_recipes.registry",
-    "setting": "_recipes.base",
-    "train": "run._train",
-    "tune": "run._tune",
+    "A2CRecipe": "run.recipes.policy_gradient",
+    "CQLRecipe": "run.recipes.sac",
+    "Callback": "run.loop",
+    "DDPGRecipe": "run.recipes.td3",
+    "DQNRecipe": "run.recipes.dqn",
+    "DeviceCheck": "run.device_check",
+    "Group": "run.experiments.compare",
+    "IMPALARecipe": "run.recipes.policy_gradient",
+    "MADDPGRecipe": "run.recipes.team",
+    "MAPPORecipe": "run.recipes.team",
+    "OACRecipe": "run.recipes.sac",
+    "OffPolicyRecipe": "run.recipes.replay",
+    "PPORecipe": "run.recipes.ppo",
+    "QMIXRecipe": "run.recipes.team",
+    "Recipe": "run.recipes.base",
+    "ReinforceRecipe": "run.recipes.policy_gradient",
+    "ReplayRecipe": "run.recipes.replay",
+    "RolloutRecipe": "run.recipes.rollout",
+    "Run": "run.loop",
+    "SACRecipe": "run.recipes.sac",
+    "Setup": "run.recipes.needs",
+    "TD3Recipe": "run.recipes.td3",
+    "TD7Recipe": "run.recipes.td3",
+    "Tuned": "run.experiments.tune",
+    "check_device": "run.device_check",
+    "compare": "run.experiments.compare",
+    "evaluate": "run.evaluation",
+    "export": "run.loading",
+    "load": "run.loading",
+    "plot": "run.experiments.plot",
+    "register_recipe": "run.recipes.registry",
+    "setting": "run.recipes.base",
+    "train": "run.training",
+    "tune": "run.experiments.tune",
 }
 
 

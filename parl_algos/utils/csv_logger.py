@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from parl_algos._base.spreadsheets import as_cell
+from parl_algos._base.files import as_cell
 from parl_algos.errors import InputError
 
 __all__ = ["CSVLogger"]

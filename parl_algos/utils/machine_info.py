@@ -9,7 +9,7 @@ __all__ = ["get_gpu_count", "get_ip_address", "is_gpu_available"]
 
 def get_gpu_count() -> int:
     """Return the number of GPUs that Paddle can use."""
-    import parl_algos._backend  # noqa: F401
+    import parl_algos.ops.backend  # noqa: F401
 
     import paddle  # isort: skip
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parl_algos._base.keywords import also_named
-from parl_algos._base.types import TensorLike
+from parl_algos._base.nest import TensorLike
+from parl_algos._base.parl_names import also_named
 from parl_algos.utils import logger
 
 if TYPE_CHECKING:

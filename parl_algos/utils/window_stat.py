@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.types import TensorLike
+from parl_algos._base.nest import TensorLike
 
 __all__ = ["WindowStat"]
 

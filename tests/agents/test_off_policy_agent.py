@@ -4,8 +4,8 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from parl_algos._acting.normalize import RewardScaler, RunningMoments
 from parl_algos.agents import GatedNoise, GaussianNoise, OffPolicyAgent, OrnsteinUhlenbeckNoise
+from parl_algos.agents.normalize import RewardScaler, RunningMoments
 from parl_algos.algorithms import DDPG, SAC, TD3
 from parl_algos.collect import Collector
 from parl_algos.data import Experience, PolicyStep, TimeStep, Trajectory, Transition

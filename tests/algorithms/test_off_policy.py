@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos.algorithms import DDPG, SAC, TD3
-from parl_algos.core._weights import get_weights
+from parl_algos.core.weights import get_weights
 from parl_algos.data import Experience
 from parl_algos.errors import InputError, InputTypeError
 from tests.tasks import same_weights

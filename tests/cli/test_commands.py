@@ -84,7 +84,7 @@ def test_a_nan_exits_with_1(cli):
 def test_offline_training_never_steps_the_environment(cli, monkeypatch):
     import gymnasium.envs.classic_control as classic
 
-    from parl_algos._runs.folder import RunFolder
+    from parl_algos.run.store.folder import RunFolder
 
     assert cli(f"train td3 Pendulum-v1 --steps 1 --run-dir r {SMALL}")[0] == 0
     assert cli("eval r --episodes 2 --record d.npz")[0] == 0

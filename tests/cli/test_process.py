@@ -10,8 +10,8 @@ import time
 import pytest
 
 import parl_algos
-from parl_algos._base.tuning import mkl_cpu_type
-from parl_algos._runs.folder import RunFolder
+from parl_algos._base.machine import mkl_cpu_type
+from parl_algos.run.store.folder import RunFolder
 from tests.run.test_train import curve
 from tests.tasks import assert_same_state
 

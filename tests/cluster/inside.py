@@ -18,8 +18,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from parl_algos import connect, remote_class, train
-from parl_algos._ray import session as _session
 from parl_algos.cluster import RemoteError, ReplayClient, ReplayServer, disconnect
+from parl_algos.cluster import session as _session
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.memory import ReplayMemory

@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 
 from parl_algos import connect, remote_class, train
-from parl_algos._ray.shipping import gather, named_files
 from parl_algos.cli import main
 from parl_algos.cluster import ReplayClient, ReplayServer
+from parl_algos.cluster.session import gather, named_files
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.memory import ReplayMemory
 

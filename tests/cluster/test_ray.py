@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.cluster import isolation, why_not_ray
-from parl_algos._runs.folder import RunFolder
+from parl_algos.run.store.folder import RunFolder
 from tests.cluster.toys import survivors
 from tests.env.processes import ROOT, environment, python
 

@@ -19,12 +19,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from parl_algos import Model, train
-from parl_algos._runs.folder import RunFolder
-from parl_algos._workers.calls import Server, surroundings
+from parl_algos._base.workers import Server, surroundings
 from parl_algos.algorithms import IMPALA
 from parl_algos.collect import CollectorError
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run import _collectors
+from parl_algos.run import collectors
+from parl_algos.run.store.folder import RunFolder
 from tests.cluster.toys import LIMIT, Marked, survivors
 from tests.env.processes import ROOT, environment
 
@@ -64,7 +64,7 @@ class InProcessWorker:
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(_collectors, "ProcessWorker", InProcessWorker)
+    monkeypatch.setattr(collectors, "ProcessWorker", InProcessWorker)
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +126,7 @@ def test_an_id_that_only_the_learner_has_registered_works(tmp_path, monkeypatch)
 def test_td3_resumes_exactly_whatever_the_host_and_the_checkpoints(tmp_path, monkeypatch):
     run = functools.partial(train, "td3", "Pendulum-v1", steps=150, **FEATURES)
     run(run_dir=tmp_path / "a", callbacks=[stop_at(75)], checkpoint_every=10)
-    monkeypatch.setattr(_collectors, "ProcessWorker", InProcessWorker)
+    monkeypatch.setattr(collectors, "ProcessWorker", InProcessWorker)
     resumed, unbroken = run(run_dir=tmp_path / "a", resume=True), run(run_dir=tmp_path / "b")
     assert_same_run(resumed, unbroken)
     assert (resumed.steps, len(resumed.memory)) == (150, 150)
@@ -295,7 +295,7 @@ def test_a_checkpoint_is_written_although_the_collector_is_gone(tmp_path, monkey
     before = set(psutil.Process().children())
     run = functools.partial(train, "td3", Marked, run_dir=tmp_path, collectors=1, **TD3)
     run(steps=90, max_policy_lag=6, callbacks=[kill_and_stop])
-    monkeypatch.setattr(_collectors, "ProcessWorker", InProcessWorker)
+    monkeypatch.setattr(collectors, "ProcessWorker", InProcessWorker)
     sampled = run(resume=True).memory.sample_episodes(200)
     assert all(len(set(episode.reward)) == 1 for episode in sampled)
     assert [step for step, _, _ in episodes(tmp_path)][:2] == [10, 20]

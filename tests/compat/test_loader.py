@@ -36,12 +36,12 @@ logger.info("heard")
 
 
 def test_without_parl_the_error_gives_the_command(monkeypatch):
-    from parl_algos.compat import _loader
+    from parl_algos.compat import loader
 
-    monkeypatch.setattr(_loader, "_forget_parl", lambda: None)
-    monkeypatch.setattr(_loader.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(loader, "_forget_parl", lambda: None)
+    monkeypatch.setattr(loader.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"pip install --no-deps parl==2\.2\.1"):
-        _loader._import_parl()
+        loader._import_parl()
 
 
 def test_what_parls_agent_saves_of_our_algorithm_our_agent_restores(tmp_path, parl, networks):

@@ -6,11 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos import Agent, Algorithm, Model
-from parl_algos._paddle.device import resolve_device
 from parl_algos.algorithms import TD3
 from parl_algos.core import use_kernels
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 from parl_algos.models import ActorQCritic
+from parl_algos.ops.device import resolve_device
 from tests.tasks import Counter, Nested, assert_same_state
 
 

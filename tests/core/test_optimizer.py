@@ -5,9 +5,9 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose
 
-from parl_algos._paddle import private_api
 from parl_algos.core import Adam, TargetNetwork
 from parl_algos.errors import NonFiniteError
+from parl_algos.ops import private_api
 
 
 @pytest.fixture(params=[True, False], ids=["private", "public"], autouse=True)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_equal
 
-from parl_algos._recipes.dataset_check import check_fits
 from parl_algos.data import ArraySpec, Experience, load_dataset, save_dataset
+from parl_algos.data.dataset import check_fits
 from parl_algos.errors import DamagedFileError, InputError, MissingPackageError, UserError
 from tests.memory.oracle import same
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from parl_algos._base import cgroups, ram
+from parl_algos._base import machine
 from parl_algos.data import (
     ArraySpec,
     BoundedArraySpec,
@@ -100,12 +100,12 @@ def test_a_containers_limit_counts(membership, limit_file, tmp_path, monkeypatch
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=10**12))
-    ram.check_fits_in_ram("it", 1000, "shrink it")
+    machine.check_fits_in_ram("it", 1000, "shrink it")
     with pytest.raises(InputError, match=r"it needs 4\.0 GB of RAM.*shrink it"):
-        ram.check_fits_in_ram("it", 4 * 10**9, "shrink it")
+        machine.check_fits_in_ram("it", 4 * 10**9, "shrink it")
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("350000", 3), ("50000", 1), ("max", None)])
@@ -114,6 +114,6 @@ def test_the_cpu_quota_of_an_outer_cgroup_counts(quota, cores, tmp_path, monkeyp
     (tmp_path / "cgroup").write_text("0::/job")
     (tmp_path / "job" / "cpu.max").write_text("max 100000\n")
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    assert cgroups.core_limit() == cores
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    assert machine.core_limit() == cores

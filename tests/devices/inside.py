@@ -14,7 +14,7 @@ from parl_algos.algorithms import TD3
 from parl_algos.cli import main
 from parl_algos.errors import InputError
 from parl_algos.models import ActorQCritic
-from parl_algos.run import _device_check, export
+from parl_algos.run import device_check, export
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.devices.counting import CountUpdates
 from tests.tasks import ACTION_SPACES, Crash, Jobs, Match, Pictures, crash_at, train
@@ -203,9 +203,7 @@ def test_the_check_passes_and_notices_a_wrong_kernel(monkeypatch, capsys):
     assert main(["info", "--check"]) == 0
     assert capsys.readouterr().out.count("agrees") == 6
 
-    monkeypatch.setattr(
-        _device_check, "_CASES", {"TD3": _device_check._CASES["twin critics (TD3)"]}
-    )
+    monkeypatch.setattr(device_check, "_CASES", {"TD3": device_check._CASES["twin critics (TD3)"]})
     tanh = paddle.tanh
     monkeypatch.setattr(paddle, "tanh", lambda x: tanh(x if x.place.is_cpu_place() else -x))
     assert main(["info", "--check", "--device", "mock:1"]) == 1

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from parl_algos._envs.atari_ids import find_game
 from parl_algos.env import make_env
+from parl_algos.env.atari import find_game
 from parl_algos.errors import InputError, UserError
 
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from numpy.testing import assert_array_equal, assert_equal
 
 from parl_algos._base.state_files import load_state, save_state
-from parl_algos._envs import journal as _journal
+from parl_algos.env import journal as _journal
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, InputTypeError
 from tests.env.toys import Counter, Walk

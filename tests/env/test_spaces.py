@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
-from parl_algos._envs.scaling import ActionScaler
-from parl_algos._envs.spaces import space_from_json, space_to_json
+from parl_algos.data.actions import ActionScaler
+from parl_algos.data.spaces import space_from_json, space_to_json
 from parl_algos.errors import InputError, InputTypeError
 
 

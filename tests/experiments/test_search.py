@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 import parl_algos
-from parl_algos._recipes.objective import Objective
 from parl_algos.errors import InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
-from parl_algos.run import _jobs
+from parl_algos.run.experiments import seeds
+from parl_algos.run.recipes.base import Objective
 from tests.tasks import Counter, train
 
 pytest.importorskip("optuna")
@@ -70,7 +70,7 @@ class Formula:
 @pytest.fixture(autouse=True)
 def formula(monkeypatch):
     Formula.started, Formula.errors = [], {}
-    monkeypatch.setattr(_jobs, "_Process", Formula)
+    monkeypatch.setattr(seeds, "_Process", Formula)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import parl_algos
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import ActorCritic
-from parl_algos.run import _seeds
+from parl_algos.run.experiments import seeds
 from tests.tasks import Counter, Crash, same_weights, train
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_what_a_resume_changed_holds_for_every_seed_after_an_interruption(tmp_pa
 
     changed = {"steps": 800, "checkpoint_every": 400}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_seeds, "run_jobs", interrupt)
+        patch.setattr(seeds, "run_jobs", interrupt)
         train("a2c", Counter, tmp_path, seeds=[1, 2, 3], resume=True, **changed)
     configs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/config.json"))]
     found = [(each["seed"], each["steps"], each["checkpoint_every"]) for each in configs]

@@ -11,12 +11,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import parl_algos
-from parl_algos._recipes.registry import recipes
 from parl_algos.cli import main
 from parl_algos.core import SGD, AdamW, RMSProp
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import MLP
 from parl_algos.run import setting
+from parl_algos.run.recipes.registry import recipes
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.tasks import Counter, Crash, crash_at, same_weights, train
 

@@ -9,15 +9,14 @@ from pathlib import Path
 import pytest
 
 import parl_algos
-from parl_algos._recipes.ranges import declared_space, read_space
-from parl_algos._recipes.registry import recipes
-from parl_algos._runs.study import Trial
 from parl_algos.cli import main
 from parl_algos.errors import InputError
+from parl_algos.run.experiments.study import Trial, declared_space, read_space
+from parl_algos.run.recipes.registry import recipes
 from tests.algorithms_in_small import ALGORITHMS
 from tests.tasks import Counter, train
 
-search = pytest.importorskip("parl_algos._tools.search")
+search = pytest.importorskip("parl_algos.run.experiments.search")
 STORED = Path(__file__).parents[1] / "fixtures" / "study-v1"
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import parl_algos
-from parl_algos._runs.metrics import read_events
 from parl_algos.cli import main
 from parl_algos.collect import Episode
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run import Callback
+from parl_algos.run.store.metrics import read_events
 from tests.tasks import Counter, Crash, crash_at, train
 
 SHORT = {"steps": 24, "num_envs": 2, "rollout_steps": 3, "hidden_sizes": 4}

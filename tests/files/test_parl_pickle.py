@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from parl_algos._base.parl_pickle import is_pickle, load_parl_weights
+from parl_algos.core.parl_pickle import is_pickle, load_parl_weights
 from parl_algos.errors import DamagedFileError, InputError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "parl-2.2.1-linear.ckpt"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parl_algos._base.atomic import atomic_path, remove_partial_files
+from parl_algos._base.files import atomic_path, remove_partial_files
 from parl_algos._base.state_files import load_state, save_state
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError
 
@@ -106,7 +106,7 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(path):
 def test_a_killed_write_keeps_the_old_file_and_can_be_swept_up(path):
     path.write_text("old")
     code = (
-        "import os, sys; from parl_algos._base.atomic import atomic_path\n"
+        "import os, sys; from parl_algos._base.files import atomic_path\n"
         "with atomic_path(sys.argv[1]) as scratch:\n"
         "    scratch.write_text('half'); os.kill(os.getpid(), 9)"
     )

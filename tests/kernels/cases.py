@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parl_algos._kernels import convolution, dense, distributions, losses
+from parl_algos.ops.kernels import layers, losses
 
 ROWS = (1, 2, 3, 5, 7, 13, 25, 64, 131, 259)
 WIDTHS = (1, 2, 3, 7, 15, 16, 17, 33, 63, 65, 130, 257)
@@ -99,13 +99,13 @@ def standardize(rng):
 
 
 CASES = {
-    "dense_stacks": (dense._dense_stacks, dense_stacks),
-    "large_dense_stacks": (dense._dense_stacks, large_dense_stacks),
-    "convolution_stack": (convolution._convolution_stack, convolution_stack),
-    "normal_log_prob": (distributions.normal_log_prob, normals),
-    "squashed_sample": (distributions.squashed_sample, normals),
-    "categorical_log_prob": (distributions.categorical_log_prob, categorical_log_prob),
-    "categorical_entropy": (distributions.categorical_entropy, categorical_entropy),
+    "dense_stacks": (layers._dense_stacks, dense_stacks),
+    "large_dense_stacks": (layers._dense_stacks, large_dense_stacks),
+    "convolution_stack": (layers._convolution_stack, convolution_stack),
+    "normal_log_prob": (losses.normal_log_prob, normals),
+    "squashed_sample": (losses.squashed_sample, normals),
+    "categorical_log_prob": (losses.categorical_log_prob, categorical_log_prob),
+    "categorical_entropy": (losses.categorical_entropy, categorical_entropy),
     "mean_squared_error": (
         losses.mean_squared_error,
         lambda rng: Case(columns(rng, rng.integers(2, 4)), [], [0, 1]),

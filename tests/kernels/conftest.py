@@ -3,8 +3,8 @@ import sys
 import paddle
 import pytest
 
-from parl_algos._kernels import operator
-from parl_algos._kernels.native import describe_path, native_for
+from parl_algos.ops.kernels import operator
+from parl_algos.ops.kernels.native import describe_path, native_for
 
 ARE_EXPECTED = sys.platform == "linux" and paddle.__version__.startswith("3.3.")
 

@@ -16,7 +16,7 @@ from paddle.static import InputSpec
 from parl_algos.algorithms import A2C, TD3
 from parl_algos.core import use_kernels
 from parl_algos.models import MLP, ActorCritic, ActorQCritic, NatureCNN
-from parl_algos.models.kept_passes import keeping_passes
+from parl_algos.models.actor_critic import keeping_passes
 from tests.tasks import train
 
 NETWORKS = {

@@ -10,10 +10,10 @@ from pathlib import Path
 import paddle
 import pytest
 
-from parl_algos._kernels import build
-from parl_algos._kernels import native as loading
 from parl_algos.core import kernel_status, use_kernels
 from parl_algos.models import MLP
+from parl_algos.ops.kernels import build
+from parl_algos.ops.kernels import native as loading
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -103,6 +103,6 @@ def test_every_source_is_package_data():
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
     patterns = project["tool"]["setuptools"]["package-data"]["parl_algos"]
     shipped = {path for pattern in patterns for path in (ROOT / "parl_algos").glob(pattern)}
-    sources = {path for path in (ROOT / "parl_algos/_kernels/csrc").rglob("*") if path.is_file()}
+    sources = {path for path in (ROOT / "parl_algos/ops/kernels/csrc").rglob("*") if path.is_file()}
     assert sources
     assert sources <= shipped

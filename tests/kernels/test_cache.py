@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from parl_algos._kernels import build
-from parl_algos._kernels.build import BuildError
-from parl_algos._kernels.cache import whole_library
+from parl_algos.ops.kernels import build
+from parl_algos.ops.kernels.build import BuildError, whole_library
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from parl_algos._kernels import updates
-from parl_algos._kernels.second_derivative import PLAIN_FORMS
+from parl_algos.ops.kernels import updates
+from parl_algos.ops.kernels.native import PLAIN_FORMS
 from tests.kernels.cases import CASES, WIDTHS, normal
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")

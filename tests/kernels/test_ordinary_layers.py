@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from paddle import nn
 
-from parl_algos._paddle import private_api
 from parl_algos.core import use_kernels
+from parl_algos.ops import private_api
 
 
 def results(layer, x):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from parl_algos._base.nest import leaves
 from parl_algos.data import ArraySpec, Experience
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.memory import ReplayMemory, _frames
+from parl_algos.memory import ReplayMemory, storage
 from tests.memory.oracle import counting, rewards, same
 
 
@@ -237,7 +237,7 @@ def test_rows_that_share_nothing_stop_before_the_ram_runs_out(monkeypatch):
         raise InputError(what)
 
     memory, rng = ReplayMemory(50, ArraySpec((4, 256, 256), np.uint8), 0), np.random.default_rng(0)
-    monkeypatch.setattr(_frames, "check_fits_in_ram", refuse)
+    monkeypatch.setattr(storage, "check_fits_in_ram", refuse)
     with pytest.raises(InputError, match="share fewer frames"):
         for step in range(50):
             obs, next_obs = rng.integers(256, size=(2, 4, 256, 256), dtype=np.uint8)

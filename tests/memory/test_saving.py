@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.data import ArraySpec
 from parl_algos.errors import DamagedFileError, InputError
 from parl_algos.memory import ReplayMemory
+from parl_algos.run.store.folder import RunFolder
+from parl_algos.run.store.writer import StoredMemory
 from tests.memory.oracle import OBS_SPEC, Streams, counting, rewards, same, stack
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

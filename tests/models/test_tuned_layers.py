@@ -9,11 +9,11 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
 
-from parl_algos._paddle import private_api
 from parl_algos.algorithms import A2C
 from parl_algos.core import use_kernels
 from parl_algos.errors import InputError
 from parl_algos.models import MLP, ActorCritic, NatureCNN
+from parl_algos.ops import private_api
 
 
 @pytest.fixture(params=["private", "public", "private, no kernels", "public, no kernels"])

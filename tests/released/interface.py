@@ -70,7 +70,7 @@ def flags(parser, command="parl-algos"):
 
 
 def record():
-    from parl_algos.cli._main import build_parser
+    from parl_algos.cli.parser import build_parser
 
     names = {
         module.__name__: {name: describe(getattr(module, name)) for name in module.__all__}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parl_algos.cli._main import build_parser
+from parl_algos.cli.parser import build_parser
 from tests.released.interface import REQUIRED, describe, flags
 
 RECORDS = sorted(Path(__file__).parent.glob("interface-*.jsonl"))
@@ -30,6 +30,7 @@ CHANGED_DEFAULTS = {
     ("action_masks", "False", "True"),
     ("any_image_layout", "False", "None"),
     ("gamma", "1.0", "None"),
+    ("num_envs", "16", "None"),  # None is 16 too.
 }
 
 

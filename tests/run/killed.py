@@ -9,8 +9,8 @@ from pathlib import Path
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import parl_algos
-from parl_algos._runs import metrics
 from parl_algos.run import train  # noqa: F401  (imported once, before the forks)
+from parl_algos.run.store import metrics
 
 SETTINGS = {
     "steps": 2400,

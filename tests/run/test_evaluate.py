@@ -12,7 +12,7 @@ from parl_algos.data import load_dataset
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, UserError
 from parl_algos.models import ActorCritic
-from parl_algos.run import _evaluate
+from parl_algos.run import evaluation
 from tests.tasks import Counter, assert_same_state, train
 
 
@@ -73,7 +73,7 @@ def test_the_seed_decides_and_the_agent_is_not_disturbed():
 
 def test_an_endless_episode_is_cut(monkeypatch, caplog, tmp_path):
     record = tmp_path / "rows.npz"
-    monkeypatch.setattr(_evaluate, "LONGEST_EPISODE", 50)
+    monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 50)
     scores = parl_algos.evaluate(Plain(), lambda: Counter([10**9]), 3, num_envs=2, record=record)
     assert (scores["returns"], scores["cut_episodes"]) == ([50, 50, 50], 3)
     assert np.flatnonzero(load_dataset(record).last).tolist() == [49, 99, 149]

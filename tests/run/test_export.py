@@ -12,13 +12,13 @@ from numpy.testing import assert_allclose, assert_equal
 
 from parl_algos import Agent, Algorithm, train
 from parl_algos._base.nest import map_nest, named_leaves
-from parl_algos._paddle import tracing
-from parl_algos._recipes.registry import find_recipe
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.models import MLP
+from parl_algos.ops import tracing
 from parl_algos.run import export
-from parl_algos.run._build import build_agent
+from parl_algos.run.build import build_agent
+from parl_algos.run.recipes.registry import find_recipe
 from tests.tasks import ACTION_SPACES, one_hot
 
 needs_onnx = pytest.mark.skipif(sys.version_info >= (3, 13), reason="paddle2onnx ends at 3.12")

@@ -18,11 +18,11 @@ import pytest
 from gymnasium import spaces
 
 import parl_algos
-from parl_algos._runs.fingerprints import digest_of
 from parl_algos.cli import main
 from parl_algos.errors import InputError
 from parl_algos.models import ActorCritic
 from parl_algos.run import A2CRecipe, export, setting
+from parl_algos.run.store.fingerprints import digest_of
 from tests import tasks
 from tests.tasks import Counter, assert_same_state, same_weights
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import parl_algos
-from parl_algos._runs.folder import RunFolder
-from parl_algos._runs.stored_memory import StoredMemory
 from parl_algos.data import ArraySpec, save_dataset
 from parl_algos.errors import DamagedFileError
 from parl_algos.memory import ReplayMemory, parts
 from parl_algos.run import Callback
+from parl_algos.run.store.folder import RunFolder
+from parl_algos.run.store.writer import StoredMemory
 from tests.memory.oracle import OBS_SPEC, Streams, counting, rewards, row_of, stack
 from tests.run import killed_at_random
 from tests.run.test_folder import at_step

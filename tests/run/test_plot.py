@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from parl_algos._runs.metrics import Scalars
-from parl_algos._runs.tables import read_curve
-from parl_algos._tools.plot import draw
 from parl_algos.errors import InputError
 from parl_algos.run import plot
+from parl_algos.run.experiments.plot import draw
+from parl_algos.run.store.metrics import Scalars
+from parl_algos.run.store.tables import read_curve
 
 HEADER = "step,seconds,episode_return,episode_length\n"
 

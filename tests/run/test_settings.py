@@ -12,12 +12,12 @@ import pytest
 
 import parl_algos
 from parl_algos import run
-from parl_algos._recipes.base import with_defaults
-from parl_algos._recipes.registry import recipes
 from parl_algos.cli import main
 from parl_algos.errors import InputError
 from parl_algos.models import ActorCritic, ActorQCritic, QNetwork, RecurrentActorCritic
 from parl_algos.run import PPORecipe, SACRecipe, setting
+from parl_algos.run.recipes.base import with_defaults
+from parl_algos.run.recipes.registry import recipes
 from tests.algorithms_in_small import ALGORITHMS, small_run
 from tests.tasks import same_weights, train
 from tests.teams.toys import RelayWithState

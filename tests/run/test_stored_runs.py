@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import parl_algos
-from parl_algos._runs.folder import RunFolder
+from parl_algos.run.store.folder import RunFolder
 from tests.released import stored_runs
 from tests.tasks import Crash, assert_same_state, crash_at, train
 

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from tensorboardX.proto.event_pb2 import Event
 
 import parl_algos
-from parl_algos._runs.folder import RunFolder
 from parl_algos.errors import DamagedFileError, InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
 from parl_algos.run import Callback
+from parl_algos.run.store.folder import RunFolder
 from tests.tasks import (
     ACTION_SPACES,
     Counter,

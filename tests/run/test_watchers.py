@@ -9,11 +9,10 @@ from numpy.testing import assert_allclose, assert_equal
 from PIL import Image, ImageSequence
 
 from parl_algos import evaluate
-from parl_algos._tools import watchers
 from parl_algos.data import load_dataset
 from parl_algos.env import make_env
 from parl_algos.errors import InputError, MissingPackageError
-from parl_algos.run import _evaluate
+from parl_algos.run import evaluation, watchers
 
 
 class Counter(gymnasium.Env):
@@ -111,7 +110,7 @@ def test_a_recording_holds_the_scored_episodes_whole_and_in_order(tmp_path):
 
 
 def test_an_episode_that_was_cut_ends_in_the_recording_and_bootstraps(tmp_path, monkeypatch):
-    monkeypatch.setattr(_evaluate, "LONGEST_EPISODE", 2)
+    monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 2)
     evaluate(Policy(), Counter, 2, env_kwargs={"length": 9}, record=tmp_path / "a.npz")
     rows = load_dataset(tmp_path / "a.npz")
     assert (rows.last.tolist(), rows.discount.tolist()) == ([False, True] * 2, [1] * 4)

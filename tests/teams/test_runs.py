@@ -17,7 +17,8 @@ import parl_algos
 from parl_algos._base.nest import named_leaves
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run import _collectors, export
+from parl_algos.run import collectors as _collectors
+from parl_algos.run import export
 from tests.algorithms_in_small import small_run
 from tests.collect.test_processes import InProcessWorker
 from tests.tasks import Crash, crash_at, train

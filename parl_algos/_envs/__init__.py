@@ -1,1 +1,0 @@
-"""What ``make_env`` is built from. No Paddle here."""

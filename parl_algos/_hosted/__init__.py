@@ -1,1 +1,0 @@
-"""Collectors in other processes, on this machine or on Ray."""

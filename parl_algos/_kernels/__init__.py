@@ -1,8 +1,0 @@
-"""Operators in C++ that make a CPU fast, each beside the plain Paddle form that specifies it.
-
-``csrc`` holds the C++, ``build`` compiles it, ``cache`` keeps it, and ``native`` loads it.
-``operator`` chooses between the two forms at each call. The other modules hold the plain forms,
-and are what the rest of the package calls.
-"""
-
-import parl_algos._backend  # noqa: F401

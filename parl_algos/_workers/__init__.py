@@ -1,1 +1,0 @@
-"""The one way to call into another process."""

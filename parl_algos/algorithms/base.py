@@ -1,0 +1,199 @@
+"""The two kinds of algorithm. Each has ``update(batch)``, and returns an :class:`Update`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_algos._base.checks import check_number
+from parl_algos._base.nest import Nest, Seed, TensorLike, leaves, map_nest
+from parl_algos.algorithms.batch import RolloutBatch
+from parl_algos.core import Algorithm, TargetNetwork
+from parl_algos.data import Experience
+from parl_algos.errors import InputTypeError
+from parl_algos.models.network import forward
+from parl_algos.ops import Policy, td_target
+from parl_algos.ops.device import has_accelerator, place_of
+from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on
+
+# PARL's algorithms are made of these steps, and ours are not.
+_PARL_STEPS = ("_critic_learn", "_actor_learn")
+
+
+def check_optimizers(algorithm: object, *names: str) -> None:
+    """Refuse one of Paddle's own optimisers, whose ``minimize`` takes no backward pass."""
+    for name in names:
+        optimizer = getattr(algorithm, name)
+        if isinstance(optimizer, paddle.optimizer.Optimizer):
+            raise InputTypeError(
+                f"{type(algorithm).__name__}.{name} must be a parl_algos.core.Adam, got Paddle's "
+                f"{type(optimizer).__name__}, which would change no weight. To use Paddle's, "
+                "step it in an update of your own."
+            )
+
+
+def check_actor_critic(algorithm: object) -> None:
+    """Check both optimisers of an off-policy algorithm, and refuse overrides of PARL's steps."""
+    check_optimizers(algorithm, "actor_optimizer", "critic_optimizer")
+    for name in _PARL_STEPS:
+        if hasattr(algorithm, name):
+            raise InputTypeError(
+                f"{type(algorithm).__name__} defines PARL's {name}, which would never be called. "
+                "Override update(batch) instead, or learn() if your own loop calls that."
+            )
+
+
+class Update(NamedTuple):
+    """What one update reports."""
+
+    losses: Mapping[str, Any]
+    """Scalar tensors or numbers, by name. A run logs them under ``loss/``."""
+    td_error: Tensor | None = None
+    """For priorities: each row's target minus its value before the step, ``[B]``."""
+
+
+class RolloutAlgorithm(Algorithm):
+    """The base of on-policy algorithms, which a :class:`~parl_algos.agents.RolloutAgent` drives.
+
+    A subclass makes its optimisers and defines :meth:`update`.
+
+    Args:
+        model: Its ``policy`` gives what :meth:`~parl_algos.agents.ActionHead.distribution` takes,
+            and its ``value`` gives ``[B]`` or ``[B, 1]``. Any ``policy_and_value`` gives both
+            from one pass.
+
+    Raises:
+        InputTypeError: The model lacks a method.
+    """
+
+    model_methods: ClassVar[tuple[str, ...]] = ("policy(obs)", "value(obs)")
+    steps_once: ClassVar[bool] = False
+    """Whether :meth:`update` takes one step on ``batch.outputs``, so that acting can keep them."""
+
+    def update(self, batch: RolloutBatch) -> Update:
+        """Learn from a whole rollout. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define update")
+
+    def policy(self, obs: Nest) -> Policy:
+        """Return logits ``[B, A]``, or a mean ``[B, D]`` and a log standard deviation."""
+        return self.model.policy(for_model(self.model, obs))
+
+    def value(self, obs: Nest) -> Tensor:
+        """Return the model's value of each observation."""
+        return self.model.value(for_model(self.model, obs))
+
+    def policy_and_value(self, obs: Nest, *state: Tensor) -> tuple[Any, ...]:
+        """Return :meth:`policy`, :meth:`value` and, from a recurrent model, the next state."""
+        obs = for_model(self.model, obs)
+        if state:
+            return self.model.policy_and_value(obs, *state)
+        return forward(self.model, obs, None, with_value=True)[:2]
+
+    def predict(self, obs: Nest) -> Tensor:
+        """Return the most likely action: int64 ``[B]``, or float32 ``[B, D]``.
+
+        That is for a ``Discrete`` or a ``Box`` space. An agent's ``predict`` knows every space.
+        """
+        policy = self.model.policy(for_model(self.model, obs))
+        return policy[0] if isinstance(policy, tuple | list) else paddle.argmax(policy, axis=-1)
+
+
+class ReplayAlgorithm(Algorithm):
+    """The base of off-policy algorithms, which a :class:`~parl_algos.agents.ReplayAgent` drives.
+
+    A subclass makes its optimisers, and defines :meth:`update` and ``predict``. That gives
+    continuous actions in [-1, 1] or, for discrete ones, a score for each option, such as Q values.
+
+    Args:
+        model: Has the methods in ``model_methods``.
+        gamma: The discount, from 0 to 1.
+        tau: How far each target update moves toward the model, from 0 to 1.
+        seed: For ``.rng``, which draws the noise of updates. By default Paddle's generator gives
+            one, so that ``paddle.seed`` makes a program repeat.
+
+    Raises:
+        InputTypeError: The model lacks a method.
+        InputError: A number is out of range.
+    """
+
+    progress = 0.0
+    """The share of the run that is done, for schedules. The agent sets it before each update."""
+
+    def __init__(
+        self, model: paddle.nn.Layer, gamma: float = 0.99, tau: float = 0.005, *, seed: Seed = None
+    ) -> None:
+        super().__init__(model)
+        self.gamma = check_number("gamma", gamma, 0, 1)
+        self.tau = check_number("tau", tau, 0, 1)
+        self._target = TargetNetwork(model)
+        self.rng = seeded_generator(seed)
+
+    @property
+    def target_model(self) -> paddle.nn.Layer:
+        """The slowly moving copy of the model."""
+        self._target.follow_source()
+        return self._target.model
+
+    def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
+        """Learn from tensors of ``[B, ...]``; ``weights`` ``[B]`` scale each row's critic loss.
+
+        For discrete actions, ``batch.extras`` holds ``action_mask`` and ``next_action_mask``, bool
+        ``[B, mask_size]``. They are all true if the environment has no masks.
+
+        Raises:
+            InputError: A shape does not fit.
+            NonFiniteError: A loss is NaN or infinite. Its step has not been taken.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define update")
+
+    def exploring_action(self, obs: Nest, rng: np.random.Generator) -> Nest:
+        """Return training actions for an agent without an exploration: those of ``sample``."""
+        return self.sample(obs, rng)[0]
+
+    def sync_target(self, decay: float | None = None) -> None:
+        """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
+        self._target.update(1 - self.tau if decay is None else decay)
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Under ``init_from``, take what belongs with the weights from another ``state_dict``."""
+
+    def td_target(self, batch: Experience, next_value: Tensor) -> Tensor:
+        """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""
+        next_value = as_rows("the model's value", next_value, next_value.shape[0])
+        return td_target(batch.reward, batch.discount, next_value, self.gamma)
+
+
+def for_model(model: paddle.nn.Layer, obs: Nest) -> Nest:
+    """Return observations on the model's device, whichever the caller made them on."""
+    return inputs_on(place_of(model), obs) if has_accelerator() else obs
+
+
+def as_transitions(
+    model: paddle.nn.Layer,
+    obs: Nest,
+    action: TensorLike,
+    reward: TensorLike,
+    next_obs: Nest,
+    terminal: TensorLike,
+) -> Experience:
+    """Return the arguments of PARL's ``learn`` as a batch on the model's device.
+
+    ``action`` stays as it is.
+    """
+    place = place_of(model)
+
+    def as_input(x: TensorLike) -> Tensor:
+        return inputs_on(place, x) if isinstance(x, Tensor) else as_tensor("obs", x, place=place)
+
+    obs, next_obs = map_nest(as_input, (obs, next_obs))
+    rows = len(leaves(obs)[0])
+    terminal = as_rows("terminal", terminal, rows, place=place)
+    reward = as_rows("reward", reward, rows, place=place)
+    return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)
+
+
+def seeded_generator(seed: Seed) -> np.random.Generator:
+    """Return the generator of ``seed`` or, without one, of a draw from Paddle's generator."""
+    return np.random.default_rng(paddle.randint(2**31 - 1).item() if seed is None else seed)

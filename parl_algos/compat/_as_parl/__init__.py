@@ -1,1 +1,0 @@
-"""A folder for ``sys.path``, in which ``parl`` is this package."""

@@ -1,0 +1,62 @@
+"""The records of several agents. A team is one environment, whose spaces are dicts by agent.
+
+What differs among the agents after a step travels in the team's next observation, so that
+collectors, workers and the memory carry it without knowing of it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from parl_algos._base.nest import Nest
+from parl_algos.data.spaces import map_space, parts_of
+
+AGENTS = "agents"
+"""Each agent's own observation, by name. That of an agent which is away is blank."""
+STATE = "state"
+"""The environment's ``state()``, if it has one."""
+PRESENT = "present"
+"""For each agent, in the order of their names: whether it acts on this observation."""
+REWARDS = "rewards"
+"""Likewise, its reward for the step that led here, or 0 if it did not act then."""
+TERMINATED = "terminated"
+"""Likewise, whether that step was terminal for it."""
+AGENT_RETURNS = "agent_returns"
+"""In an episode's last info and an evaluation's result: each agent's return, by name."""
+
+
+def team_space(observation_spaces: Mapping[str, Space], state_space: Space | None) -> spaces.Dict:
+    """Return the observation space of a team."""
+    count = len(observation_spaces)
+    parts: dict[str, Space] = {
+        AGENTS: spaces.Dict(sorted(observation_spaces.items())),
+        PRESENT: spaces.MultiBinary(count),
+        REWARDS: spaces.Box(-np.inf, np.inf, (count,)),
+        TERMINATED: spaces.MultiBinary(count),
+    }
+    return spaces.Dict(parts if state_space is None else {**parts, STATE: state_space})
+
+
+def is_team(observed: object) -> bool:
+    """Say whether an observation, or an observation space, is a team's."""
+    parts = parts_of(observed) if isinstance(observed, Space) else observed
+    keys = set(parts) if isinstance(parts, Mapping) else set()
+    return keys - {STATE} == {AGENTS, PRESENT, REWARDS, TERMINATED}
+
+
+def global_state(observed: Any) -> Any:
+    """Return the environment's state or else all agents' observations; of a space, its space."""
+    return observed[STATE] if STATE in observed.keys() else observed[AGENTS]  # noqa: SIM118
+
+
+def blank(space: Space) -> Nest:
+    """Return the observation of an agent that is away: as near to zero as its space allows."""
+
+    def leaf(part: Any) -> np.ndarray:
+        if isinstance(part, spaces.Box):
+            return np.zeros(part.shape, part.dtype).clip(part.low, part.high)
+        return np.zeros(part.shape, part.dtype) + getattr(part, "start", 0)
+
+    return map_space(leaf, space)

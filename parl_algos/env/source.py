@@ -1,0 +1,394 @@
+"""Find out what an id or a factory stands for, and build one copy of it inside its wrappers."""
+
+import dataclasses
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import pkgutil
+import re
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, cast
+
+import gymnasium
+from gymnasium.envs.registration import (
+    EnvSpec,
+    find_highest_version,
+    load_env_creator,
+    parse_env_id,
+)
+
+from parl_algos._base.checks import import_named, require, suggestion
+from parl_algos._base.messages import warn
+from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
+from parl_algos.env.draws import Draws
+from parl_algos.env.legacy_gym import adapt_core, as_gymnasium, legacy_gym, restore_numpy_aliases
+from parl_algos.env.registry import check_not_retired, explain_retired, portable, registry_of
+from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
+from parl_algos.env.running_statistics import find_running_statistics
+from parl_algos.env.team import TURN_BASED, Team, has_several_agents
+from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
+
+EnvLike = str | Callable[..., Any]
+_EXTRAS = ("box2d", "mujoco")  # Named as the packages of Gymnasium that need them.
+_PETTINGZOO_ID = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+WrapperLike = str | Callable[[gymnasium.Env], gymnasium.Env]
+"""A class or function that takes an environment and returns one, or its ``module:name``."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A way to build copies of an environment, here or in another process.
+
+    Attributes:
+        name: What to call it in messages.
+        factory: Takes the environment's keyword arguments.
+        spec: Its entry in Gymnasium's registry, if it has one.
+        wrappers: What each copy is put into, the innermost first.
+        is_resumed: Whether a stored run goes on with it, which nothing new may refuse.
+    """
+
+    name: str
+    factory: Callable[..., Any]
+    spec: EnvSpec | None = None
+    wrappers: tuple[Callable[[gymnasium.Env], object], ...] = ()
+    is_resumed: bool = False
+
+    def __call__(self, **env_kwargs: object) -> gymnasium.Env:
+        """Make one copy, as any factory does."""
+        return self.build(env_kwargs)
+
+    def takes(self, keyword: str) -> bool:
+        """Say whether the constructor or the factory has this argument."""
+        return keyword in self._keywords() or self._takes_any_keyword()
+
+    def build(
+        self,
+        env_kwargs: Mapping[str, Any],
+        render: bool = False,
+        *,
+        draws: Draws | None = None,
+        check_wrappers: bool = True,
+    ) -> gymnasium.Env:
+        """Make one copy, with Gymnasium's interface. It is built under ``draws``.
+
+        Raises:
+            InputError: It cannot be made, or one of its wrappers learns running statistics.
+        """
+        draws = draws or Draws("trial copy")
+        with draws.building():
+            env = self._build(env_kwargs, render)
+            finding = find_running_statistics(env) if check_wrappers else None
+        draws.adopt_generators(env)
+        if finding is not None and self.is_resumed:
+            warn("running statistics", f"This run goes on as it began, but {finding}.")
+        elif finding is not None:
+            env.close()
+            raise InputError(str(finding))
+        return env
+
+    def _build(self, env_kwargs: Mapping[str, Any], render: bool) -> gymnasium.Env:
+        silence_ale()
+        if legacy_gym():
+            restore_numpy_aliases()
+        log_mujoco_warnings()
+        try:
+            arguments = dict(env_kwargs)
+            if render and "render_mode" in self._keywords():
+                arguments["render_mode"] = "rgb_array"
+            made = self.factory(**arguments)
+        except UserError:
+            raise
+        except Exception as error:
+            explained = self._explain(error, env_kwargs)
+            if explained is None:
+                raise
+            raise explained from error
+        if has_several_agents(made):  # PettingZoo's wrappers go around PettingZoo's interface.
+            env: gymnasium.Env = Team(functools.reduce(_wrapped, self.wrappers, made))
+        else:
+            env = as_gymnasium(made)
+            for wrapper in self.wrappers:
+                env = as_gymnasium(_wrapped(env, wrapper))
+            adapt_core(made)
+        if render:
+            prepare_rendering(env)
+        return env
+
+    def _parameters(self) -> list[inspect.Parameter] | None:
+        """Return those of the constructor or the factory, if Python can tell them."""
+        creator = self.factory if self.spec is None else self.spec.entry_point
+        if isinstance(creator, str):
+            creator = load_env_creator(creator)
+        try:
+            return list(inspect.signature(creator).parameters.values()) if creator else None
+        except (TypeError, ValueError):
+            return None
+
+    def _keywords(self) -> list[str]:
+        named = [p.name for p in self._parameters() or () if p.kind not in _VARIADIC]
+        return named if self.spec is None else [*named, "max_episode_steps"]
+
+    def _explain(self, error: Exception, env_kwargs: Mapping[str, Any]) -> UserError | None:
+        """Return a short error for the caller's mistakes. A bug keeps its traceback."""
+        # Gymnasium raises a constructor's TypeError anew, with all the arguments in its text.
+        is_repeated = isinstance(error, TypeError) and isinstance(error.__cause__, TypeError)
+        reason = str(error.__cause__ if is_repeated else error)
+        backend = os.environ.get("MUJOCO_GL")
+        if backend and _raised_by_opengl(error):
+            return MissingPackageError(
+                f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
+            )
+        if retired := explain_retired(error):
+            return retired
+        if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
+            missing = getattr(error.__cause__ or error, "name", None) or ""
+            entry_point = str(getattr(self.spec, "entry_point", ""))
+            family = next((name for name in _EXTRAS if f"envs.{name}" in entry_point), None)
+            extra = "mujoco" if missing == "mujoco" else family
+            if missing and extra:
+                return MissingPackageError(
+                    f"{self.name} needs the package {missing!r}. "
+                    f'In the parl-algos folder, run: pip install ".[{extra}]"'
+                )
+            return MissingPackageError(f"{self.name} needs a package that is missing: {reason}")
+        if isinstance(error, gymnasium.error.UnregisteredEnv | gymnasium.error.DeprecatedEnv):
+            return InputError(f"{self.name} cannot be made: {reason}")
+        hint = ""
+        if isinstance(error, TypeError):
+            known = self._keywords()
+            unknown = [key for key in env_kwargs if key not in known]
+            if unknown and not self._takes_any_keyword():
+                key = unknown[0]
+                hint = suggestion(key, known) or f" It takes: {', '.join(known) or 'none'}."
+                return InputError(f"env_kwargs[{key!r}] is not an option of {self.name}.{hint}")
+            hint = next(filter(None, (suggestion(key, known) for key in unknown)), "")
+        if env_kwargs or (isinstance(error, TypeError) and self._needs_arguments()):
+            return InputError(
+                f"{self.name} cannot be made with env_kwargs={_shown(env_kwargs):.200} "
+                f"({type(error).__name__}: {reason}); check them against its constructor.{hint}"
+            )
+        return None
+
+    def _takes_any_keyword(self) -> bool:
+        parameters = self._parameters()
+        return parameters is None or any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def _needs_arguments(self) -> bool:
+        registered = {} if self.spec is None else self.spec.kwargs
+        return any(
+            p.default is p.empty and p.kind not in _VARIADIC and p.name not in registered
+            for p in self._parameters() or ()
+        )
+
+
+def resolve(env: EnvLike) -> Source | tuple[str, float]:
+    """Return the source of ``env``, or for an Atari game what ``find_game`` gives."""
+    if isinstance(env, Source):
+        return env
+    if not isinstance(env, str):
+        if not callable(env):
+            raise InputTypeError(
+                "env must be an id such as 'CartPole-v1', or a function that makes a new "
+                f"environment, such as `lambda: MyEnv()`; got {env!r:.80}"
+            )
+        return Source(getattr(env, "__name__", "the environment"), env)
+    module_name, _, name = env.strip().rpartition(":")
+    module = _import(module_name, env) if module_name else None
+    gym = legacy_gym()
+    in_gym = gym is not None and name in registry_of(gym)
+    if not (in_gym and module is gym):
+        if game := find_game(name):
+            return game
+        if spec := _find_spec(name):
+            check_not_retired(spec.id)
+            # The checker costs time at each step; check_env does its job, and more.
+            return Source(
+                name, functools.partial(gymnasium.make, spec, disable_env_checker=True), spec
+            )
+    if in_gym:
+        return Source(name, functools.partial(_make_legacy, module_name, name))
+    if callable(getattr(module, name, None)):
+        return Source(env, getattr(module, name))
+    if module is None and (source := _parallel_env_of(name)):
+        return source
+    check_not_retired(name)
+    raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
+
+
+def imports_users_code(name: str) -> bool:
+    """Say whether ``resolve`` might import a module for ``name``, which no file may have it do."""
+    if ":" in name:
+        return True
+    is_known = _PETTINGZOO_ID.fullmatch(name) or find_game(name) or _find_spec(name)
+    return not is_known and _is_module_name(name)
+
+
+def _is_module_name(name: str) -> bool:
+    return all(part.isidentifier() for part in name.strip().split("."))
+
+
+def _parallel_env_of(name: str) -> Source | None:
+    """Return the source of a module that has ``parallel_env``, as PettingZoo's have."""
+    if _PETTINGZOO_ID.fullmatch(name):
+        require(name.partition(".")[0], "pettingzoo", name)
+    if not (_is_module_name(name) and importlib.util.find_spec(name.partition(".")[0])):
+        return None
+    package, _, stem = name.rpartition(".")
+    if package and (others := _other_versions(package, stem)):
+        newest = f"{package}.{others[-1]}"
+        raise InputError(f"there is no environment {name!r}. Did you mean {newest!r}?")
+    module = _import(name, name)
+    if callable(getattr(module, "parallel_env", None)):
+        return Source(name, module.parallel_env)
+    if callable(getattr(module, "env", None)):
+        raise InputError(TURN_BASED.format(name))
+    return None
+
+
+def _other_versions(package: str, stem: str) -> list[str]:
+    """Return a package's modules such as ``stem_v4``, unless it has ``stem`` itself."""
+    folders = getattr(_import(package, package), "__path__", [])
+    modules = sorted(module.name for module in pkgutil.iter_modules(folders))
+    versioned = re.compile(re.escape(re.sub(r"_v\d+$", "", stem)) + r"_v\d+")
+    return [] if stem in modules else [name for name in modules if versioned.fullmatch(name)]
+
+
+def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
+    # Not its repr, which shows a partial's arguments. A study stores its errors.
+    function = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        inspect.signature(wrapper).bind(env)
+    except TypeError as error:
+        raise InputTypeError(
+            f"the wrapper {name} must take an environment alone ({error}); give it its other "
+            f"arguments in a function, such as `def wrap(env): return {name}(env, ...)`"
+        ) from None
+    try:
+        wrapped = wrapper(env)
+    except Exception as error:
+        if not has_several_agents(env):
+            raise
+        # Each of Gymnasium's wrappers fails in a way of its own here, and none names the cause.
+        raise InputTypeError(
+            f"the wrapper {name} failed on this environment of several agents ({error!r:.200}); it "
+            "must take a PettingZoo parallel environment, which Gymnasium's wrappers do not"
+        ) from error
+    if not hasattr(wrapped, "step"):
+        raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
+    return wrapped
+
+
+def _shown(env_kwargs: Mapping[str, Any]) -> str:
+    """Spell the arguments with only their numbers, since any other value may be a secret."""
+    items = [
+        f"{key!r}: {repr(value) if isinstance(value, int | float | None) else '...'}"
+        for key, value in env_kwargs.items()
+    ]
+    return "{" + ", ".join(items) + "}"
+
+
+def _advice(unknown_name: str) -> str:
+    known = {each.lower(): each for each in [*gymnasium.registry, *game_names()]}
+    close = difflib.get_close_matches(unknown_name.lower(), known, n=1)
+    if close:
+        return f"Did you mean {known[close[0]]!r}?"
+    return (
+        "Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', a PettingZoo "
+        "module such as 'mpe2.simple_spread_v4', or 'module:id' for an environment that a "
+        "module registers."
+    )
+
+
+def _raised_by_opengl(error: Exception) -> bool:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return any(name.startswith("mujoco.") and name.endswith("gl_context") for name in modules)
+
+
+def _import(module_name: str, env: str) -> ModuleType:
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise InputError(f"env must be 'module:id' with a module's dotted name, got {env!r}")
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"the module of {env!r} cannot be imported ({error}); install it, or add its folder "
+            "to PYTHONPATH"
+        ) from error
+
+
+def _find_spec(name: str) -> EnvSpec | None:
+    try:
+        namespace, bare, version = parse_env_id(name)
+    except gymnasium.error.Error:
+        return None
+    if name not in gymnasium.registry and version is None:
+        name = f"{name}-v{find_highest_version(namespace, bare)}"
+    spec = gymnasium.registry.get(name)
+    return None if spec is None else portable(spec)
+
+
+def _make_legacy(module_name: str, name: str, /, **env_kwargs: object) -> object:
+    if module_name:  # A new process has yet to register the id.
+        importlib.import_module(module_name)
+    restore_numpy_aliases()
+    return importlib.import_module("gym").make(name, **env_kwargs)
+
+
+def check_env_kwargs(env_kwargs: object) -> dict[str, Any]:
+    """Return ``env_kwargs`` as a dict of keyword arguments."""
+    if env_kwargs is None:
+        return {}
+    if not isinstance(env_kwargs, Mapping) or not all(isinstance(k, str) for k in env_kwargs):
+        raise InputTypeError(f"env_kwargs must be a dict with string keys, got {env_kwargs!r:.80}")
+    return dict(env_kwargs)
+
+
+def check_wrappers(wrappers: object) -> list[WrapperLike]:
+    """Return ``wrappers`` as a list. None is no wrapper, and a single one needs no list."""
+    if wrappers is None:
+        return []
+    listed = list(wrappers) if isinstance(wrappers, list | tuple) else [wrappers]
+    for wrapper in listed:
+        if not (isinstance(wrapper, str) or callable(wrapper)):
+            raise InputTypeError(
+                "each of wrappers must be a class or function that takes an environment, or its "
+                f"'module:name', got {wrapper!r:.80}"
+            )
+    return cast(list[WrapperLike], listed)
+
+
+def wrap(env: EnvLike, wrappers: Sequence[WrapperLike]) -> EnvLike:
+    """Return what makes ``env`` inside ``wrappers``, of which the first is the innermost."""
+    env = with_fixed_frameskip(env)
+    if not wrappers:
+        return env
+    source = resolve(env)
+    if not isinstance(source, Source):
+        source = Source(str(env), functools.partial(OneGame, source))
+    return dataclasses.replace(source, wrappers=(*source.wrappers, *map(_imported, wrappers)))
+
+
+def as_resumed(env: EnvLike) -> EnvLike:
+    """Return ``env`` for a stored run, which may have begun with wrappers that are now refused."""
+    source = resolve(env)
+    return dataclasses.replace(source, is_resumed=True) if isinstance(source, Source) else env
+
+
+def _imported(wrapper: WrapperLike) -> Callable[[gymnasium.Env], object]:
+    found = import_named("wrapper", wrapper, "mine:Shaped") if isinstance(wrapper, str) else wrapper
+    if not callable(found):
+        raise InputTypeError(
+            f"the wrapper {wrapper} must be a class or a function, got {found!r:.80}"
+        )
+    return found

@@ -1,0 +1,342 @@
+"""The one storage: columns over a ring of lanes, with each observation stored once.
+
+Callers check the rows and hold the lock.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parl_algos._base.machine import check_fits_in_ram
+from parl_algos._base.nest import leaves, pack
+from parl_algos.data import Experience
+from parl_algos.data.specs import FLAG, SCALAR, ArraySpec, SpecNest
+from parl_algos.memory.arena import Arena
+
+_DEEPEST_STACK = 16
+_SMALLEST_FRAME = 32  # Bytes. Below that, a pointer for each frame eats what sharing saves.
+
+_BLOCK_BYTES = 16 << 20
+
+
+class Ring:
+    """Counts rows. A row's *number* is how many its lane took before it; its *slot* is its index.
+
+    A lane holds the numbers from its tail up to its head. It has a slot to spare, so a new row
+    is written where no reader looks, and one store to ``heads`` then adds it and drops the
+    oldest. A writer that dies at any point leaves only whole rows.
+    """
+
+    def __init__(self, arena: Arena, max_size: int, lanes: int) -> None:
+        self.lanes = lanes
+        self.capacities = max_size // lanes + (np.arange(lanes) < max_size % lanes)
+        self.lane_slots = int(self.capacities[0]) + 1
+        self.heads = arena.zeros(lanes, (), np.int64)
+        # A block of rows needs more than the spare slot: it raises the tail before it is written.
+        self.floors = arena.zeros(lanes, (), np.int64)
+
+    def tails(self) -> np.ndarray:
+        """Return the number of each lane's oldest row."""
+        return np.maximum(self.floors, self.heads - self.capacities)
+
+    def sizes(self) -> np.ndarray:
+        """Return how many rows each lane holds."""
+        return np.minimum(self.heads - self.floors, self.capacities)
+
+    def size(self) -> int:
+        """Return how many rows all lanes hold."""
+        return sum(self.sizes().tolist())
+
+    def slots(self, lanes: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
+        """Return the indices of rows in the columns."""
+        return numbers % self.lane_slots + lanes * self.lane_slots
+
+    def rows(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lanes and numbers of the rows in ``slots``."""
+        lanes = slots // self.lane_slots
+        tails = self.tails()[lanes]
+        return lanes, tails + (slots - tails) % self.lane_slots
+
+    def next_slots(self, lane: int) -> tuple[int, int | None]:
+        """Return the slot of a lane's next row, and that of its newest if it has one."""
+        head, start = self.heads.item(lane), lane * self.lane_slots
+        newest = start + (head - 1) % self.lane_slots if head > self.floors.item(lane) else None
+        return start + head % self.lane_slots, newest
+
+    def spans(self, lane: int) -> tuple[slice, slice]:
+        """Return the slots of a lane's rows, oldest first: before the wrap, and after it."""
+        head, start = self.heads.item(lane), lane * self.lane_slots
+        tail = max(self.floors.item(lane), head - self.capacities.item(lane))
+        first = tail % self.lane_slots
+        before = min(head - tail, self.lane_slots - first)
+        after = head - tail - before
+        return slice(start + first, start + first + before), slice(start, start + after)
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lanes and numbers of rows by index, from 0 up to the memory's size.
+
+        In a lane, a new row takes the index of the row that it drops, as in PARL's memory.
+        """
+        tails = self.tails()
+        sizes = self.heads - tails
+        ends = sizes.cumsum()
+        lanes = ends.searchsorted(indices, side="right")
+        return lanes, tails[lanes] + (indices - (ends - sizes + tails)[lanes]) % sizes[lanes]
+
+
+def stack_depth(spec: ArraySpec) -> int:
+    """Return how many frames an observation is split into, along its first axis.
+
+    A wrong guess costs only pointers, since frames are shared only where their bytes are equal.
+    """
+    frame_bytes = math.prod(spec.shape[1:]) * spec.dtype.itemsize
+    stacked = len(spec.shape) > 1 and 1 < spec.shape[0] <= _DEEPEST_STACK
+    return spec.shape[0] if stacked and frame_bytes >= _SMALLEST_FRAME else 1
+
+
+def bytes_per_row(spec: ArraySpec) -> float:
+    """Estimate what a row in mid-episode adds: a frame, its share of spare ones, and pointers."""
+    depth = stack_depth(spec)
+    # Three planes are more likely colours than a stack, and colours share nothing.
+    frames = 3 if depth == 3 else 1
+    return frames * math.prod(spec.shape) // depth * spec.dtype.itemsize * 65 / 64 + 8 * depth
+
+
+class Frames:
+    """The ``obs`` and ``next_obs`` of all rows, for one array of the observation.
+
+    The pool has address space for rows that share nothing, but its lowest free frames are used
+    first, so only what is needed takes RAM. Free frames are found by marking those that rows
+    point to: there are no reference counts for a killed writer to leave wrong.
+    """
+
+    def __init__(self, arena: Arena, ring: Ring, spec: ArraySpec) -> None:
+        self.spec, self._ring = spec, ring
+        depth = self._depth = stack_depth(spec)
+        frame = spec.shape[1:] if depth > 1 else spec.shape
+        self._stack_shape = (depth, *frame)
+        self.lane_frames = 2 * depth * ring.lane_slots
+        pointer = np.int32 if ring.lanes * self.lane_frames < 2**31 else np.int64
+        self.pool = arena.zeros(ring.lanes, (self.lane_frames, *frame), spec.dtype).reshape(
+            ring.lanes * self.lane_frames, *frame
+        )
+        self.obs, self.next_obs = (
+            arena.zeros(ring.lanes, (ring.lane_slots, depth), pointer).reshape(-1, depth)
+            for _ in range(2)
+        )
+        self._free = arena.zeros(ring.lanes, (self.lane_frames,), np.intp)
+        self._free_counts = arena.zeros(ring.lanes, (), np.int64)
+
+    def read(self, pointers: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Return new arrays of what ``pointers``, either ``obs`` or ``next_obs``, has in slots."""
+        frames = self.pool.take(pointers.take(slots, axis=0), axis=0)
+        return frames.reshape(slots.shape + self.spec.shape)
+
+    def write_row(
+        self, lane: int, slot: int, previous: int | None, obs: np.ndarray, next_obs: np.ndarray
+    ) -> bool:
+        """Store one row, and say whether its ``obs`` is the previous row's ``next_obs``."""
+        depth, pool, seen = self._depth, self.pool, obs.tobytes()
+        top = self._reserve(lane, 2 * depth)
+        before = None if previous is None else self.next_obs[previous]
+        follows = before is not None and pool.take(before, axis=0).tobytes() == seen
+        shifted = depth == 1 or next_obs[:-1].tobytes() == seen[len(seen) // depth :]
+        bottom = top - (0 if follows else depth) - (1 if shifted else depth)
+        self._free_counts[lane] = bottom
+        if not follows:
+            before = self._free[lane, top - depth : top]
+            pool[before] = obs
+        self.obs[slot] = before
+        if shifted:
+            newest = self._free.item(lane, bottom)
+            self.next_obs[slot, -1] = newest
+            if depth > 1:
+                self.next_obs[slot, :-1] = self.obs[slot, 1:]
+            pool[newest] = next_obs[-1] if depth > 1 else next_obs
+        else:
+            self.next_obs[slot] = fresh = self._free[lane, bottom : bottom + depth]
+            pool[fresh] = next_obs
+        return follows
+
+    def write_rows(
+        self,
+        lane: int,
+        slots: np.ndarray,
+        previous: int | None,
+        obs: np.ndarray,
+        next_obs: np.ndarray,
+    ) -> np.ndarray:
+        """Do what ``write_row`` does for consecutive rows."""
+        depth, count = self._depth, len(slots)
+        obs, next_obs = (part.reshape(count, *self._stack_shape) for part in (obs, next_obs))
+        before = self.next_obs[slots[0] if previous is None else previous]
+        follows = np.empty(count, bool)
+        follows[0] = previous is not None and self.pool[before].tobytes() == obs[0].tobytes()
+        follows[1:] = same_bits(obs[1:], next_obs[:-1])
+        shifted = same_bits(next_obs[:, :-1], obs[:, 1:])
+
+        # Lay the new frames end to end, after the previous row's: each observation is then a
+        # window of that line.
+        added = np.where(shifted, 1, depth)
+        ends = (added + np.where(follows, 0, depth)).cumsum()
+        top = self._reserve(lane, int(ends[-1]))
+        bottom = self._free_counts[lane] = top - ends[-1]
+        line = np.concatenate([before, self._free[lane, bottom:top][::-1]])
+        window = ends[:, None] + np.arange(depth)
+        obs_frames, next_frames = line[window - added[:, None]], line[window]
+        self.pool[obs_frames[~follows]] = obs[~follows]
+        self.pool[next_frames[~shifted]] = next_obs[~shifted]
+        self.pool[next_frames[:, -1]] = next_obs[:, -1]
+        self.obs[slots], self.next_obs[slots] = obs_frames, next_frames
+        return follows
+
+    def forget_free_frames(self) -> None:
+        """Start again from the bottom of the pool, once the lanes have been emptied."""
+        self._free_counts[:] = 0
+
+    def used(self, lane: int) -> slice:
+        """Return the part of the pool up to the highest frame that a lane's rows point to."""
+        start = lane * self.lane_frames
+        highest = max(int(part.max(initial=start - 1)) for part in self._pointers(lane))
+        return slice(start, highest + 1)
+
+    def _pointers(self, lane: int) -> list[np.ndarray]:
+        return [part[span] for span in self._ring.spans(lane) for part in (self.obs, self.next_obs)]
+
+    def _reserve(self, lane: int, needed: int) -> int:
+        """Make sure that the lane's stack of free frames holds ``needed``; return its height."""
+        height = self._free_counts.item(lane)
+        if height >= needed:
+            return height
+        used, wanted = self.used(lane), needed + max(self._ring.lane_slots // 64, 32)
+        extent = used.stop - used.start
+        free = np.ones(min(extent + wanted, self.lane_frames), bool)
+        for part in self._pointers(lane):
+            free[np.subtract(part, used.start, dtype=np.intp)] = False
+        found = np.flatnonzero(free)[:wanted]
+        growth = (int(found[-1]) + 1 - extent) * self.pool[0].nbytes
+        if extent > self._ring.lane_slots and growth > 1 << 20:
+            what = "the next part of a memory whose observations share fewer frames than expected"
+            check_fits_in_ram(what, growth * self._ring.lanes, "lower max_size")
+        self._free_counts[lane] = 0
+        self._free[lane, : len(found)] = found[::-1] + used.start
+        self._free_counts[lane] = len(found)
+        return len(found)
+
+
+def same_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Compare rows as ``tobytes`` would: 0.0 must not stand in for -0.0."""
+    bits = f"u{left.itemsize}"
+    return (left.view(bits) == right.view(bits)).all(axis=tuple(range(1, left.ndim)))
+
+
+def storage_bytes(max_size: int, obs_spec: SpecNest, action_spec: SpecNest) -> int:
+    """Estimate the RAM that a full storage takes."""
+    others = sum(_bytes(spec) for spec in [*leaves(action_spec), SCALAR, SCALAR, FLAG, FLAG])
+    return int(max_size * (others + sum(map(bytes_per_row, leaves(obs_spec)))))
+
+
+def cut_rows(rows: Experience, part: int | slice) -> Experience:
+    """Index the first axis of rows whose ``obs``, ``action`` and ``next_obs`` are leaf lists."""
+    return Experience(
+        [leaf[part] for leaf in rows.obs],
+        [leaf[part] for leaf in rows.action],
+        rows.reward[part],
+        rows.discount[part],
+        [leaf[part] for leaf in rows.next_obs],
+        rows.last[part],
+    )
+
+
+class Storage:
+    """Takes rows whose nests are lists of leaves, and gives rows in the nests of the specs."""
+
+    def __init__(
+        self, arena: Arena, max_size: int, lanes: int, obs_spec: SpecNest, action_spec: SpecNest
+    ) -> None:
+        self.arena, self.obs_spec, self.action_spec = arena, obs_spec, action_spec
+        ring = self.ring = Ring(arena, max_size, lanes)
+
+        def column(spec: ArraySpec) -> np.ndarray:
+            by_lane = arena.zeros(lanes, (ring.lane_slots, *spec.shape), spec.dtype)
+            return by_lane.reshape(lanes * ring.lane_slots, *spec.shape)
+
+        self.frames = [Frames(arena, ring, spec) for spec in leaves(obs_spec)]
+        self.actions = [column(spec) for spec in leaves(action_spec)]
+        self.reward, self.discount = column(SCALAR), column(SCALAR)
+        # `first` says that a row begins an episode, also once the row before it is gone.
+        self.first, self.last = column(FLAG), column(FLAG)
+        self.clearings = arena.zeros(1, (), np.int64)  # Tells an index that it is out of date.
+        self.block_rows = max(_BLOCK_BYTES // (sum(map(_bytes, leaves(obs_spec))) + 32), 1)
+
+    def write_row(self, lane: int, row: Experience) -> None:
+        """Add one row to a lane."""
+        slot, previous = self.ring.next_slots(lane)
+        follows = True
+        for frames, obs, next_obs in zip(self.frames, row.obs, row.next_obs, strict=True):
+            follows &= frames.write_row(lane, slot, previous, obs, next_obs)
+        for column, action in zip(self.actions, row.action, strict=True):
+            column[slot] = action
+        self.reward[slot], self.discount[slot] = row.reward, row.discount
+        self.last[slot] = row.last or not row.discount
+        if previous is not None and not follows:
+            self.last[previous] = True
+        self.first[slot] = previous is None or self.last[previous]
+        self.ring.heads[lane] += 1
+
+    def write_rows(self, lane: int, rows: Experience, first: np.ndarray | None = None) -> None:
+        """Add consecutive rows to a lane. Saved rows bring their own ``first``."""
+        step = min(self.block_rows, self.ring.capacities.item(lane))
+        for start in range(0, len(rows.reward), step):
+            part = slice(start, start + step)
+            self._write_block(lane, cut_rows(rows, part), None if first is None else first[part])
+
+    def _write_block(self, lane: int, rows: Experience, first: np.ndarray | None) -> None:
+        ring, count = self.ring, len(rows.reward)
+        head, (_, previous) = ring.heads.item(lane), ring.next_slots(lane)
+        ring.floors[lane] = max(ring.floors[lane], head + count - ring.capacities[lane] - 1)
+        slots = ring.slots(lane, np.arange(head, head + count))
+        follows = np.ones(count, bool)
+        for frames, obs, next_obs in zip(self.frames, rows.obs, rows.next_obs, strict=True):
+            follows &= frames.write_rows(lane, slots, previous, obs, next_obs)
+        for column, action in zip(self.actions, rows.action, strict=True):
+            column[slots] = action
+        self.reward[slots], self.discount[slots] = rows.reward, rows.discount
+        last = rows.last | (rows.discount == 0)
+        last[:-1] |= ~follows[1:]
+        self.last[slots] = last
+        if previous is not None and not follows[0]:
+            self.last[previous] = True
+        if first is None:
+            first = np.append(previous is None or self.last[previous], last[:-1])
+        self.first[slots] = first
+        ring.heads[lane] = head + count
+
+    def read(self, slots: np.ndarray, final_slots: np.ndarray | None = None) -> Experience:
+        """Copy rows out; ``next_obs`` and ``last`` come from ``final_slots`` if given."""
+        final = slots if final_slots is None else final_slots
+        return Experience(
+            _nest(self.obs_spec, [frames.read(frames.obs, slots) for frames in self.frames]),
+            _nest(self.action_spec, [column.take(slots, axis=0) for column in self.actions]),
+            self.reward.take(slots),
+            self.discount.take(slots),
+            _nest(self.obs_spec, [frames.read(frames.next_obs, final) for frames in self.frames]),
+            self.last.take(final),
+        )
+
+    def clear(self, numbers: Sequence[int]) -> None:
+        """Drop every row, and give each lane's next row the number in ``numbers``."""
+        self.clearings[0] += 1
+        self.ring.heads[:] = self.ring.floors[:] = numbers
+        for frames in self.frames:
+            frames.forget_free_frames()
+
+
+def _nest(spec: SpecNest, arrays: list[np.ndarray]) -> Any:
+    return arrays[0] if isinstance(spec, ArraySpec) else pack(spec, arrays)
+
+
+def _bytes(spec: ArraySpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize

@@ -1,0 +1,327 @@
+"""The built-in networks for several agents: those of MAPPO, MADDPG and QMIX."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import paddle
+from gymnasium import Space, spaces
+from paddle import Tensor
+from paddle.nn import functional
+
+from parl_algos._base.nest import Nest, Seed
+from parl_algos.core import Model
+from parl_algos.data.teams import AGENTS, global_state, is_team
+from parl_algos.errors import InputError
+from parl_algos.models.encoder import ObservationEncoder, image_parts_of
+from parl_algos.models.mlp import MLP
+from parl_algos.ops import Policy
+from parl_algos.ops.heads import ActionHead, action_head
+from parl_algos.ops.tensors import constant_like
+
+_HYPERNETWORK_SIZE = 64
+
+
+def agents_of(observation_space: Space) -> dict[str, Space]:
+    """Return each agent's own observation space, from a team's."""
+    if not is_team(observation_space):
+        raise InputError(
+            "observation_space must be a team's, as make_env gives it for a PettingZoo "
+            f"environment, got {observation_space!s:.200}"
+        )
+    return dict(observation_space[AGENTS])  # type: ignore[index]
+
+
+def encoder_of(space: Space, rng: np.random.Generator) -> ObservationEncoder:
+    """Return an encoder that gives an image of any layout a CNN."""
+    return ObservationEncoder(space, any_image_layout=True, seed=rng)
+
+
+def groups_of(kinds: Mapping[str, object]) -> list[list[str]]:
+    """Return the agents' names, with those of equal kinds together. Spaces cannot be hashed."""
+    groups: list[list[str]] = []
+    for name, kind in kinds.items():
+        group = next((group for group in groups if kinds[group[0]] == kind), None)
+        if group is None:
+            groups.append([name])
+        else:
+            group.append(name)
+    return groups
+
+
+class TeamModel(Model):
+    """Tells agents which inputs to pass as they are."""
+
+    accepts_uint8 = True
+    gives_log_std = True
+
+    def __init__(self, observation_space: Space) -> None:
+        super().__init__()
+        self.agents = list(agents_of(observation_space))
+        self.image_parts = image_parts_of(observation_space[AGENTS])  # type: ignore[index]
+        self.state_image_parts = image_parts_of(global_state(observation_space))
+
+
+class AgentCodes(Model):
+    """Encodes some agents' observations, pads them to one width, and appends who each is.
+
+    Agents of equal spaces share an encoder.
+    """
+
+    def __init__(self, spaces: Mapping[str, Space], rng: np.random.Generator) -> None:
+        super().__init__()
+        groups = groups_of(spaces)
+        self.encoders = paddle.nn.LayerList([encoder_of(spaces[each[0]], rng) for each in groups])
+        group_of = {name: i for i, group in enumerate(groups) for name in group}
+        self._encoder_of = {name: group_of[name] for name in spaces}
+        self._width = max(encoder.size for encoder in self.encoders)
+        self.size = self._width + len(spaces)
+
+    def forward(self, obs: Mapping[str, Nest]) -> Tensor:
+        """Map the agents' observations ``[B, ...]``, by name, to ``[B, agents, size]``."""
+        codes = []
+        for position, (name, index) in enumerate(self._encoder_of.items()):
+            encoder = self.encoders[index]
+            code = encoder(obs[name])
+            identity = np.arange(encoder.size, self.size) == self._width + position
+            suffix = constant_like(identity[None].astype(np.float32), code)
+            codes.append(paddle.concat([code, paddle.zeros_like(code[:, :1]) + suffix], axis=1))
+        return paddle.stack(codes, axis=1)
+
+
+class TeamActorCritic(TeamModel):
+    """MAPPO's network. Agents of equal spaces share an actor and a critic, which know who asks.
+
+    ``obs`` is a dict of each agent's observations ``[B, ...]``. Agents go in alphabetical order.
+
+    Args:
+        observation_space: A team's, as ``make_env`` gives it for a PettingZoo environment.
+        action_space: Likewise.
+        hidden_sizes: The tanh layers of each actor and critic.
+        central_critic: Whether a critic sees the global state beside its agent's observation.
+        initial_log_std: Where the log standard deviation of continuous actions starts.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Raises:
+        InputError: A space is of another kind.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: spaces.Dict,
+        hidden_sizes: Sequence[int] = (64, 64),
+        *,
+        central_critic: bool = True,
+        initial_log_std: float = 0.0,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__(observation_space)
+        rng, own = np.random.default_rng(seed), agents_of(observation_space)
+        state_space = global_state(observation_space)
+        self.state_encoder = encoder_of(state_space, rng) if central_critic else None
+        state_size = self.state_encoder.size if self.state_encoder else 0
+        self.groups = paddle.nn.LayerList()
+        for names in groups_of({name: (own[name], action_space[name]) for name in own}):
+            codes = AgentCodes({name: own[name] for name in names}, rng)
+            head = action_head(action_space[names[0]])
+            self.groups.append(
+                _SharedActorCritic(
+                    names, codes, head, state_size, hidden_sizes, initial_log_std, rng
+                )
+            )
+
+    def policy(self, obs: Mapping[str, Nest]) -> Policy:
+        """Return all agents' logits and means ``[B, width]``; with means, also log deviations."""
+        outputs: dict[str, Tensor] = {}
+        log_stds: dict[str, Tensor] = {}
+        for group in self.groups:
+            rows = group.actor(group.codes(obs)).unbind(axis=1)
+            outputs.update(zip(group.names, rows, strict=True))
+            if group.log_std is not None:
+                log_stds.update(dict.fromkeys(group.names, group.log_std))
+        output = paddle.concat([outputs[name] for name in self.agents], axis=1)
+        if not log_stds:
+            return output
+        return output, paddle.concat([log_stds[name] for name in sorted(log_stds)])
+
+    def value(self, obs: Mapping[str, Nest], state: Nest) -> Tensor:
+        """Return each agent's value, ``[B, agents]``; ``state`` is the global one, ``[B, ...]``."""
+        state_code = None if self.state_encoder is None else self.state_encoder(state)
+        values: dict[str, Tensor] = {}
+        for group in self.groups:
+            inputs = group.codes(obs)
+            if state_code is not None:
+                for_each = paddle.stack([state_code] * len(group.names), axis=1)
+                inputs = paddle.concat([inputs, for_each], axis=2)
+            values.update(zip(group.names, group.critic(inputs).unbind(axis=1), strict=True))
+        return paddle.concat([values[name] for name in self.agents], axis=1)
+
+
+class _SharedActorCritic(paddle.nn.Layer):
+    def __init__(
+        self,
+        names: list[str],
+        codes: AgentCodes,
+        head: ActionHead,
+        state_size: int,
+        hidden_sizes: Sequence[int],
+        initial_log_std: float,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__()
+        self.names, self.codes = names, codes
+        self.actor = MLP(
+            [codes.size, *hidden_sizes, head.width], "tanh", output_gain=0.01, seed=rng
+        )
+        inputs = codes.size + state_size
+        self.critic = MLP([inputs, *hidden_sizes, 1], "tanh", output_gain=1.0, seed=rng)
+        self.log_std = None
+        if head.continuous_size:
+            start = paddle.nn.initializer.Constant(initial_log_std)
+            self.log_std = self.create_parameter([head.continuous_size], default_initializer=start)
+
+
+class TeamActorQCritic(TeamModel):
+    """MADDPG's network: for each agent an actor, and a critic of the state and all actions.
+
+    ``agent`` is an index into the agents' names, in alphabetical order.
+
+    Args:
+        observation_space: A team's, as ``make_env`` gives it for a PettingZoo environment.
+        action_space: Likewise.
+        hidden_sizes: The ReLU layers of each actor and critic.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Raises:
+        InputError: A space is of another kind.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: spaces.Dict,
+        hidden_sizes: Sequence[int] = (64, 64),
+        *,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__(observation_space)
+        rng, all_actions = np.random.default_rng(seed), action_head(action_space).width
+        self.actors, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
+        for name, space in agents_of(observation_space).items():
+            encoder, width = encoder_of(space, rng), action_head(action_space[name]).width
+            actor = MLP([encoder.size, *hidden_sizes, width], seed=rng)
+            self.actors.append(paddle.nn.Sequential(encoder, actor))
+            encoder = encoder_of(global_state(observation_space), rng)
+            critic = MLP([encoder.size + all_actions, *hidden_sizes, 1], seed=rng)
+            self.critics.append(paddle.nn.LayerList([encoder, critic]))
+
+    def policy(self, agent: int, obs: Nest) -> Tensor:
+        """Map one agent's observations to its logits, or its actions before a tanh, ``[B, A]``."""
+        return self.actors[agent](obs)
+
+    def value(self, agent: int, state: Nest, actions: Sequence[Tensor]) -> Tensor:
+        """Return its Q value ``[B, 1]``, of global states and all actions, one-hot if discrete."""
+        encoder, critic = self.critics[agent]
+        return critic(paddle.concat([encoder(state), *actions], axis=1))
+
+    def get_actor_params(self, agent: int) -> list[Tensor]:
+        """Return the parameters of its actor."""
+        return self.actors[agent].parameters()
+
+    def get_critic_params(self, agent: int) -> list[Tensor]:
+        """Return the parameters of its critic."""
+        return self.critics[agent].parameters()
+
+
+class TeamQNetwork(TeamModel):
+    """The two networks that :class:`~parl_algos.algorithms.QMIX` takes.
+
+    Args:
+        observation_space: A team's, as ``make_env`` gives it for a PettingZoo environment.
+        action_space: Likewise, with a ``Discrete`` space for each agent.
+        hidden_sizes: The ReLU layers before the GRU, which is as wide as the last of them.
+        mixer_size: The width of the mixer's hidden layer.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Attributes:
+        agent_model: Its ``inputs(obs)`` maps each agent's observations, by name, to
+            ``[B, agents, D]``. Called with rows of that and hidden states, it gives as many Q
+            values as any agent has actions, and the next hidden states.
+        qmixer_model: Maps Q values ``[B, T, agents]`` and B·T global states to ``[B, T, 1]``.
+
+    Raises:
+        InputError: A space is of another kind, or ``hidden_sizes`` is empty.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: spaces.Dict,
+        hidden_sizes: Sequence[int] = (64,),
+        *,
+        mixer_size: int = 32,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__(observation_space)
+        if not all(isinstance(part, spaces.Discrete) for part in action_space.values()):
+            raise InputError(f"action_space must be Discrete for each agent, got {action_space}")
+        if not hidden_sizes:
+            raise InputError("hidden_sizes must hold a width, which is also the GRU's, got none")
+        rng = np.random.default_rng(seed)
+        codes = AgentCodes(agents_of(observation_space), rng)
+        most_actions = max(spaces.flatdim(part) for part in action_space.values())
+        self.agent_model = _RecurrentAgent(codes, hidden_sizes, most_actions, rng)
+        state_space = global_state(observation_space)
+        self.qmixer_model = _Mixer(state_space, len(self.agents), mixer_size, rng)
+
+
+class _RecurrentAgent(Model):
+    def __init__(
+        self, codes: AgentCodes, sizes: Sequence[int], actions: int, rng: np.random.Generator
+    ) -> None:
+        super().__init__()
+        self.codes, self._width = codes, sizes[-1]
+        self.body = MLP([codes.size, *sizes], seed=rng)
+        self.cell = paddle.nn.GRUCell(self._width, self._width)
+        for parameter in self.cell.parameters():
+            draw = rng.uniform(-1, 1, parameter.shape) / math.sqrt(self._width)
+            parameter.set_value(draw.astype(np.float32))
+        self.head = MLP([self._width, actions], seed=rng)
+
+    def inputs(self, obs: Mapping[str, Nest]) -> Tensor:
+        return self.codes(obs)
+
+    def init_hidden(self) -> Tensor:
+        return paddle.zeros([1, self._width])
+
+    def forward(self, inputs: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
+        features = functional.relu(self.body(inputs))
+        _, hidden_state = self.cell(features, hidden_state.reshape([-1, self._width]))
+        return self.head(hidden_state), hidden_state
+
+
+class _Mixer(Model):
+    """Figure 2 of Rashid et al. (2018). No weight is negative, so each agent can choose alone."""
+
+    def __init__(self, space: Space, agents: int, size: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.n_agents, self._size = agents, size
+        self.encoder = encoder_of(space, rng)
+        inputs = _HYPERNETWORK_SIZE
+        self.body = MLP([self.encoder.size, inputs], seed=rng)
+        self.first_weights = MLP([inputs, _HYPERNETWORK_SIZE, agents * size], seed=rng)
+        self.first_bias = MLP([inputs, size], seed=rng)
+        self.second_weights = MLP([inputs, _HYPERNETWORK_SIZE, size], seed=rng)
+        self.second_bias = MLP([inputs, size, 1], seed=rng)
+
+    def forward(self, agent_qs: Tensor, states: Nest) -> Tensor:
+        code = self.encoder(states).reshape([-1, self.encoder.size])
+        # At a time limit the target is the value of a state that no update ever corrects. Were
+        # values free to grow with the state, they could feed on that and diverge.
+        code = functional.relu(functional.layer_norm(self.body(code), _HYPERNETWORK_SIZE))
+        weights = self.first_weights(code).abs().reshape([-1, self.n_agents, self._size])
+        mixed = (agent_qs.reshape([-1, self.n_agents, 1]) * weights).sum(axis=1)
+        hidden = functional.elu(mixed + self.first_bias(code))
+        total = (hidden * self.second_weights(code).abs()).sum(axis=1, keepdim=True)
+        return (total + self.second_bias(code)).reshape([len(agent_qs), -1, 1])

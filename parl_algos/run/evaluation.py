@@ -1,0 +1,397 @@
+"""``evaluate``: play whole episodes with a policy, and score them."""
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import VectorEnv
+
+from parl_algos._base.checks import LONGEST_EPISODE, MOST_EPISODES, check_count, check_size
+from parl_algos._base.files import StrPath
+from parl_algos._base.machine import default_threads
+from parl_algos._base.messages import once_each, option, warn
+from parl_algos._base.nest import Nest, leaves, map_nest, take_rows
+from parl_algos.agents import PolicyAgent
+from parl_algos.agents.actor import GreedyActor
+from parl_algos.collect import Collector, Episode
+from parl_algos.core import use_kernels
+from parl_algos.data.actions import MASK, MaskLayout, choice_sizes
+from parl_algos.data.spaces import nest_of_space
+from parl_algos.data.teams import AGENT_RETURNS, is_team
+from parl_algos.env import is_atari, make_env
+from parl_algos.env.mask_names import MASK_METHOD
+from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers
+from parl_algos.env.vector import OneCopyError, ResumableVectorEnv, call_copies
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.ops.device import training_modes
+from parl_algos.run.build import generator
+from parl_algos.run.callbacks import SUCCESS, info_value, is_success
+from parl_algos.run.own_task import as_in_run, check_has_wrappers
+from parl_algos.run.recipes.values import flag, names
+from parl_algos.run.store.config import Config
+from parl_algos.run.task import Environment, check_can_play
+from parl_algos.run.watchers import Recorder, Video
+
+# Without any randomness, a policy can be stuck for a whole game.
+_ATARI_EPSILON = 0.01
+
+_log = logging.getLogger(__name__)
+_USUAL_COPIES = 16
+
+
+class Predictor(Protocol):
+    """Any agent that maps one observation to one action."""
+
+    def predict(self, obs: Nest, /) -> Any:
+        """Return the best action."""
+
+
+class Player:
+    """Gives a collector an agent's actions, in the environment's units and under its masks.
+
+    Args:
+        deterministic: Whether to ``predict`` or to ``sample``. None predicts, but for some
+            randomness ``on_atari``.
+        records: Whether the steps become a data set, which needs their successors' masks too.
+        in_run: Whether a run evaluates itself. Its ``eval_env`` may well allow every action.
+    """
+
+    def __init__(
+        self,
+        agent: Predictor,
+        env: VectorEnv,
+        deterministic: bool | None,
+        on_atari: bool,
+        seed: int,
+        *,
+        records: bool = False,
+        in_run: bool = False,
+    ) -> None:
+        self._agent: Any = agent
+        self._epsilon = 0.0
+        if deterministic is None and on_atari and _explores_for_training(agent):
+            self._epsilon = _ATARI_EPSILON
+            deterministic = True
+        elif deterministic is None:
+            deterministic = not on_atari
+        self._method = "predict" if deterministic else "sample"
+        if not callable(getattr(agent, self._method, None)):
+            raise InputTypeError(
+                f"{type(agent).__name__} has no sample method; pass {option('deterministic', True)}"
+            )
+        self._rng = np.random.default_rng(seed)
+        self._copies = env.num_envs
+        self._in_run = in_run
+        self._state: np.ndarray | None = None
+        self._action_spaces = nest_of_space(env.single_action_space)
+        self._mask_size = MaskLayout(env.single_action_space).size
+        self.needs_next_mask = records
+        if isinstance(agent, PolicyAgent):
+            self.action_masks = agent.action_masks or agent.trained_with_masks
+            self.reads_any_mask_name = agent.reads_any_mask_name
+        else:
+            self._mask_keyword = _mask_keyword(getattr(agent, self._method))
+            self.action_masks = records or self._mask_keyword is not None
+
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Nest:
+        """Return an action for each copy."""
+        agent = self._agent
+        if not isinstance(agent, PolicyAgent):
+            return self._act_one_by_one(obs, action_mask)
+        if action_mask is None and agent.trained_with_masks:
+            action_mask = self._mask_for_lack_of_one()
+        mask = {} if action_mask is None else {MASK: action_mask}
+        if self._method == "predict":
+            action = agent.predict(obs, self._state, **mask)
+        else:
+            action = agent.sample(obs, self._state, rng=self._rng, **mask)
+        if agent.state_size:
+            action, self._state = action
+        if self._epsilon:
+            self._replace_some_at_random(agent, action, action_mask)
+        return action
+
+    def to_env(self, action: Nest) -> Nest:
+        """Return the actions as they are."""
+        return action
+
+    def end_episodes(self, last: np.ndarray) -> None:
+        """Forget what was remembered of the copies whose episodes ended."""
+        if self._state is not None:
+            self._state[last] = 0
+
+    def _replace_some_at_random(
+        self, agent: PolicyAgent, actions: Nest, mask: np.ndarray | None
+    ) -> None:
+        is_random = self._rng.random(self._copies) < self._epsilon
+        drawn = agent.to_env(agent.as_actor().head.uniform(self._copies, self._rng, mask))
+        for chosen, random in zip(leaves(actions), leaves(drawn), strict=True):
+            chosen[is_random] = random[is_random]
+
+    def _mask_for_lack_of_one(self) -> np.ndarray:
+        if not self._in_run:
+            raise InputError(
+                "the agent was trained with action masks, but this environment has none. Give "
+                f"info[{MASK!r}] a bool for each action, even if all are legal"
+            )
+        return np.ones((self._copies, self._mask_size), bool)
+
+    def _act_one_by_one(self, obs: Nest, masks: np.ndarray | None) -> Nest:
+        choose = getattr(self._agent, self._method)
+        actions = []
+        for copy in range(self._copies):
+            mask = {}
+            if masks is not None and self._mask_keyword is not None:
+                mask = {self._mask_keyword: masks[copy].copy()}
+            actions.append(choose(take_rows(obs, copy), **mask))
+        return map_nest(_stack_actions, self._action_spaces, *actions)
+
+
+def _explores_for_training(agent: Predictor) -> bool:
+    """Say whether the agent's ``sample`` is the exploration of training, and not its policy."""
+    actor = agent.as_actor() if isinstance(agent, PolicyAgent) else None
+    return isinstance(actor, GreedyActor) and actor.exploration is not None
+
+
+def _mask_keyword(method: Any) -> str | None:
+    """Return the parameter by which a method of the user's takes a mask, if it has one."""
+    try:
+        parameters = inspect.signature(method).parameters
+    except ValueError:  # A compiled function may have no signature.
+        return None
+    return next((name for name in (MASK, MASK_METHOD, "mask") if name in parameters), None)
+
+
+def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:
+    batch = np.reshape(actions, (len(actions), *(space.shape or ())))
+    is_choice = choice_sizes(space) and batch.dtype.kind in "iu"
+    return batch.astype(space.dtype) if is_choice else batch
+
+
+def evaluate(
+    agent: Predictor,
+    env: EnvLike | VectorEnv,
+    episodes: int = 10,
+    seed: int = 0,
+    deterministic: bool | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
+    num_envs: int | None = None,
+    log_info: Sequence[str] | None = None,
+    video: StrPath | None = None,
+    record: StrPath | None = None,
+) -> dict[str, Any]:
+    """Play whole episodes, and return their true scores. The agent's training is not disturbed.
+
+    Episodes are shared out evenly over the copies beforehand, so that short ones do not bias
+    the mean. Atari games end after 108,000 frames. An episode is cut after 100,000 steps, unless
+    its environment has a longer time limit.
+    An agent that uses action masks gets those that the environment offers; so does a ``predict``
+    with a parameter ``action_mask`` or ``action_masks``. One that was trained with masks is refused
+    on an environment that has none.
+
+    Args:
+        agent: From ``train`` or ``load``, or any object whose ``predict`` (and, unless
+            deterministic, ``sample``) maps one observation to one action.
+        env: An id or a factory, or a vector environment from ``make_env``, which is left open.
+        episodes: How many to play.
+        seed: Seeds the environment and a ready agent's sampling.
+        deterministic: Whether to ``predict`` or to ``sample``. By default ``predict``, but on
+            Atari a policy samples, and DQN takes a random action at one step in a hundred.
+        env_kwargs: For the environment's constructor. On the environment of the agent's run, they
+            are by default the run's.
+        wrappers: As ``train`` takes them, and by default likewise the run's; ``[]`` is none. A
+            loaded agent asks for those that are not imported yet, since no file can import.
+        num_envs: The most copies to play side by side; by default 16. An environment that cannot
+            be made twice is played in one.
+        log_info: Keys of each episode's last ``info`` to average, or paths such as ``costs.fuel``.
+            By default the run's.
+        video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
+        record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
+
+    Returns:
+        ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``. If the
+        last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
+        With several agents, a return is the mean of theirs, and ``agent_returns`` has each one's.
+        For each of ``log_info``, ``info/KEY`` is the mean over the episodes that have that number.
+        If any were cut, ``cut_episodes`` says how many.
+
+    Raises:
+        UserError: An argument cannot be used, or the environment does not fit the agent.
+    """
+    episodes = check_size("episodes", episodes, MOST_EPISODES)
+    seed = check_count("seed", seed, 0)
+    copies = min(episodes, _USUAL_COPIES if num_envs is None else check_count("num_envs", num_envs))
+    if deterministic is not None:
+        deterministic = flag("deterministic", deterministic)
+    if not callable(getattr(agent, "predict", None)):
+        raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
+    config = (agent.run_config if isinstance(agent, PolicyAgent) else None) or {}
+    log_info = names("log_info", config.get("log_info", ()) if log_info is None else log_info)
+    if wrappers is not None:
+        wrappers = check_wrappers(wrappers)
+    threads = default_threads()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(once_each())
+        if isinstance(agent, PolicyAgent):
+            stack.enter_context(training_modes())
+            stack.enter_context(use_kernels(agent.alg.model, threads))
+        watchers: list[Video | Recorder] = []
+        if video is not None:
+            watchers.append(stack.enter_context(Video(video)))
+        if record is not None:
+            watchers.append(stack.enter_context(Recorder(record)))
+        if isinstance(env, VectorEnv):
+            _check_is_made_already(env, env_kwargs, wrappers, num_envs)
+            if config and wrappers is None:
+                check_has_wrappers(env, config)
+            vector = env
+            on_atari = hasattr(env.unwrapped, "ale")
+        else:
+            playing = as_in_run(agent, env, env_kwargs, wrappers)
+            played = stack.enter_context(playing)
+            on_atari = deterministic is None and is_atari(*played)
+            vector = stack.enter_context(_open(*played, copies, seed, threads, video is not None))
+        if isinstance(agent, PolicyAgent):
+            given = vector.single_observation_space, vector.single_action_space
+            check_can_play((agent.observation_space, agent.action_space), given)
+        player = Player(agent, vector, deterministic, on_atari, seed, records=record is not None)
+        scores = _score(player, vector, episodes, seed, log_info, watchers=watchers)
+    return scores or {}
+
+
+def _check_is_made_already(
+    env: VectorEnv, env_kwargs: object, wrappers: object, num_envs: int | None
+) -> None:
+    """Refuse the arguments that say how to make an environment."""
+    if wrappers:
+        raise InputError("wrappers go around each copy, so env must be an id or a factory")
+    if env_kwargs:
+        raise InputError("env_kwargs are for making each copy, so env must be an id or a factory")
+    if num_envs is not None and num_envs < env.num_envs:
+        raise InputError(f"num_envs is {num_envs}, but env has {env.num_envs} copies; leave it out")
+
+
+def evaluate_in_run(
+    agent: PolicyAgent,
+    environment: Environment,
+    config: Config,
+    threads: int,
+    cancelled: Callable[[], bool],
+) -> dict[str, Any] | None:
+    """Play a run's fixed episodes. Return None as soon as ``cancelled()`` is true."""
+    recipe = config.recipe
+    episodes = recipe.eval_episodes
+    seed = recipe.eval_seed
+    if seed is None:
+        seed = int(generator(recipe.seed, "evaluation").integers(2**31))
+    with _open(*environment, min(episodes, _USUAL_COPIES), seed, threads, render=False) as vector:
+        player = Player(agent, vector, None, config.atari, seed, in_run=True)
+        return _score(player, vector, episodes, seed, recipe.log_info, cancelled)
+
+
+def _open(
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None,
+    copies: int,
+    seed: int,
+    threads: int,
+    render: bool,
+) -> ResumableVectorEnv:
+    make = functools.partial(
+        make_env, env, seed=seed, env_kwargs=env_kwargs, threads=threads, render=render
+    )
+    try:
+        return make(copies)
+    except OneCopyError:
+        _log.warning("The environment cannot be made %d times, so one copy is evaluated.", copies)
+        return make(1)
+
+
+def _play_round(
+    player: Player,
+    env: VectorEnv,
+    episodes: int,
+    seed: int,
+    cancelled: Callable[[], bool],
+    watchers: Sequence[Video | Recorder],
+) -> tuple[list[Episode], int] | None:
+    """Return the episodes, and how many of them were cut. A copy plays no more after such a one."""
+    collector = Collector(env, player, seed=seed)
+    copies = env.num_envs
+    player.end_episodes(np.ones(copies, bool))
+    time_limits = call_copies(env, "declared_step_limit")
+    longest = max([LONGEST_EPISODE, *filter(None, time_limits)])
+    shares = np.array([len(range(i, episodes, copies)) for i in range(copies)])
+    returns = np.zeros(copies)
+    lengths = np.zeros(copies, np.int64)
+    played: list[Episode] = []
+    cut = 0
+    while shares.any():
+        if cancelled():
+            return None
+        step, ended = collector.step()
+        player.end_episodes(step.last)
+        for watcher in watchers:
+            watcher.watch(env, step, shares > 0)
+        for episode in ended:
+            if shares[episode.copy]:
+                shares[episode.copy] -= 1
+                played.append(episode)
+        returns = (returns + step.reward) * ~step.last
+        lengths = (lengths + 1) * ~step.last
+        for i in np.flatnonzero((lengths >= longest) & (shares > 0)).tolist():
+            warn("cut", f"An episode was cut after {longest} steps; give it a time limit.")
+            played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
+            shares[i] = 0
+            cut += 1
+    for watcher in watchers:
+        watcher.end_round(env)
+    return sorted(played, key=lambda episode: episode.copy), cut
+
+
+def _score(
+    player: Player,
+    env: VectorEnv,
+    episodes: int,
+    seed: int,
+    log_info: Sequence[str],
+    cancelled: Callable[[], bool] = bool,
+    watchers: Sequence[Video | Recorder] = (),
+) -> dict[str, Any] | None:
+    played: list[Episode] = []
+    cut_episodes = 0
+    while len(played) < episodes:  # More than once only if an episode was cut.
+        lacking = episodes - len(played)
+        outcome = _play_round(player, env, lacking, seed, cancelled, watchers)
+        if outcome is None:
+            return None
+        played += outcome[0]
+        cut_episodes += outcome[1]
+        seed = int(np.random.default_rng(seed).integers(2**31))
+    scores = [episode.episode_return for episode in played]
+    result: dict[str, Any] = {
+        "mean_return": float(np.mean(scores)),
+        "std_return": float(np.std(scores)),
+        "returns": scores,
+        "lengths": [episode.episode_length for episode in played],
+    }
+    if cut_episodes:
+        result["cut_episodes"] = cut_episodes
+    if any(SUCCESS in episode.info for episode in played):
+        result["success_rate"] = sum(map(is_success, played)) / len(played)
+    for key in log_info:
+        values = [info_value(episode.info, key) for episode in played]
+        numbers = [value for value in values if isinstance(value, int | float)]
+        if numbers:
+            result[f"info/{key}"] = float(np.mean(numbers))
+    if is_team(env.single_observation_space):
+        whole = [episode.info[AGENT_RETURNS] for episode in played if episode.info]
+        result[AGENT_RETURNS] = map_nest(lambda *each: float(np.mean(each)), *whole or [{}])
+    return result

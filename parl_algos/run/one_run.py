@@ -1,0 +1,225 @@
+"""Put one run together, from its request to the end of its loop."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from parl_algos._base.files import StrPath
+from parl_algos._base.machine import default_threads
+from parl_algos._base.messages import forgiving_streams, once_each, option
+from parl_algos.agents import PolicyAgent
+from parl_algos.collect import Feed
+from parl_algos.core import use_kernels
+from parl_algos.env import make_env
+from parl_algos.errors import InputError
+from parl_algos.models.encoder import warn_of_large_flat_inputs
+from parl_algos.ops.device import resolve_device, training_modes, use_device
+from parl_algos.run.build import ModelLike, build_agent, generator
+from parl_algos.run.callbacks import (
+    Checkpoints,
+    Curves,
+    Evaluation,
+    LoggedValues,
+    check_objective,
+    stored_evaluation,
+)
+from parl_algos.run.collectors import build_with_collectors, check_cluster
+from parl_algos.run.evaluation import evaluate_in_run
+from parl_algos.run.identity import another_task
+from parl_algos.run.loop import Callback, Run, run_loop
+from parl_algos.run.optimizers import RateSchedule
+from parl_algos.run.own_task import remember_task
+from parl_algos.run.plan import (
+    Plan,
+    Start,
+    has_started,
+    plan_new_run,
+    plan_resumed_run,
+    restore,
+    take_policy,
+)
+from parl_algos.run.progress import Progress
+from parl_algos.run.recipes.base import common_setting
+from parl_algos.run.recipes.needs import check_needs
+from parl_algos.run.request import Request, stored_start
+from parl_algos.run.store.changes import AgentChanges
+from parl_algos.run.store.code_names import may_be_same, name_code
+from parl_algos.run.store.config import Config
+from parl_algos.run.store.folder import RunFolder
+from parl_algos.run.store.policies import attach_run, read_policy
+from parl_algos.run.store.writer import RunWriter
+from parl_algos.run.task import check_can_evaluate
+
+Resume = bool | Literal["auto"]
+
+
+def train_one(
+    request: Request,
+    folder: RunFolder | None,
+    resume: Resume,
+    callbacks: Sequence[Callback],
+    progress: bool,
+    name: str = "",
+) -> PolicyAgent:
+    """Do what ``train`` does for one seed. A run that has others beside it has a ``name``."""
+    resumed = _folder_to_resume(resume, folder)
+    with forgiving_streams(), training_modes(), once_each(), contextlib.ExitStack() as stack:
+        if resumed is not None:
+            stack.enter_context(resumed.locked())
+            plan = plan_resumed_run(request, resumed)
+        else:
+            plan = plan_new_run(request)
+
+        recipe = plan.config.recipe
+        check_cluster(recipe, request.names_cluster)
+        stack.enter_context(use_device(resolve_device(recipe.device)))
+        agent, feed = _build(plan, request.model, stack)
+        changes = AgentChanges(agent)
+        config = _with_model_name(plan.config, request, agent, resumed)
+        if schedule := common_setting(recipe, "lr_schedule"):
+            callbacks = [RateSchedule(agent.alg, schedule), *callbacks]
+
+        start = Start()
+        if resumed is not None and has_started(resumed):
+            start = restore(resumed, config, agent, feed, changes, request.same_task)
+        elif config.init_from:
+            source = request.init_from or stored_start(config.init_from, "the run")
+            take_policy(agent, read_policy(source), config)
+        folder = folder or fresh_folder(request)
+        if resumed is None:
+            stack.enter_context(folder.locked())
+            folder.check_is_free()  # Another process may have been quicker.
+        attach_run(agent, folder.path, config.content())
+        remember_task(agent, request, plan.training.env_kwargs)
+        plan = plan._replace(config=config)
+        reported_as = name if progress else None
+        _run(plan, folder, agent, feed, start, changes, callbacks, reported_as, stack)
+    return agent
+
+
+def fresh_folder(request: Request) -> RunFolder:
+    """Create a folder under ``runs/`` that is named after the request."""
+    env = request.env if isinstance(request.env, str) else "env"
+    return RunFolder.fresh(f"{request.algo}-{env}")
+
+
+def check_resume(resume: object, folder: StrPath | None) -> None:
+    """Refuse a ``resume`` that is none of its three values, or has no folder to go on in."""
+    if isinstance(resume, str) and resume != "auto":
+        raise InputError(f"resume must be True, False or 'auto', got {resume!r}")
+    if resume and folder is None:
+        raise InputError(
+            f"{option('resume')} needs {option('run_dir')}, the folder of the run to go on with"
+        )
+
+
+def _folder_to_resume(resume: Resume, folder: RunFolder | None) -> RunFolder | None:
+    """Return ``folder`` if its run is to go on, and None if a new one may start there."""
+    if folder is None:
+        return None
+    if folder.config.is_file() if resume == "auto" else resume:
+        folder.check_holds_run()
+        return folder
+    folder.check_is_free()
+    if folder.seeds():
+        raise InputError(
+            f"{folder.path} already holds a run for each seed. Pass {option('resume', True)} to go "
+            f"on with them, or choose another {option('run_dir')}."
+        )
+    return None
+
+
+def _build(
+    plan: Plan, model: ModelLike | None, stack: contextlib.ExitStack
+) -> tuple[PolicyAgent, Feed]:
+    recipe, vector = plan.config.recipe, None
+    if recipe.collectors:
+        agent, feed = build_with_collectors(recipe, *plan.training, model, stack)
+    else:
+        vector = make_env(
+            plan.training.env,
+            recipe.num_envs,
+            seed=int(generator(recipe.seed, "feed").integers(2**31)),
+            env_kwargs=plan.training.env_kwargs,
+            subprocesses=recipe.subprocesses,
+            threads=recipe.threads,
+        )
+        stack.callback(vector.close)
+        spaces = vector.single_observation_space, vector.single_action_space
+        agent = build_agent(recipe, model, *spaces)
+        feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"))
+        stack.callback(feed.close)
+    if plan.setup is not None:
+        check_needs(dataclasses.replace(plan.setup, agent=agent))
+    check_objective(recipe, agent)
+    check_can_evaluate(plan.evaluation, vector, agent, recipe)
+    warn_of_large_flat_inputs(agent.alg.model)
+    return agent, feed
+
+
+def _run(
+    plan: Plan,
+    folder: RunFolder,
+    agent: PolicyAgent,
+    feed: Feed,
+    start: Start,
+    changes: AgentChanges,
+    users_hooks: Sequence[Callback],
+    name: str | None,
+    stack: contextlib.ExitStack,
+) -> None:
+    """Open the run's files, hang the callbacks in their order, and run the loop.
+
+    Progress is reported unless ``name`` is None.
+    """
+    config, recipe = plan.config, plan.config.recipe
+    if feed.steps < recipe.steps:
+        config.write(folder.config)
+    writer = stack.enter_context(
+        RunWriter(folder, config, feed.steps, start.notes, start.stored_memory)
+    )
+    run = Run(agent, recipe, folder.path, feed.steps, start.seconds, changes)
+    run.losses.update(start.losses)
+    run.evaluation = stored_evaluation(writer)
+
+    threads = recipe.threads or default_threads()
+    stack.enter_context(use_kernels(agent.alg.model, threads))
+    evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
+    hooks = [*users_hooks, LoggedValues(writer)]
+    reporters = [] if name is None else [Progress(config, writer, stack, name)]
+    evaluation = Evaluation(writer, evaluate, start.evaluation_due, [*hooks, *reporters])
+
+    curves = Curves(writer, start.curves)
+    # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
+    saving = Checkpoints(writer, curves, feed), evaluation
+
+    has_reached_target = run.has_reached_target() and writer.evaluations.last_step == run.step
+    if feed.steps >= recipe.steps or has_reached_target:
+        if reporters:
+            remedy = option("stop_at_return" if has_reached_target else "steps")
+            print(
+                f"{folder.path} is at step {feed.steps:,} already; a higher {remedy} trains on.",
+                file=sys.stderr,
+            )
+        run.stop()
+        run_loop(run, feed, saving)  # A kill may have come during the last one.
+        return
+    run_loop(run, feed, [curves, *hooks, *saving, *reporters])
+
+
+def _with_model_name(
+    config: Config, request: Request, agent: PolicyAgent, resumed: RunFolder | None
+) -> Config:
+    """Record the user's network, which a lambda names only once it is built."""
+    if request.model is None:
+        return config
+    name = name_code(request.model, agent.alg.model)
+    if resumed is not None and may_be_same(str(config.model), name):
+        return config
+    if resumed is not None and not request.same_task:
+        difference = f"its model was {config.model}, and this is {name}"
+        raise another_task(f"the run in {resumed.path}", {"model": difference})
+    return dataclasses.replace(config, model=name)

@@ -1,0 +1,414 @@
+"""The settings that every run has."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from parl_algos._base.checks import MOST_COPIES, MOST_EPISODES, suggestion
+from parl_algos._base.messages import option
+from parl_algos.errors import InputError
+from parl_algos.run.recipes.needs import (
+    SHAPES_NETWORK,
+    Need,
+    Setup,
+    default_settings,
+    no_atari_threads,
+    same_as_initial_policy,
+    stepped_environment,
+)
+from parl_algos.run.recipes.values import (
+    Reader,
+    Schedule,
+    choice,
+    count,
+    flag,
+    flag_or_names,
+    names,
+    number,
+    optional,
+    read_schedule,
+    size,
+    sizes,
+    text,
+)
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from gymnasium.vector import VectorEnv
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import PolicyAgent
+    from parl_algos.collect import Feed
+
+_FIXED_COLUMNS = ("mean_return", "std_return", "success_rate", "step", "seconds")
+_OTHER_NAMES = {
+    "return": "mean_return",
+    "reward": "mean_return",
+    "mean_reward": "mean_return",
+    "episode_return": "mean_return",
+    "is_success": "success_rate",
+    "success": "success_rate",
+}
+
+RAW_UNITS = {"normalize_obs": False, "normalize_reward": False}
+"""For a recipe that was tuned in the very units of a known task."""
+_ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
+_UNUSED = "Not used by this algorithm."
+
+
+class Objective(NamedTuple):
+    """A column of ``evaluations.csv``, and whether more of it is better."""
+
+    column: str = "mean_return"
+    maximize: bool = True
+
+    @classmethod
+    def of(cls, maximize: str | None, minimize: str | None) -> Objective:
+        """Read the two keywords, of which at most one may be given.
+
+        Raises:
+            InputError: Both are given, or the key can be no column of ``evaluations.csv``.
+        """
+        if maximize is not None and minimize is not None:
+            raise InputError(
+                f"give {option('maximize', maximize)} or {option('minimize', minimize)}, not both"
+            )
+        if minimize is not None:
+            return cls(_check_column("minimize", minimize), maximize=False)
+        return cls() if maximize is None else cls(_check_column("maximize", maximize))
+
+    def as_option(self) -> str:
+        """Return it as the user gave it, for a message."""
+        return option("maximize" if self.maximize else "minimize", self.column)
+
+    def merit(self, value: float) -> float:
+        """Return a value of the column with the sign that makes higher better."""
+        return value if self.maximize else -value
+
+
+def _check_column(keyword: str, column: object) -> str:
+    hint = ""
+    if isinstance(column, str):
+        group, _, key = column.partition("/")
+        if column in _FIXED_COLUMNS or (group in ("info", "return") and key):
+            return column
+        bare = column.removeprefix("eval/")  # TensorBoard's tags start so.
+        hint = suggestion(_OTHER_NAMES.get(bare, bare), _FIXED_COLUMNS)
+        if not hint and bare.rstrip("/") not in ("", "info", "return"):
+            meant = bare if bare.startswith(("info/", "return/")) else f"info/{bare}"
+            hint = f" Did you mean {meant!r}?"
+    raise InputError(
+        f"{option(keyword)} must be a column of evaluations.csv: mean_return, std_return, "
+        f"success_rate, info/KEY for a key of an episode's last info, or return/AGENT; got "
+        f"{column!r}.{hint}"
+    )
+
+
+def setting(
+    default: object,
+    help: str,
+    read: Reader | None = None,
+    *,
+    resumable: bool = False,
+    search: Mapping[str, float] | Sequence[object] | None = None,
+    needs: Need | Sequence[Need] = (),
+) -> Any:
+    """Declare a field of a :class:`Recipe`. Its flag and its row in the docs derive from this.
+
+    Args:
+        default: The value where the recipe's ``defaults`` give no other.
+        help: One sentence.
+        read: ``read(name, value)`` checks and converts a value, which may be a flag's text. By
+            default the type of ``default`` decides: a bool, a whole number, a number or a string.
+        resumable: Whether a resumed run may change it.
+        search: What ``tune`` tries unless it is given a space: a list of values, or a range such as
+            ``{"low": 1e-5, "high": 1e-2, "log": True}``.
+        needs: One or more functions ``need(name, setup)`` of the setting's name and a new run's
+            :class:`Setup`. Each returns None if the setting has its effect there, and otherwise
+            the rest of a sentence that starts with the setting, such as ``"needs a dataset"``. A
+            run for which the user chose the setting is then refused with that sentence.
+    """
+    by_type = {bool: flag, int: count(0), float: number(), str: text}
+    metadata = {
+        "help": help,
+        "read": read or by_type[type(default)],
+        "resumable": resumable,
+        "search": search,
+        "needs": (needs,) if callable(needs) else tuple(needs),
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def unused(value: object, why: str, *, acts_as_value: bool = True) -> Any:
+    """Declare again an inherited setting that an algorithm does not read. No help lists it.
+
+    Args:
+        value: What the run's config holds.
+        why: A clause about the algorithm, for the refusal.
+        acts_as_value: Whether a user who asks for ``value`` gets it all the same.
+    """
+
+    def nothing_else(name: str, setup: Setup) -> str | None:
+        if acts_as_value and setup.asked[name] == value:
+            return None
+        algorithm = type(setup.recipe).__name__.removesuffix("Recipe")
+        asked = option(name, setup.asked[name])
+        return f"would do nothing. {algorithm} {why}, and has no use for {asked}; leave it out."
+
+    return setting(value, _UNUSED, lambda name, given: given, needs=nothing_else)
+
+
+def _adamw(name: str, setup: Setup) -> str | None:
+    if not _is_common(type(setup.recipe), "optimizer"):
+        return None
+    optimizer = setup.recipe.optimizer
+    if optimizer == "adamw" or setup.asked[name] == 0:
+        return None
+    return f"needs {option('optimizer', 'adamw')}: {optimizer} does not decay weights."
+
+
+def lr_decay_setting() -> Any:
+    """Declare ``lr_decay``, for an algorithm that lowers its own learning rate."""
+
+    def no_other_schedule(name: str, setup: Setup) -> str | None:
+        if not setup.asked[name] or common_setting(setup.recipe, "lr_schedule") in (None, "linear"):
+            return None
+        return f"and {option('lr_schedule')} both say how the learning rate changes. Keep one."
+
+    return setting(True, "Let the learning rate fall linearly to 0.", needs=no_other_schedule)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """An algorithm's settings, and how they become a model, an agent and a feed.
+
+    A subclass adds fields with :func:`setting`, defines :meth:`build_model` and
+    :meth:`build_agent`. ``train`` takes it as it is, as ``"module:Recipe"``, or by a name from
+    :func:`register_recipe`.
+
+    Raises:
+        InputError: A setting is out of range.
+    """
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Other defaults, by the kind of task. Where several kinds apply, the later one wins.
+
+    A subclass lists only what it changes. That wins over all that it inherits, and the rest stays.
+
+    The kinds are ``any``; ``continuous`` if any action is, and otherwise ``discrete``; ``classic``,
+    ``box2d`` and ``mujoco``, for Gymnasium's own tasks of those families; ``benchmark``, for one of
+    those that no wrapper or argument has changed; ``atari``, in the place of all those but ``any``;
+    ``recurrent``, ``hindsight``, ``dataset`` and ``init_from``.
+    """
+
+    _for_teams: ClassVar[bool] = False
+
+    steps: int = setting(
+        100_000,
+        "Environment steps over all copies, rounded up to whole rollouts.",
+        size(10**18),
+        resumable=True,
+    )
+    seed: int = setting(0, "Decides every random draw of the run.", count(0, 2**53))
+    num_envs: int = setting(1, "Copies of the environment.", size(MOST_COPIES))
+    subprocesses: bool = setting(
+        False, "Step each copy in a process of its own.", needs=no_atari_threads
+    )
+    collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
+    cluster: str | None = setting(
+        None,
+        "Host the collectors on Ray: local, or a head's host:port.",
+        optional(text),
+        resumable=True,
+    )
+    threads: int | None = setting(
+        None,
+        "Cores to use; by default OMP_NUM_THREADS, or all.",
+        optional(count(1, 1024), "auto"),
+        resumable=True,
+    )
+    device: str = setting(
+        "auto", "auto, cpu, or a device such as gpu, xpu or npu:1.", resumable=True
+    )
+    checkpoint_every: int = setting(
+        25_000, "Steps between checkpoints; 0 saves only at the start and the end.", resumable=True
+    )
+    eval_every: int = setting(25_000, "Steps between evaluations; 0 is never.", resumable=True)
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", size(MOST_EPISODES))
+    eval_seed: int | None = setting(
+        1_000_000,
+        "Decides the evaluations' episodes; none gives each seed episodes of its own.",
+        optional(count(0, 2**53)),
+    )
+    maximize: str | None = setting(
+        None,
+        "The evaluations' column that decides the best, such as info/laps; by default mean_return.",
+        optional(text),
+    )
+    minimize: str | None = setting(
+        None, "The same where less is better, such as info/cost.", optional(text)
+    )
+    stop_at_return: float | None = setting(
+        None,
+        "End the run at an evaluation whose mean is this high.",
+        optional(number()),
+        resumable=True,
+    )
+    log_info: tuple[str, ...] = setting(
+        (), "Keys of each episode's last info to log, such as cost,laps.", names, resumable=True
+    )
+    gamma: float = setting(
+        0.99, "The discount.", number(0, 1), search=(0.95, 0.98, 0.99, 0.995, 0.999)
+    )
+    optimizer: str = setting(
+        "adam", "adam, adamw, rmsprop or sgd.", choice("adam", "adamw", "rmsprop", "sgd")
+    )
+    weight_decay: float = setting(
+        0.01, "With adamw: how fast matrices shrink.", number(0), needs=_adamw
+    )
+    lr_schedule: str | Schedule | None = setting(
+        None,
+        "constant, linear or cosine: scales every learning rate, in the place of lr_decay.",
+        optional(read_schedule, "auto"),
+    )
+    activation: str | None = setting(
+        None,
+        f"Of the ready network's hidden layers: {', '.join(_ACTIVATIONS)}.",
+        optional(choice(*_ACTIVATIONS), "auto"),
+        needs=same_as_initial_policy,
+    )
+    hidden_sizes: tuple[int, ...] | None = setting(
+        None,
+        "Hidden layers of the ready network, such as 64,64.",
+        optional(sizes, "auto"),
+        needs=SHAPES_NETWORK,
+    )
+    any_image_layout: bool = setting(
+        True,
+        "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes.",
+        needs=SHAPES_NETWORK,
+    )
+    images_by_bounds: bool = setting(
+        True,
+        "Scale every image by its bounds. Without it, only pixels' usual ranges get a CNN.",
+        needs=same_as_initial_policy,
+    )
+    normalize_obs: bool | tuple[str, ...] = setting(
+        True, "Standardise observations by running statistics, or only these keys.", flag_or_names
+    )
+    normalize_reward: bool = setting(True, "Scale rewards by the deviation of the return.")
+    clip_rewards: bool = setting(
+        False, "Learn from the sign of each reward.", needs=stepped_environment
+    )
+    life_ends_return: bool = setting(
+        False, "Treat a lost life as terminal while learning.", needs=stepped_environment
+    )
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = field.metadata["read"](field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+        column = self.objective.column
+        if column.startswith("info/"):
+            keys = (*self.log_info, column.removeprefix("info/"))
+            object.__setattr__(self, "log_info", names("log_info", keys))
+
+    @property
+    def objective(self) -> Objective:
+        """What ``maximize`` or ``minimize`` ask for."""
+        return Objective.of(self.maximize, self.minimize)
+
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_model")
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.PolicyAgent` on ``model`` that draws from ``rng``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_agent")
+
+    def build_feed(
+        self,
+        agent: PolicyAgent,
+        env: VectorEnv,
+        rng: Generator,
+        collector: Callable[..., Feed] | None = None,
+    ) -> Feed:
+        """Return the :class:`~parl_algos.collect.Feed` that trains ``agent`` on a vector ``env``.
+
+        A run with ``collectors`` passes ``collector``, to be called in the place of
+        :class:`~parl_algos.collect.Collector`.
+        """
+        from parl_algos.collect import Collector
+
+        return (collector or Collector)(
+            env,
+            agent,
+            seed=int(rng.integers(2**31)),
+            clip_rewards=self.clip_rewards,
+            life_ends_return=self.life_ends_return,
+        )
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Raise an ``InputError`` for spaces that the algorithm cannot use."""
+
+    @classmethod
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        """Look over a new run's ``settings``, and suit those not ``given`` to the rest."""
+
+
+def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
+    """Return the keyword arguments that every ready agent takes."""
+    return {
+        "normalize_obs": recipe.normalize_obs,
+        "normalize_reward": recipe.normalize_reward,
+        "seed": rng,
+    }
+
+
+def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:
+    """Refuse a team for an algorithm of one agent, and the reverse."""
+    from parl_algos.data.teams import is_team
+
+    if is_team(observation_space) and not recipe._for_teams:
+        raise InputError(
+            "this environment has several agents, and this algorithm trains one. "
+            "Use mappo, maddpg or qmix."
+        )
+    if recipe._for_teams and not is_team(observation_space):
+        raise InputError(
+            "this algorithm trains several agents, and needs a PettingZoo environment such as "
+            "mpe2.simple_spread_v4. For one agent, use ppo."
+        )
+
+
+def offered_settings(kind: type[Recipe]) -> list[dataclasses.Field[Any]]:
+    """Return the fields that help lists and ``tune`` may search."""
+    return [field for field in dataclasses.fields(kind) if field.metadata["help"] != _UNUSED]
+
+
+def common_setting(recipe: Recipe, name: str) -> Any:
+    """Return a setting that a run applies to any algorithm.
+
+    A recipe that declares that name itself gives it a meaning of its own. The run then goes by the
+    default, which changes nothing.
+    """
+    return getattr(recipe if _is_common(type(recipe), name) else Recipe, name)
+
+
+def _is_common(kind: type[Recipe], name: str) -> bool:
+    return next(each for each in kind.__mro__ if name in vars(each)) is Recipe
+
+
+def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
+    """Lay the ``given`` settings over a recipe's defaults for these kinds of task."""
+    settings = default_settings(kind, tasks)
+    settings.update(given)
+    kind._settle(settings, given)
+    if settings["lr_schedule"] and "lr_decay" in settings and _is_common(kind, "lr_schedule"):
+        settings["lr_decay"] = False
+    return kind(**{k: v for k, v in settings.items() if v is not dataclasses.MISSING})

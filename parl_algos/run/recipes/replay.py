@@ -1,0 +1,345 @@
+"""What the recipes of off-policy algorithms share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from parl_algos._base.checks import LONGEST_EPISODE, MOST_REPEATS
+from parl_algos._base.messages import option
+from parl_algos.errors import InputError
+from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting
+from parl_algos.run.recipes.needs import Setup, part_of
+from parl_algos.run.recipes.rollout import MASKS_HELP
+from parl_algos.run.recipes.values import (
+    LEARNING_RATES,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    choice,
+    count,
+    number,
+    optional,
+    size,
+    text,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gymnasium import Space
+    from gymnasium.vector import VectorEnv
+    from numpy.random import Generator
+    from paddle.nn import Layer
+
+    from parl_algos.agents import Exploration, Noise, PolicyAgent, ReplayAgent
+    from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
+    from parl_algos.collect import Feed
+
+
+def _stepping_run(name: str, setup: Setup) -> str | None:
+    """Need a run that steps its environment."""
+    if setup.asked.get("dataset") is None or setup.asked[name] == 1:
+        return None
+    return (
+        f"does not apply to {option('dataset')}, where each step is one update. Leave it out, and "
+        f"give the number of updates as {option('steps')}."
+    )
+
+
+def _unclipped_rewards(name: str, setup: Setup) -> str | None:
+    """Need the rewards as the task paid them."""
+    if not (setup.asked[name] and setup.asked.get("clip_rewards")):
+        return None
+    return (
+        f"cannot relabel a reward of which {option('clip_rewards')} has kept only the sign. Leave "
+        "one of the two out."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryRecipe(Recipe):
+    """The settings of a replay memory, and of learning from one."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "any": {
+            "steps": 20_000,
+            "hidden_sizes": (256, 256),
+            "checkpoint_every": 5000,
+            "eval_every": 5000,
+        },
+        "mujoco": {
+            "steps": 1_000_000,
+            "warmup_steps": 10_000,
+            "checkpoint_every": 25_000,
+            "eval_every": 10_000,
+        },
+        "benchmark": RAW_UNITS,
+        "hindsight": {"steps": 50_000},
+        "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
+        "init_from": {"uniform_warmup": False},
+    }
+
+    batch_size: int = setting(256, "Rows in one update.", count(), search=(64, 128, 256))
+    warmup_steps: int = setting(
+        1000, "Steps before learning starts; by default at most a fifth of all."
+    )
+    uniform_warmup: bool = setting(True, "Act uniformly in the warm-up, and not by the policy.")
+    updates_per_step: float = setting(
+        1.0,
+        "Updates for each step after the warm-up.",
+        number(0, MOST_REPEATS, above=True),
+        needs=_stepping_run,
+    )
+    max_policy_lag: int | None = setting(
+        None,
+        "With collectors: the most updates that their weights may lack; by default 256.",
+        optional(count(), "auto"),
+    )
+    memory_size: int = setting(1_000_000, "Rows in the replay memory.", count())
+    tau: float = setting(0.005, "How far each target update moves.", number(0, 1, above=True))
+    n_step: int = setting(
+        1,
+        "Rewards that a target sums before it bootstraps.",
+        size(LONGEST_EPISODE),
+        search=(1, 3, 5),
+    )
+    priority_exponent: float = setting(0.0, "Above 0, sample by TD error to this power.", SHARE)
+    importance_exponent: float = setting(
+        0.4,
+        "The priorities' correction; it rises to 1.",
+        SHARE,
+        needs=part_of("prioritised replay", "priority_exponent", 0.6),
+    )
+    her_goals: int = setting(
+        0, "Hindsight goals for each real one; 0 is off.", needs=_unclipped_rewards
+    )
+    dataset: str | None = setting(
+        None, "Learn from this data set, not the environment. A step is one update.", optional(text)
+    )
+    strict_rows: bool = setting(
+        True, "Refuse a data set, or hindsight, whose rows seem false; without it they are used."
+    )
+
+    @classmethod
+    def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+        super()._settle(settings, given)
+        if "warmup_steps" not in given:
+            settings["warmup_steps"] = min(settings["warmup_steps"], settings["steps"] // 5)
+
+    def build_feed(
+        self,
+        agent: PolicyAgent,
+        env: VectorEnv,
+        rng: Generator,
+        collector: Callable[..., Feed] | None = None,
+    ) -> Feed:
+        """Give the agent its memory, and return a collector or an offline feed."""
+        from parl_algos.agents import ReplayAgent
+        from parl_algos.env.vector import spare_copy
+        from parl_algos.memory import Hindsight
+
+        learner = cast(ReplayAgent, agent)
+        if self.her_goals:
+            learner.hindsight = Hindsight(spare_copy(env), self.her_goals, strict=self.strict_rows)
+        options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
+        if self.dataset is None:
+            if self.memory_size < self.num_envs:
+                raise InputError(
+                    f"memory_size must be at least num_envs ({self.num_envs}), "
+                    f"got {self.memory_size}"
+                )
+            learner.create_memory(self.memory_size, num_writers=self.num_envs, **options)
+            return super().build_feed(agent, env, rng, collector)
+        return self._offline_feed(learner, env, self.dataset, options)
+
+    def _offline_feed(
+        self, agent: ReplayAgent, env: VectorEnv, dataset: str, memory_options: Mapping[str, Any]
+    ) -> Feed:
+        """Fill the agent's memory with the data set."""
+        from parl_algos.collect import OfflineFeed
+        from parl_algos.data import load_dataset, spec_from_space
+        from parl_algos.data.dataset import check_fits, checksum_of, former_checksum_of
+        from parl_algos.env.vector import call_copies, report_action_masks
+
+        observation_spec = spec_from_space(agent.observation_space)
+        action_spec = spec_from_space(agent.action_space)
+        step_limit = (call_copies(env, "declared_step_limit") or [None])[0]
+        if step_limit is None and not self.strict_rows:
+            step_limit = sys.maxsize  # No episode is cut, and no hidden limit is looked for.
+        rows = load_dataset(dataset, max_episode_steps=step_limit)
+        rows = check_fits(rows, observation_spec, action_spec, dataset)
+        agent.create_memory(len(rows.reward), **memory_options)
+        agent.observe_dataset(rows, strict_rows=self.strict_rows)
+
+        keys = {*rows.extras, *(rows.obs if isinstance(rows.obs, dict) else ())}
+        lacks_masks = agent.action_masks and not keys & {"action_mask", "action_masks"}
+        if self.strict_rows and lacks_masks and agent.as_actor().head.mask_size:
+            env.reset(seed=0)
+            if report_action_masks(env, final=False) is not None:
+                raise InputError(
+                    f"the environment offers action masks, and {dataset} has none, so targets "
+                    "would count on illegal actions. Add the column 'action_mask' or, to train "
+                    f"without, pass {option('strict_rows', False)}."
+                )
+        return OfflineFeed(agent, checksum_of(rows), former_checksum_of(rows))
+
+
+def replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
+    """Return the keyword arguments that every replay agent takes."""
+    return {
+        "batch_size": recipe.batch_size,
+        "warmup_steps": recipe.warmup_steps,
+        "uniform_warmup": recipe.uniform_warmup,
+        "updates_per_step": recipe.updates_per_step,
+        "n_step": recipe.n_step,
+        "importance_exponent": recipe.importance_exponent,
+        **agent_options(recipe, rng),
+    }
+
+
+def algorithm_name(recipe: Recipe) -> str:
+    """Return what errors call the recipe's algorithm."""
+    return type(recipe).__name__.removesuffix("Recipe") or "this algorithm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayRecipe(MemoryRecipe):
+    """The settings of any algorithm that learns from a replay memory.
+
+    A subclass defines :meth:`build_model`, :meth:`build_algorithm` and, usually,
+    :meth:`build_exploration`.
+    """
+
+    action_masks: bool = setting(True, MASKS_HELP)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.ReplayAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_exploration(self) -> Exploration | None:
+        """Return the :class:`~parl_algos.agents.Exploration`, or None to sample from the policy."""
+        return None
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse actions that are neither all discrete nor one bounded ``Box``."""
+        from parl_algos.agents import ReplayAgent
+
+        ReplayAgent.check_action_space(action_space, algorithm_name(self))
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.ReplayAgent`, as yet without a memory."""
+        from parl_algos.agents import ReplayAgent
+
+        return ReplayAgent(
+            self.build_algorithm(model, rng),
+            observation_space,
+            action_space,
+            exploration=self.build_exploration(),
+            action_masks=self.action_masks,
+            **replay_options(self, rng),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyRecipe(MemoryRecipe):
+    """The settings of a continuous actor-critic that learns from a replay memory.
+
+    A subclass defines :meth:`build_algorithm`, and :meth:`build_noise` unless the algorithm
+    explores by its own ``sample``.
+    """
+
+    model_options: ClassVar[Mapping[str, Any]] = {}
+    """Keyword arguments of the ready :class:`~parl_algos.models.ActorQCritic`."""
+
+    actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE, search=LEARNING_RATES)
+    critic_lr: float = setting(1e-3, "The critic's learning rate.", POSITIVE, search=LEARNING_RATES)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.OffPolicyAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_noise(self) -> Noise | None:
+        """Return the exploration :class:`~parl_algos.agents.Noise`, or None."""
+        return None
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse actions that are not a bounded ``Box``."""
+        from parl_algos.agents import OffPolicyAgent
+
+        OffPolicyAgent.check_action_space(action_space, algorithm_name(self))
+
+    def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
+        """Return an :class:`~parl_algos.models.ActorQCritic`."""
+        from parl_algos.models import ActorQCritic
+
+        sizes: dict[str, Any] = (
+            {} if self.hidden_sizes is None else {"hidden_sizes": self.hidden_sizes}
+        )
+        options = {"any_image_layout": self.any_image_layout, **self.model_options}
+        return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return an :class:`~parl_algos.agents.OffPolicyAgent`, as yet without a memory."""
+        from parl_algos.agents import OffPolicyAgent
+
+        return OffPolicyAgent(
+            self.build_algorithm(model, rng),
+            observation_space,
+            action_space,
+            noise=self.build_noise(),
+            **replay_options(self, rng),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeterministicRecipe(OffPolicyRecipe):
+    """The exploration noise of a deterministic actor."""
+
+    noise: str = setting(
+        "gaussian",
+        "Exploration noise: gaussian or ou.",
+        choice("gaussian", "ou"),
+        search=("gaussian", "ou"),
+    )
+    noise_sigma: float = setting(
+        0.1,
+        "Its scale, where actions span [-1, 1].",
+        NOT_NEGATIVE,
+        search={"low": 0.05, "high": 1.0, "log": True},
+    )
+    noise_theta: float = setting(
+        0.15,
+        "How quickly ou noise returns to zero.",
+        SHARE,
+        needs=part_of("Ornstein-Uhlenbeck noise", "noise", "ou"),
+    )
+    noise_epsilon: float = setting(1.0, "The chance that an action gets its noise.", NOT_NEGATIVE)
+
+    def build_noise(self) -> Noise | None:
+        from parl_algos.agents import GatedNoise, GaussianNoise, OrnsteinUhlenbeckNoise
+
+        ou = OrnsteinUhlenbeckNoise(self.noise_sigma, self.noise_theta)
+        noise = ou if self.noise == "ou" else GaussianNoise(self.noise_sigma)
+        return noise if self.noise_epsilon >= 1 else GatedNoise(noise, self.noise_epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TanhActorRecipe(DeterministicRecipe):
+    """What DDPG and TD3 share: an actor that can get stuck at a bound, where tanh is flat."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **DeterministicRecipe.defaults,
+        "any": {**DeterministicRecipe.defaults["any"], "saturation_penalty": 0.1},
+        "benchmark": {**RAW_UNITS, "saturation_penalty": 0.0},
+    }
+
+    saturation_penalty: float = setting(
+        0.0, "The weight of a loss that keeps the actor from sticking at a bound.", NOT_NEGATIVE
+    )
