@@ -135,3 +135,11 @@ def _discard_if_broken(stream: TextIO) -> None:
     except (OSError, ValueError):
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def lacking(name: str) -> str:
+    """Return the message for a dotted name, such as ``parl.utils.kill_process``."""
+    return (
+        f'parl-algos does not provide {name}. The manual\'s page "Coming from PARL" lists the '
+        "PARL names that it has."
+    )

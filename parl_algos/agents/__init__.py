@@ -1,4 +1,4 @@
-"""Ready agents: they explore, convert between arrays and tensors, and call their algorithm."""
+"""The two agents: they explore, convert between arrays and tensors, and call their algorithm."""
 
 import parl_algos.ops.backend  # noqa: F401
 from parl_algos.agents.actor import Actor
@@ -10,15 +10,13 @@ from parl_algos.agents.exploration import (
     Noise,
     OrnsteinUhlenbeckNoise,
 )
-from parl_algos.agents.off_policy import OffPolicyAgent
-from parl_algos.agents.on_policy import OnPolicyAgent
 from parl_algos.agents.policy import PolicyAgent
-from parl_algos.agents.reinforce import ReinforceAgent
 from parl_algos.agents.replay import ReplayAgent
 from parl_algos.agents.rollout import RolloutAgent
-from parl_algos.agents.team_replay import TeamReplayAgent
-from parl_algos.agents.team_rollout import TeamRolloutAgent
 from parl_algos.ops.heads import ActionHead, action_head
+
+OffPolicyAgent = ReplayAgent
+ReinforceAgent = RolloutAgent
 
 __all__ = [
     "ActionHead",
@@ -29,13 +27,10 @@ __all__ = [
     "GaussianNoise",
     "Noise",
     "OffPolicyAgent",
-    "OnPolicyAgent",
     "OrnsteinUhlenbeckNoise",
     "PolicyAgent",
     "ReinforceAgent",
     "ReplayAgent",
     "RolloutAgent",
-    "TeamReplayAgent",
-    "TeamRolloutAgent",
     "action_head",
 ]

@@ -10,16 +10,20 @@ from typing import Any
 
 import numpy as np
 import paddle
+from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 from paddle import Tensor
 
 from parl_algos._base.nest import Nest, State, leaves, named_leaves, pack
 from parl_algos.agents.exploration import Exploration
 from parl_algos.agents.observations import Observations, check_names_differ
+from parl_algos.algorithms import ReplayAlgorithm
 from parl_algos.core import Algorithm
 from parl_algos.data import PolicyStep
-from parl_algos.errors import InputError
-from parl_algos.models.network import Outputs, PolicyNetwork, forward
+from parl_algos.data.actions import MASK
+from parl_algos.data.experience import RECURRENT_STATE
+from parl_algos.models.actor_critic import keeping_passes, keeps_own_passes
+from parl_algos.models.network import Outputs, PolicyNetwork, forward, traits_of
 from parl_algos.ops.device import Place, computing_on, has_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.private_api import to_tensor
@@ -39,19 +43,24 @@ def mode_lock(model: paddle.nn.Layer) -> "threading.RLock":
 class Actor(abc.ABC):
     """An agent's acting half. It never learns; collectors, ``predict`` and exports all use it.
 
-    :meth:`PolicyAgent.as_actor` returns an agent's own.
+    :meth:`PolicyAgent.as_actor` returns an agent's own. It keeps the recurrent state of each
+    environment copy that is being trained on.
 
     Attributes:
         head: The :class:`ActionHead` of the action space.
         state_size: The width of a recurrent policy's state, and 0 for any other policy.
+        extras: Which of ``state``, ``next_state``, ``log_prob`` and ``value`` :meth:`act` reports.
     """
 
     state_size = 0
+    extras: tuple[str, ...] = ()
 
     def __init__(
         self, model: paddle.nn.Layer, observations: Observations, head: ActionHead
     ) -> None:
-        self.head, self.observations = head, observations
+        self.head = head
+        self.observations = observations
+        self._state: Tensor | None = None
         self._first_parameter = next(iter(model.parameters()), None)
         self._layers = model.sublayers(include_self=True)
 
@@ -59,6 +68,26 @@ class Actor(abc.ABC):
     def place(self) -> "Place | None":
         """Where the model's weights are, or None if it has none."""
         return None if self._first_parameter is None else self._first_parameter.place
+
+    def act(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> PolicyStep:
+        """Explore in each copy that is being trained on, and advance its recurrent state.
+
+        The arguments and the result are those of :meth:`step`. Its ``info`` also has any mask.
+        """
+        state = None
+        if self.state_size:
+            copies = self.observations.count(obs)
+            is_kept = self._state is not None and len(self._state) == copies
+            state = self._state if is_kept else self.initial_state(copies)
+        step = self._training_step(obs, state, mask, rng)
+        self._state = step.state
+        if mask is not None:
+            step.info[MASK] = mask
+        if state is not None:
+            states = {RECURRENT_STATE: state, "next_state": step.state}
+            names = [name for name in states if name in self.extras]
+            step.info.update(zip(names, read([states[name] for name in names]), strict=True))
+        return step
 
     def step(
         self,
@@ -77,7 +106,7 @@ class Actor(abc.ABC):
 
         Returns:
             The action, as arrays in the policy's units; the next state, which is None for a
-            feed-forward policy; and in ``info`` the extras that the agent declared.
+            feed-forward policy; and in ``info`` any log-probabilities and values.
         """
         if state is None and self.state_size:
             state = self.initial_state(self.observations.count(obs))
@@ -105,19 +134,25 @@ class Actor(abc.ABC):
             remember(tensor, values)
         return tensor
 
-    def measure(self, obs: Nest) -> None:
-        """Add a batch of observations to the running statistics, if any are normalised."""
-        self.observations.measure(obs)
+    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
+        """Follow the step after :meth:`act`: copies start anew where the bool ``last`` is true."""
+        if self._state is not None and len(self._state) == len(last) and last.any():
+            self._state = self._state * self.tensor(~last[:, None])
 
-    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:  # noqa: B027
-        """Restart the exploration of the copies where the bool ``last``, ``[N]``, is true."""
+    def restart(self) -> None:
+        """Start anew in every copy."""
+        self._state = None
 
-    def exploration_state(self) -> State:
-        """Return what the next exploring action depends on, besides weights and the generator."""
-        return {}
+    def state_dict(self) -> State:
+        """Return what the next :meth:`act` depends on, besides weights and the generator."""
+        if not self.state_size:
+            return {}
+        return {"recurrent_state": None if self._state is None else self._state.numpy()}
 
-    def load_exploration_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Restore what :meth:`exploration_state` returned."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned."""
+        saved = state.get("recurrent_state")
+        self._state = None if saved is None else self.tensor(saved)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
@@ -147,6 +182,11 @@ class Actor(abc.ABC):
         with lock, computing_on(self.place):
             yield
 
+    def _training_step(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        return self.step(obs, state, mask, rng)
+
     def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
         return None if mask is None else self.tensor(mask, np.bool_)
 
@@ -168,7 +208,7 @@ class SamplingActor(Actor):
     """Acts by the distribution that a network's policy stands for.
 
     Attributes:
-        extras: Which of ``log_prob`` and ``value`` an exploring step reports.
+        keeps_passes: Whether :meth:`act` keeps its passes, with their graph, to be learned from.
     """
 
     def __init__(
@@ -180,10 +220,41 @@ class SamplingActor(Actor):
     ) -> None:
         super().__init__(model, observations, head)
         self.network = network
-        self.state_size = int(getattr(model, "state_size", 0))
-        self.extras: tuple[str, ...] = ()
+        self.state_size = int(traits_of(model).state_size)
+        self.keeps_passes = False
+        self._model = model
+        self._latest_pass: Outputs | None = None
+        self._passes: list[Outputs | None] = []
 
-    def draw(
+    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
+        super().end_episodes(last, first_copy)
+        if self.keeps_passes:  # Only now, so that an action which was never taken leaves no pass.
+            self._passes.append(self._latest_pass)
+            self._latest_pass = None
+
+    def take_passes(self) -> list[Outputs]:
+        """Return the passes since the last call. No later gradient flows back into them."""
+        passes = [outputs for outputs in self._passes if outputs is not None]
+        self._passes = []
+        if self._state is not None:
+            self._state = self._state.detach()
+        return passes
+
+    def _training_step(
+        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> PolicyStep:
+        if not self.keeps_passes:
+            return self.step(obs, state, mask, rng)
+        if keeps_own_passes(self._model):
+            with self.exclusive(), keeping_passes(self._model, is_first=not self._passes):
+                outputs = forward(self.network, self.tensors(obs), state, with_value=False)
+        else:
+            with self.exclusive():
+                outputs = forward(self.network, self.tensors(obs), state, with_value=True)
+            self._latest_pass = outputs
+        return self._draw(outputs, state, mask, rng)
+
+    def _draw(
         self,
         outputs: Outputs,
         state: Tensor | None,
@@ -195,7 +266,8 @@ class SamplingActor(Actor):
         if state is not None:  # A rollout keeps both states.
             read_along(leaves(policy)[0], [state, outputs.state])
         distribution = self.head.distribution(to_host(policy), _mask_on_host(mask))
-        action, info = distribution.sample(rng), {}
+        action = distribution.sample(rng)
+        info = {}
         if "log_prob" in self.extras:
             info["log_prob"] = distribution.log_prob(action).numpy()
         if "value" in self.extras and outputs.value is not None:
@@ -212,14 +284,15 @@ class SamplingActor(Actor):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
         outputs = forward(self.network, obs, state, with_value="value" in self.extras)
-        return self.draw(outputs, state, mask, rng)
+        return self._draw(outputs, state, mask, rng)
 
 
 class GreedyActor(Actor):
     """Acts by an algorithm's ``predict``, and lets an :class:`Exploration` disturb that.
 
-    ``predict`` gives the action itself or, for discrete actions, a score for each option. Without
-    an exploration, scores are sampled as logits, and actions come from the algorithm's ``sample``.
+    For a ``Box``, ``predict`` gives the action itself. For any other space, a team's included, it
+    gives what the head's distribution takes, such as a score for each option. Without an
+    exploration, that distribution is sampled, or else the algorithm's ``exploring_action`` acts.
 
     Attributes:
         steps: The environment steps that the run has taken, for the exploration's schedule.
@@ -227,95 +300,61 @@ class GreedyActor(Actor):
 
     def __init__(self, algorithm: Algorithm, observations: Observations, head: ActionHead) -> None:
         super().__init__(algorithm.model, observations, head)
-        self._algorithm = algorithm
+        self.state_size = (
+            algorithm.recurrent_size() if isinstance(algorithm, ReplayAlgorithm) else 0
+        )
         self.exploration: Exploration | None = None
         self.steps = 0
+        self._algorithm: Any = algorithm
+        self._predicts_action = isinstance(head.space, spaces.Box)
 
     def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
+        super().end_episodes(last, first_copy)
         if self.exploration and last.any():
             self.exploration.reset(first_copy + np.flatnonzero(last))
 
-    def exploration_state(self) -> State:
-        return self.exploration.state_dict() if self.exploration else {}
-
-    def load_exploration_state(self, state: Mapping[str, Any]) -> None:
+    def restart(self) -> None:
+        super().restart()
         if self.exploration:
-            self.exploration.load_state_dict(state)
+            self.exploration.reset()
+
+    def state_dict(self) -> State:
+        noise = self.exploration.state_dict() if self.exploration else {}
+        return {**noise, **super().state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.exploration:
+            noise = {key: value for key, value in state.items() if key != "recurrent_state"}
+            self.exploration.load_state_dict(noise)
 
     def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
-        return Outputs(self._algorithm.predict(obs))
+        if state is not None:
+            obs, state = self._algorithm.remember(obs, state)
+        return Outputs(self._algorithm.predict(obs), None, state)
 
     def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
-        if self._are_scores(outputs.policy):
+        if not self._predicts_action:
             return self.head.distribution(outputs.policy, mask).mode()
-        if mask is not None:
-            raise InputError(
-                f"a mask needs {type(self._algorithm).__name__}.predict to give a float score for "
-                f"each option, [B, {self.head.width}], and not the action itself"
-            )
+        self.head.check_width(outputs.policy)
         return outputs.policy
 
     def _explore(
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
-        if self.exploration is None:
-            return PolicyStep(self._sample(obs, mask, rng), None, {})
-        best = self._checked_arrays(
-            self._best_action(self._forward(obs, None), self._mask_tensor(mask))
-        )
-        action = self.exploration.explore(best, self.head, mask, rng, self.steps)
-        return PolicyStep(action, None, {})
-
-    def _sample(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
-        if not self.head.continuous_size:
-            scores = self._algorithm.predict(obs)
-            if mask is not None or self._are_scores(scores):
-                return self.head.distribution(to_host(scores), _mask_on_host(mask)).sample(rng)
-        if hasattr(self._algorithm, "exploring_action"):
-            return self._checked_arrays(self._algorithm.exploring_action(obs, rng))
-        return self._checked_arrays(self._algorithm.sample(obs, rng)[0])
-
-    def _checked_arrays(self, action: Nest) -> Nest:
-        if self.head.continuous_size == self.head.width and isinstance(action, Tensor):
-            self.head.check_width(action)
-        return _as_arrays(action)
-
-    def _are_scores(self, prediction: Nest) -> bool:
-        if self.head.continuous_size or isinstance(prediction, tuple | Mapping):
-            return False
-        return len(prediction.shape) == 2 and paddle.is_floating_point(prediction)
-
-
-class TeamActor(GreedyActor):
-    """Acts for several agents, each on its own observation.
-
-    The algorithm's ``predict`` gives what the head's distribution takes, for all agents side by
-    side. If it has a ``state_size``, it also takes and gives a recurrent state.
-    """
-
-    def __init__(self, algorithm: Algorithm, observations: Observations, head: ActionHead) -> None:
-        super().__init__(algorithm, observations, head)
-        self.state_size = getattr(algorithm, "state_size", 0)
-
-    def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
-        if state is None:
-            return Outputs(self._algorithm.predict(obs))
-        policy, state = self._algorithm.predict(obs, state)
-        return Outputs(policy, None, state)
-
-    def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
-        return self.head.distribution(outputs.policy, mask).mode()
-
-    def _explore(
-        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
-    ) -> PolicyStep:
-        outputs = self._forward(obs, state)
-        distribution = self.head.distribution(to_host(outputs.policy), _mask_on_host(mask))
-        if self.exploration is None:
-            return PolicyStep(distribution.sample(rng), outputs.state, {})
-        best = _as_arrays(distribution.mode())
-        action = self.exploration.explore(best, self.head, mask, rng, self.steps)
-        return PolicyStep(action, outputs.state, {})
+        if state is not None:
+            obs, state = self._algorithm.remember(obs, state)
+        if self.exploration is not None:
+            best = _as_arrays(self._best_action(self._forward(obs, None), self._mask_tensor(mask)))
+            action = self.exploration.explore(best, self.head, mask, rng, self.steps)
+        elif self._predicts_action:
+            drawn = self._algorithm.exploring_action(obs, rng)
+            self.head.check_width(drawn)
+            action = drawn.numpy()
+        else:
+            policy = to_host(self._algorithm.predict(obs))
+            action = self.head.distribution(policy, _mask_on_host(mask)).sample(rng)
+        return PolicyStep(action, state, {})
 
 
 def _as_arrays(tensors: Nest) -> Nest:

@@ -1,76 +1,141 @@
-"""A rollout: T steps of N environments, and their advantages."""
+"""A rollout: T steps of N environments with A agents each, and the advantage of each turn.
 
-import functools
+A turn is an agent's action. Its transition runs to that agent's next turn, or to its ending, and
+holds all the rewards between. With one agent, every step is a turn.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.nest import Nest, NestLike, join_rows, leaves, map_nest, take_rows
-from parl_algos.algorithms.batch import RolloutBatch, Source, Timeline
+from parl_algos._base.nest import Nest, join_rows, leaves, map_nest, take_rows
+from parl_algos.algorithms.batch import Timeline
 from parl_algos.data import Experience, StepType, Trajectory
 from parl_algos.data.actions import MASK
-from parl_algos.data.teams import AGENTS, PRESENT, REWARDS, TERMINATED, global_state
+from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
+from parl_algos.data.teams import (
+    GLOBAL_STATE,
+    NEXT_GLOBAL_STATE,
+    NEXT_PRESENT,
+    PRESENT,
+    REWARDS,
+    TERMINATED,
+    is_of_team,
+)
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.ops import Distribution, Joint, gae
+from parl_algos.ops import gae
 from parl_algos.ops.device import is_on_device
 from parl_algos.ops.tensors import as_array, as_tensor
 
 _HOST = paddle.CPUPlace()
 
-ValueFunction = Callable[[Nest, np.ndarray | None], Tensor]
-"""Maps observations ``[B, ...]``, and a recurrent policy's states, to values ``[B]``."""
+ValueFunction = Callable[[Nest, np.ndarray | None, Nest | None], Tensor]
+"""Maps observations ``[B, ...]``, with any recurrent and global states, to each agent's value."""
+
+
+class _Transitions(NamedTuple):
+    """What follows an action at each step, ``[T, N, A]``."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    final_step: np.ndarray
+    """The step whose ``next_obs`` the agent goes on from."""
+    goes_on: np.ndarray
+    """Whether its next turn is at the step after that, in the same episode."""
+    is_whole: np.ndarray
+    """False where the agent is still away at the rollout's end, and may yet be paid."""
 
 
 class Rollout:
     """Joins steps of ``[N, ...]``, whose extras are dicts that hold ``episode_over``.
 
+    Args:
+        steps: Any that waited from an earlier rollout come first.
+        scale: Maps rewards to those that the algorithm is to learn from.
+        whole_episodes: Whether a turn is learned from only once its episode has ended.
+
     Attributes:
         shape: ``(T, N)``.
-        reward: ``[T, N]``, as the algorithm is to learn from it.
         columns: ``obs``, ``action``, ``first`` and the extras, as ``[T * N, ...]`` with time first.
+        is_of_team: Whether the steps have a team's columns.
+        counted: Bool ``[T, N, A]``: the turns to learn from now.
     """
 
-    def __init__(self, steps: Sequence[Experience], gamma: float, gae_lambda: float) -> None:
-        self._gamma, self._gae_lambda = gamma, gae_lambda
-        self.reward = np.stack([step.reward for step in steps])
-        self._terminated = np.stack([step.discount for step in steps]) == 0
+    def __init__(
+        self,
+        steps: Sequence[Experience],
+        gamma: float,
+        gae_lambda: float,
+        scale: Callable[[np.ndarray], np.ndarray],
+        *,
+        whole_episodes: bool = False,
+    ) -> None:
+        self._steps = steps
+        self._gamma = gamma
+        self._gae_lambda = gae_lambda
         self._last = np.stack([step.last for step in steps])
-        self.shape = self.reward.shape
+        self.shape = self._last.shape
+        names = steps[-1].extras.keys()
         self.columns: dict[str, Any] = {
             "obs": join_rows([step.obs for step in steps]),
             "action": join_rows([step.action for step in steps]),
-            **join_rows([step.extras for step in steps]),
+            **{name: join_rows([step.extras[name] for step in steps]) for name in names},
         }
-        self.columns["first"] = np.roll(self.columns.pop("episode_over"), self.shape[1])
-        self.columns["first"][: self.shape[1]] = False  # The stored state already says so.
-        # The next row is not a step's successor at a time limit, nor at the rollout's end.
-        self._bootstraps = self._last.copy()
-        self._bootstraps[-1] = True
-        self._bootstraps &= ~self._terminated
-        self._successors = [
-            take_rows(steps[t].next_obs, self._bootstraps[t])
-            for t in np.flatnonzero(self._bootstraps.any(axis=1)).tolist()
-        ]
+        self.is_of_team = is_of_team(self.columns)
+        self._episode_over = self.columns.pop(EPISODE_OVER).reshape(self.shape)
+        first = np.roll(self._episode_over, 1, axis=0)
+        first[0] = False  # The stored state already says so.
+        self.columns["first"] = first.ravel()
+
+        self._transitions = self._follow_turns()
+        self._reward = scale(self._transitions.reward)
+        is_whole = self._transitions.is_whole
+        if whole_episodes:
+            # Summed like rewards, endings reach exactly the steps of the episodes that have one.
+            is_whole = self._sum_to_ending(self._last, gamma=1.0)[..., None] > 0
+        self._acted = self._by_agent(PRESENT) if PRESENT in names else np.ones_like(is_whole)
+        self.counted = self._acted & is_whole
+
+    def waiting_steps(self) -> list[Experience]:
+        """Return the steps of the turns that are not counted yet, to go before the next rollout."""
+        waits = self._acted & ~self.counted
+        is_kept = [*waits.any(axis=(1, 2)).tolist(), True]
+        steps = []
+        for t in np.flatnonzero(is_kept[:-1]).tolist():
+            extras = {**self._steps[t].extras, PRESENT: waits[t]}
+            if not is_kept[t + 1]:  # No recurrent state may cross the gap.
+                extras[EPISODE_OVER] = np.ones_like(self._last[t])
+            if self.is_of_team:
+                extras[REWARDS] = self._transitions.reward[t] * waits[t]
+                extras[TERMINATED] = self._transitions.terminated[t] & waits[t]
+                extras["log_prob"] = self._by_agent("log_prob")[t]
+            steps.append(self._steps[t]._replace(extras=extras))
+        return steps
+
+    def keep_earlier_log_probs(self) -> None:
+        """Give the turns that have waited the log-probabilities of the weights that chose them."""
+        for step, log_prob in zip(self._steps, self._by_agent("log_prob"), strict=True):
+            if "log_prob" in step.extras:
+                log_prob[:] = step.extras["log_prob"]
+
+    def sum_returns(self) -> None:
+        """Set ``returns`` and ``advantage`` to the rewards that were seen, with no bootstrap."""
+        returns = self._sum_to_ending(self._reward[..., 0], self._gamma).ravel()
+        self.columns |= {"returns": returns, "advantage": returns, "value": np.zeros_like(returns)}
 
     def estimate_advantages(self, values: np.ndarray | Tensor, value_of: ValueFunction) -> None:
-        """Set the columns ``value``, ``advantage`` and ``returns``, from each row's value.
+        """Set the columns ``value``, ``advantage`` and ``returns``, from each row's values.
 
         They are arrays, unless ``values`` is on an accelerator: then they are tensors there, which
         spares a short rollout any read.
         """
+        bootstraps, successor, truncated = self._successors()
         known = [values]
-        if self._successors:
-            states = self.columns.get("next_state")
-            states = None if states is None else states[self._bootstraps.ravel()]
-            known.append(value_of(join_rows(self._successors), states))
-        # Each step's successor is the next row, or else one of those that were just valued.
-        rows = self.reward.size
-        successor = np.roll(np.arange(rows), -self.shape[1])
-        successor[self._bootstraps.ravel()] = rows + np.arange(self._bootstraps.sum())
-
+        if bootstraps.any():
+            known.append(value_of(*self._after(bootstraps)))
         stays_on_device = isinstance(values, Tensor) and is_on_device(values)
         if stays_on_device:
             joined = paddle.concat([each.reshape([-1]) for each in known])
@@ -78,192 +143,157 @@ class Rollout:
         else:
             joined = np.concatenate([as_array("the model's value", v).ravel() for v in known])
             next_values = joined[successor]
-        advantages, returns = gae(
-            rewards=as_tensor("rewards", self.reward, place=getattr(joined, "place", _HOST)),
-            values=joined[:rows].reshape(self.shape),
-            next_values=next_values.reshape(self.shape),
-            terminated=self._terminated,
-            truncated=self._last,
+        self.columns["value"] = joined[: self.counted.size]
+        self._next_values = next_values
+
+        length = len(self._steps)
+        order = None if self.counted.all() else self._turns_first()
+
+        def by_turn(column: np.ndarray | Tensor) -> np.ndarray | Tensor:
+            column = column.reshape([length, -1])
+            return column if order is None else np.take_along_axis(column, order, axis=0)
+
+        place = joined.place if isinstance(joined, Tensor) else _HOST
+        estimates = gae(
+            rewards=as_tensor("rewards", by_turn(self._reward), place=place),
+            values=by_turn(self.columns["value"]),
+            next_values=by_turn(next_values),
+            terminated=by_turn(self._transitions.terminated),
+            truncated=by_turn(truncated),
             gamma=self._gamma,
             lam=self._gae_lambda,
         )
-        self.columns["value"], self._next_values = joined[:rows], next_values
-        for name, column in (("advantage", advantages), ("returns", returns)):
-            self.columns[name] = column.reshape([-1]) if stays_on_device else column.numpy().ravel()
-
-    def timeline(self) -> Timeline:
-        """Return what the latest advantages were estimated from."""
-        values = self.columns["value"].reshape(self.shape)
-        next_values = self._next_values.reshape(self.shape)
-        return Timeline(self.reward, values, next_values, self._terminated, self._last)
+        for name, estimate in zip(("advantage", "returns"), estimates, strict=True):
+            column = estimate if stays_on_device else estimate.numpy()
+            if order is not None:
+                column = np.take_along_axis(column, order.argsort(axis=0), axis=0)
+            self.columns[name] = column.reshape([-1])
 
     def estimate_again(self, value_of: ValueFunction) -> None:
         """As :meth:`estimate_advantages`, with values from the network as it is now."""
-        values = value_of(self.columns["obs"], self.columns.get("state"))
+        columns = self.columns
+        values = value_of(columns["obs"], columns.get(RECURRENT_STATE), columns.get(GLOBAL_STATE))
         self.estimate_advantages(values.numpy(), value_of)
 
+    def timeline(self) -> Timeline:
+        """Return what the latest advantages of one agent were estimated from."""
+        return Timeline(
+            rewards=self._reward[..., 0],
+            values=self.columns["value"].reshape(self.shape),
+            next_values=self._next_values.reshape(self.shape),
+            terminated=self._transitions.terminated[..., 0],
+            truncated=self._last,
+        )
 
-class Windows:
-    """B windows of T steps, given as ``[B, T, ...]`` and kept with time first.
+    def _by_agent(self, name: str) -> np.ndarray:
+        return self.columns[name].reshape(*self.shape, -1)
 
-    Attributes:
-        reward: ``[T, B]``.
-        finishes: Bool ``[T, B]``: the steps of episodes that end inside their window.
-        columns: ``obs``, ``action``, ``first`` and any mask, as ``[T * B, ...]``.
-    """
+    def _follow_turns(self) -> _Transitions:
+        last = self._last[..., None]
+        if self.is_of_team:
+            reward = self._by_agent(REWARDS).copy()
+            terminated = self._by_agent(TERMINATED).copy()
+            acts_next = self._by_agent(NEXT_PRESENT)
+        else:
+            reward = np.stack([step.reward for step in self._steps])[..., None]
+            terminated = np.stack([step.discount for step in self._steps])[..., None] == 0
+            acts_next = ~last
+        is_whole = acts_next | last
+        goes_on = acts_next & ~last
+        own_step = np.arange(len(last))[:, None, None] + np.zeros(reward.shape, np.int64)
+        if is_whole.all():
+            return _Transitions(reward, terminated, own_step, goes_on, is_whole)
 
-    def __init__(
-        self, columns: dict[str, Nest], reward: np.ndarray, last: np.ndarray, is_step: np.ndarray
-    ) -> None:
-        self.reward, self._last = reward.T, last.T
-        self._next_is_first = np.roll(np.asarray(columns["first"]).T, -1, axis=0)
-        self.columns: dict[str, Any] = map_nest(_flat_with_time_first, columns)
-        # Summed like rewards, endings reach exactly the steps of the episodes that have one.
-        self.finishes = is_step.T & (self.returns(self._last, gamma=1.0) > 0)
+        comes_back = acts_next.copy()
+        final_step = own_step.copy()
+        for t in reversed(range(len(last) - 1)):
+            away = ~is_whole[t]
+            reward[t] += away * reward[t + 1]
+            terminated[t] |= away & terminated[t + 1]
+            for column in (comes_back, final_step, goes_on, is_whole):
+                column[t, away] = column[t + 1, away]
+        # One that never came back goes on from the observation with which it left.
+        final_step = np.where(comes_back, final_step, own_step)
+        return _Transitions(reward, terminated, final_step, goes_on, is_whole)
 
-    def returns(self, reward: np.ndarray, gamma: float) -> np.ndarray:
-        """Return the discounted sum of ``reward``, ``[T, B]``, up to each episode's end."""
-        zeros = np.zeros(reward.shape)
-        on_host = as_tensor("reward", reward, place=paddle.CPUPlace())
-        _, returns = gae(on_host, zeros, zeros, self._last, self._next_is_first, gamma, lam=1.0)
+    def _successors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Find the value that follows each turn: a later turn's, or that of a step's ``next_obs``.
+
+        Returns:
+            The steps whose ``next_obs`` must be valued, bool ``[T, N]``; for each turn, its
+            successor's index among the turns' values and then those; and where a trace stops.
+        """
+        transitions = self._transitions
+        length, copies, agents = self.counted.shape
+        copy = np.arange(copies)[:, None]
+        agent = np.arange(agents)
+        next_step = np.minimum(transitions.final_step + 1, length - 1)
+        is_in_rollout = transitions.goes_on & (transitions.final_step < length - 1)
+
+        final_row = transitions.final_step * copies + copy
+        bootstraps = np.zeros(length * copies, bool)
+        bootstraps[final_row[self.counted & ~is_in_rollout & ~transitions.terminated]] = True
+        valued_row = length * copies + bootstraps.cumsum()[final_row] - 1
+        successor = np.where(is_in_rollout, next_step * copies + copy, valued_row) * agents + agent
+        truncated = ~(is_in_rollout & self.counted[next_step, copy, agent])
+        return bootstraps.reshape(self.shape), successor.ravel(), truncated
+
+    def _after(self, chosen: np.ndarray) -> tuple[Nest, np.ndarray | None, Nest | None]:
+        """Return the observations, and any recurrent and global states, that follow some steps."""
+        steps = np.flatnonzero(chosen.any(axis=1)).tolist()
+        obs = join_rows([take_rows(self._steps[t].next_obs, chosen[t]) for t in steps])
+        state, global_state = (
+            take_rows(self.columns[name], chosen.ravel()) if name in self.columns else None
+            for name in ("next_state", NEXT_GLOBAL_STATE)
+        )
+        return obs, state, global_state
+
+    def _turns_first(self) -> np.ndarray:
+        """Return the order ``[T, N * A]`` in which each agent's turns follow one another."""
+        return np.argsort(~self.counted.reshape(len(self._steps), -1), axis=0, kind="stable")
+
+    def _sum_to_ending(self, reward: np.ndarray, gamma: float) -> np.ndarray:
+        zeros = np.zeros(self.shape)
+        on_host = as_tensor("reward", reward, place=_HOST)
+        _, returns = gae(on_host, zeros, zeros, self._last, self._episode_over, gamma, lam=1.0)
         return returns.numpy()
 
 
-def as_windows(batch: Experience | Trajectory) -> Windows:
-    """Check and convert a batch of ``[B, T, ...]``."""
-    masks = {}
+def steps_of_windows(batch: Experience | Trajectory) -> list[Experience]:
+    """Check a batch of B windows ``[B, T, ...]``, and return it as T steps of B environments."""
     if isinstance(batch, Trajectory):
-        obs, types = batch.observation, np.asarray(batch.step_type)
-        first, is_step = types == StepType.FIRST, types != StepType.LAST
+        types = np.asarray(batch.step_type)
+        obs = batch.observation
+        is_step = types != StepType.LAST
         last = (np.asarray(batch.next_step_type) == StepType.LAST) & is_step
+        extras = {EPISODE_OVER: np.roll(types == StepType.FIRST, -1, axis=-1)}
     elif isinstance(batch, Experience):
-        obs, last = batch.obs, np.asarray(batch.last, bool)
-        first, is_step = np.roll(last, 1, axis=-1), np.ones_like(last)
+        obs = batch.obs
+        last = np.asarray(batch.last, bool)
+        is_step = np.ones_like(last)
+        extras = {EPISODE_OVER: last}
         if MASK in batch.extras:
-            masks[MASK] = np.asarray(batch.extras[MASK], bool)
+            extras[MASK] = np.asarray(batch.extras[MASK], bool)
     else:
         raise InputTypeError(
             f"batch must be an Experience or a Trajectory, got {type(batch).__name__}"
         )
     reward = np.asarray(batch.reward, np.float32)
-    columns = map_nest(np.asarray, {"obs": obs, "action": batch.action, "first": first, **masks})
     if last.ndim != 2 or reward.shape != last.shape:
         raise InputError(
             "batch must have the leading axes [B, T] in every field, got endings "
             f"{last.shape} and rewards {reward.shape}"
         )
-    for name, column in columns.items():
+    obs = map_nest(np.asarray, obs)
+    action = map_nest(np.asarray, batch.action)
+    for name, column in {"obs": obs, "action": action, **extras}.items():
         for array in leaves(column):
             if array.shape[:2] != last.shape:
                 raise InputError(
                     f"batch must have the leading axes [B, T] in every field, here {last.shape}, "
                     f"got {name} of shape {array.shape}"
                 )
-    return Windows(columns, reward, last, is_step)
-
-
-def _flat_with_time_first(array: np.ndarray) -> np.ndarray:
-    return np.swapaxes(array, 0, 1).reshape(-1, *array.shape[2:])
-
-
-class TeamRollout:
-    """Joins a team's steps of ``[N, ...]``.
-
-    Attributes:
-        rows: The steps, ``[T * N, ...]`` with time first.
-        reward: ``[T * N, agents]``, as the algorithm is to learn from it.
-        columns: What a :class:`TeamBatch` reads.
-    """
-
-    def __init__(self, steps: Sequence[Experience], gamma: float, gae_lambda: float) -> None:
-        self._gamma, self._gae_lambda = gamma, gae_lambda
-        self.rows = rows = join_rows(steps)
-        self.reward = rows.next_obs[REWARDS]
-        self._shape = len(steps), -1, self.reward.shape[1]
-        self.columns: dict[str, Any] = {
-            **rows.extras,
-            "obs": rows.obs[AGENTS],
-            "global_state": global_state(rows.obs),
-            "action": rows.action,
-            "present": rows.obs[PRESENT] > 0,
-        }
-
-    def estimate_advantages(self, value_of: Callable[[Nest], np.ndarray]) -> None:
-        """Set ``value``, ``advantage`` and ``returns``. An agent's trace ends where it leaves."""
-        next_obs, values = self.rows.next_obs, value_of(self.rows.obs)
-        advantages, returns = gae(
-            rewards=as_tensor("rewards", self.reward.reshape(self._shape), place=paddle.CPUPlace()),
-            values=values.reshape(self._shape),
-            next_values=value_of(next_obs).reshape(self._shape),
-            terminated=next_obs[TERMINATED].reshape(self._shape),
-            truncated=next_obs[PRESENT].reshape(self._shape) == 0,
-            gamma=self._gamma,
-            lam=self._gae_lambda,
-        )
-        self.columns["value"] = values
-        self.columns["advantage"] = advantages.numpy().reshape(values.shape)
-        self.columns["returns"] = returns.numpy().reshape(values.shape)
-
-
-class TeamBatch(RolloutBatch):
-    """B steps of a team. Values, advantages and probabilities are of each turn that was taken.
-
-    So a loss that is written for one agent covers all, and leaves out those that are away.
-    """
-
-    def evaluate(self, network: Any) -> tuple[Distribution, Tensor]:
-        """Return each turn's distribution, and its value by ``network.value(obs, state)``."""
-        state = cast(TeamSource, self._source).state_tensors(self._arrays("global_state"))
-        values = network.value(self.obs, state)
-        if list(values.shape) != list(self._present.shape):
-            raise InputError(
-                f"the model's value must have shape {list(self._present.shape)}, one for each "
-                f"agent, got {list(values.shape)}"
-            )
-        joint = cast(Joint, self.distribution(network.policy(self.obs)))
-        turns = self._actor.tensor(np.flatnonzero(self._present), np.int64)
-        return _Turns(joint, turns), paddle.gather(values.flatten(), turns)
-
-    def record_log_probs(self, network: Any) -> None:
-        """Note how likely each action was. The weights must still be those that acted."""
-        log_probs = np.zeros(self._present.shape, np.float32)
-        log_probs[self._present] = self.evaluate(network)[0].log_prob(self.action).numpy()
-        self._source.columns["log_prob"] = log_probs
-
-    @functools.cached_property
-    def _present(self) -> np.ndarray:
-        return self._arrays("present")
-
-    def _floats(self, name: str) -> Tensor:
-        return self._actor.tensor(self._arrays(name)[self._present])
-
-
-class TeamSource(Source):
-    """What a team's batch and all its minibatches share."""
-
-    state_tensors: Callable[[Nest], Nest]
-    """Turns global states into the model's input."""
-
-
-class _Turns(Distribution):
-    """The agents' distributions, with a row for each turn that was taken."""
-
-    def __init__(self, joint: Joint, turns: Tensor) -> None:
-        self._joint, self._turns = joint, turns
-        self._parts = cast(dict[str, Distribution], joint.parts)
-
-    def sample(self, rng: np.random.Generator) -> Nest:
-        return self._joint.sample(rng)
-
-    def mode(self) -> Nest:
-        return self._joint.mode()
-
-    def log_prob(self, actions: NestLike) -> Tensor:
-        by_agent = cast(dict[str, NestLike], actions)
-        return self._taken([part.log_prob(by_agent[name]) for name, part in self._parts.items()])
-
-    def entropy(self) -> Tensor:
-        return self._taken([part.entropy() for part in self._parts.values()])
-
-    def _taken(self, columns: list[Tensor]) -> Tensor:
-        return paddle.gather(paddle.stack(columns, axis=1).flatten(), self._turns)
+    extras[PRESENT] = is_step[..., None]
+    windows = Experience(obs, action, reward, 1.0 - last, obs, last, extras)
+    time_first = map_nest(lambda column: column.swapaxes(0, 1), windows)
+    return [take_rows(time_first, t) for t in range(last.shape[1])]

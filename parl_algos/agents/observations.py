@@ -154,7 +154,7 @@ class Observations:
     @property
     def lacks_statistics(self) -> bool:
         """Whether a part is to be standardised, and nothing has been measured yet."""
-        return any(standardizer.is_empty for standardizer in self._standardizers.values())
+        return {each.is_empty for each in self._standardizers.values()} == {True}
 
     def as_batch(self, obs: NestLike) -> tuple[Nest, bool]:
         """Check one observation or a batch; return a batch, and whether it was only one."""
@@ -197,11 +197,16 @@ class Observations:
         """As :meth:`tensors`, from a tensor for each part's name."""
         return pack(self.structure, [part.prepare_tensor(named[part.name]) for part in self.parts])
 
-    def measure(self, obs: Nest) -> None:
-        """Add a batch to the running statistics, if there are any."""
-        for part, value in zip(self.parts, self._leaves(obs), strict=True):
-            if part.standardizer:
+    def measure(self, obs: Nest, rows: Sequence[np.ndarray] | np.ndarray | None = None) -> None:
+        """Add a batch to the running statistics, if there are any.
+
+        ``rows`` has a bool ``[B]`` for each part, which says which rows count.
+        """
+        for i, (part, value) in enumerate(zip(self.parts, self._leaves(obs), strict=True)):
+            if part.standardizer and rows is None:
                 part.standardizer.update(value)
+            elif part.standardizer and rows is not None and rows[i].any():
+                part.standardizer.update(value[rows[i]])
 
     def state_dict(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self._standardizers.items()}

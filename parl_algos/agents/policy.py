@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -13,14 +13,17 @@ from parl_algos._base.nest import Nest, NestLike, Seed, leaves
 from parl_algos.agents.actor import Actor, GreedyActor
 from parl_algos.agents.normalize import RewardScaler
 from parl_algos.agents.observations import Normalize, Observations
+from parl_algos.agents.team import Roster, own_observations
 from parl_algos.algorithms import Update
 from parl_algos.core import Agent, Algorithm
-from parl_algos.data import Experience
+from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK, MaskLayout
 from parl_algos.data.spaces import map_space
+from parl_algos.data.teams import PRESENT, REWARDS, as_columns, is_team
 from parl_algos.env.mask_names import mask_in_observation
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
+from parl_algos.models.network import traits_of
 from parl_algos.ops.heads import ActionHead, action_head
 from parl_algos.ops.tensors import read
 
@@ -32,6 +35,10 @@ class PolicyAgent(Agent):
     by calling :meth:`act`, :meth:`to_env` and :meth:`observe` for :attr:`rollout_steps` steps,
     and then :meth:`update`. :class:`RolloutAgent` and :class:`ReplayAgent` define those for any
     algorithm of their kind.
+
+    With the spaces that ``make_env`` gives for a PettingZoo environment, it acts for the whole
+    team. :meth:`predict` and :meth:`sample` then map a dict of observations, by agent, to a dict of
+    actions. Agents that are away are left out of both, and ``action_mask`` is such a dict too.
 
     Args:
         algorithm: Its ``model`` gets float32 observations, and int64 for discrete ones, in the
@@ -83,14 +90,21 @@ class PolicyAgent(Agent):
     ) -> None:
         super().__init__(algorithm)
         head = action_head(action_space)
-        keep_uint8 = getattr(algorithm.model, "accepts_uint8", False)
+        traits = traits_of(algorithm.model)
+        self._team: Roster | None = None
+        own_space = observation_space
+        if is_team(observation_space):
+            self._team = Roster(observation_space, action_space, normalize_obs, traits)
+            own_space = self._team.own_spaces
+            normalize_obs = self._team.keys_to_normalize(normalize_obs)
         observations = Observations(
-            observation_space,
+            own_space,
             normalize=normalize_obs,
-            keep_uint8=keep_uint8,
-            image_parts=getattr(algorithm.model, "image_parts", None),
+            keep_uint8=traits.accepts_uint8,
+            image_parts=traits.image_parts,
         )
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         if not isinstance(action_masks, bool | np.bool_):
             raise InputTypeError(f"action_masks must be True or False, got {action_masks!r}")
         self.action_masks = bool(action_masks)
@@ -100,9 +114,9 @@ class PolicyAgent(Agent):
         self.run_dir: Path | None = None
         self.run_config: dict[str, Any] | None = None
         self._own_actor = self._build_actor(observations, head)
+        self.state_size = self._own_actor.state_size
         self._mask_layout = MaskLayout(action_space)
         self._rewards = RewardScaler(gamma, self._return_deviation) if normalize_reward else None
-        self._acting_extras: dict[str, np.ndarray] = {}
 
     def as_actor(self) -> Actor:
         """Return the agent's acting half, which shares its weights and statistics."""
@@ -141,16 +155,17 @@ class PolicyAgent(Agent):
         """As :meth:`predict`, but exploring, with ``rng`` or else the agent's generator."""
         return self._choose(obs, state, action_mask, rng or self.rng)
 
-    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
-        """Return training actions for ``[N, ...]``, in the units of :class:`ActionHead`.
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> PolicyStep:
+        """Choose training actions for ``[N, ...]``, and advance any recurrent state.
 
         ``action_mask`` is bool ``[N, mask_size]``; by default any that the observations hold.
-        """
-        return self._own_actor.step(obs, None, self._mask_for(obs, action_mask), self.rng).action
 
-    def acting_extras(self) -> dict[str, np.ndarray]:
-        """Return what the latest :meth:`act` recorded, ``[N, ...]``, for that step's extras."""
-        return self._acting_extras
+        Returns:
+            The ``action``, in the units of :class:`ActionHead`, and as ``info`` the columns that
+            belong in that step's extras.
+        """
+        obs = self._own_part(obs)
+        return self._own_actor.act(obs, self._mask_for(obs, action_mask), self.rng)
 
     def to_env(self, action: Nest) -> Any:
         """Map a batch of the policy's actions to the environment's units, clipped to its bounds."""
@@ -159,18 +174,6 @@ class PolicyAgent(Agent):
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Take in one step, ``[N, ...]``, of the environment copies from ``first_copy`` on."""
         raise NotImplementedError(f"{type(self).__name__} does not define observe")
-
-    def pass_on(self, step: Experience) -> None:
-        """In the place of :meth:`observe`: follow a step that another agent will learn from."""
-        self._own_actor.end_episodes(step.last)
-
-    def acting_state(self) -> dict[str, Any]:
-        """Return what the next :meth:`act` depends on, besides weights, statistics and ``rng``."""
-        return self._own_actor.exploration_state()
-
-    def load_acting_state(self, state: Mapping[str, Any]) -> None:
-        """Restore what :meth:`acting_state` returned."""
-        self._own_actor.load_exploration_state(state)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Learn from what was observed, and return the losses, if any, by name.
@@ -181,6 +184,7 @@ class PolicyAgent(Agent):
 
     def restart(self) -> None:
         """Forget the episodes under way, because every environment copy starts anew."""
+        self._own_actor.restart()
         if self._rewards:
             self._rewards.restart()
 
@@ -194,6 +198,10 @@ class PolicyAgent(Agent):
         }
         if self.reads_any_mask_name or self.trained_with_masks:
             state["trained_with_masks"] = self.trained_with_masks
+        if self._team is not None:
+            state["global_states"] = self._team.global_states.state_dict()
+            if self._team.masked:
+                state["trained_with_masks"] = sorted(self._team.masked)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -207,7 +215,11 @@ class PolicyAgent(Agent):
         if self._rewards and state["rewards"]:
             self._rewards.load_state_dict(state["rewards"])
         self.rng.bit_generator.state = state["rng"]
-        self.trained_with_masks = bool(state.get("trained_with_masks"))
+        masked = state.get("trained_with_masks")
+        self.trained_with_masks = bool(masked)
+        if self._team is not None:
+            self._team.global_states.load_state_dict(state["global_states"])
+            self._team.masked = set(masked) if isinstance(masked, list | tuple) else set()
         # While masks had only three names, an agent that had met none left this key out.
         self.reads_any_mask_name = "trained_with_masks" in state
 
@@ -222,8 +234,9 @@ class PolicyAgent(Agent):
         """
         self._own_actor.observations.load_state_dict(state["observations"])
         self.set_weights(state["algorithm"]["model"])
-        if hasattr(self.alg, "sync_target"):
-            self.alg.sync_target(decay=0)
+        if self._team is not None:
+            self._team.global_states.load_state_dict(state["global_states"])
+        self.alg.start_from(state["algorithm"])
         if self._rewards and state["rewards"]:
             self._rewards.load_state_dict(state["rewards"])
             self._rewards.restart()
@@ -231,18 +244,41 @@ class PolicyAgent(Agent):
     def _build_actor(self, observations: Observations, head: ActionHead) -> Actor:
         return GreedyActor(self.alg, observations, head)
 
-    def _measure(self, obs: Nest) -> None:
-        """Add observations to the running statistics."""
-        self._own_actor.measure(obs)
+    def _own_part(self, obs: Nest) -> Nest:
+        """Return what acting sees of an observation."""
+        return obs if self._team is None else own_observations(obs)
 
-    def _measure_if_first(self, obs: Nest) -> None:
+    def _with_columns(self, step: Experience) -> Experience:
+        return step if self._team is None or not is_team(step.obs) else as_columns(step)
+
+    def _global_state_tensors(self, states: Nest) -> Nest:
+        return cast(Roster, self._team).global_states.tensors(states, self._own_actor.place)
+
+    def _measure(self, obs: Nest, extras: Mapping[str, Any]) -> None:
+        """Add rows to the running statistics. With a column ``present``, only those that are."""
+        observations = self._own_actor.observations
+        if self._team is not None:
+            self._team.measure(observations, obs, extras)
+        elif PRESENT in extras and not extras[PRESENT].all():
+            observations.measure(obs, [extras[PRESENT][:, 0]] * len(observations.parts))
+        else:
+            observations.measure(obs)
+
+    def _measure_if_first(self, obs: Nest, extras: Mapping[str, Any]) -> None:
         """Take the statistics from a batch to learn on, if no step was observed before it."""
         if self._own_actor.observations.lacks_statistics:
-            self._measure(obs)
+            self._measure(obs, extras)
 
     def _measure_rewards(self, step: Experience, first_copy: int = 0) -> None:
-        if self._rewards:
+        if not self._rewards:
+            return
+        if self._team is None:
             self._rewards.update(step.reward, step.last, first_copy)
+            return
+        # Each agent's own: where one wins what another loses, the mean is always 0.
+        rewards = step.extras[REWARDS]
+        agents = rewards.shape[1]
+        self._rewards.update(rewards.ravel(), step.last.repeat(agents), first_copy * agents)
 
     def _scaled(self, reward: np.ndarray) -> np.ndarray:
         return self._rewards(reward) if self._rewards else reward
@@ -255,9 +291,13 @@ class PolicyAgent(Agent):
         rng: np.random.Generator | None,
     ) -> Any:
         actor = self._own_actor
+        asked = self._own_part(obs)
+        if self._team is not None:
+            obs, mask = self._team.complete(obs, mask, self._uses_masks())
         batch, is_single = actor.observations.as_batch(obs)
         outer = () if is_single else (actor.observations.count(batch),)
-        state_rows, mask_rows = self._read_state(state, outer), self._read_mask(mask, obs, outer)
+        state_rows = self._read_state(state, outer)
+        mask_rows = self._read_mask(mask, obs, outer)
         try:
             step = actor.step(batch, state_rows, mask_rows, rng)
         except ValueError:
@@ -267,6 +307,8 @@ class PolicyAgent(Agent):
         action = self.to_env(step.action)
         if is_single:
             action = map_space(lambda _, rows: rows[0], self.action_space, action)
+        if self._team is not None:
+            action = {agent: action[str(agent)] for agent in cast(Mapping, asked)}
         if not actor.state_size:
             return action
         next_state = step.state.numpy()
@@ -280,7 +322,8 @@ class PolicyAgent(Agent):
             raise InputError(
                 "state must be None, since this policy is not recurrent; a mask is action_mask="
             )
-        array, shape = np.asarray(state, np.float32), (*outer, size)
+        array = np.asarray(state, np.float32)
+        shape = (*outer, size)
         if array.shape != shape or not np.isfinite(array).all():
             raise InputError(f"state must be finite and have shape {shape}, got {array.shape}")
         return self._own_actor.tensor(array.reshape(-1, size))
@@ -329,16 +372,18 @@ class PolicyAgent(Agent):
         # A list of all actions, which many tasks keep, is no reason for predict to ask for a mask.
         if not self.trained_with_masks and MASK in extras:
             self.trained_with_masks = not np.all(extras[MASK])
+        if self._team is not None and MASK in extras:
+            self._team.note_masks(extras[MASK])
 
 
 def losses_of(update: Update, algorithm: object) -> dict[str, float]:
     """Return the losses of what ``algorithm.update`` returned."""
-    if not isinstance(update, tuple) or not hasattr(update[0], "items"):
+    if not isinstance(update, Update) or not isinstance(update.losses, Mapping):
         raise InputTypeError(
             f"{type(algorithm).__name__}.update must return an Update, such as "
             f"Update({{'loss': loss}}), got {type(update).__name__}"
         )
-    losses = dict(update[0].items())
+    losses = dict(update.losses)
     tensors = {name: loss for name, loss in losses.items() if isinstance(loss, Tensor)}
     losses.update(zip(tensors, read(list(tensors.values())), strict=True))
     return {name: _as_number(name, loss) for name, loss in losses.items()}
@@ -348,5 +393,5 @@ def _as_number(name: str, loss: np.ndarray | float) -> float:
     try:
         return float(loss.item() if isinstance(loss, np.ndarray) else loss)
     except (TypeError, ValueError) as error:
-        found = f"shape {list(loss.shape)}" if hasattr(loss, "shape") else f"{loss!r:.80}"
+        found = f"shape {list(loss.shape)}" if isinstance(loss, np.ndarray) else f"{loss!r:.80}"
         raise InputTypeError(f"the loss {name!r} must be one number, got {found}") from error

@@ -1,5 +1,6 @@
 """The agent of every off-policy algorithm."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,30 +9,61 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.nest import Nest, NestLike, map_nest
+from parl_algos._base.messages import option
+from parl_algos._base.nest import Nest, NestLike, join_rows, map_nest, take_rows
 from parl_algos.agents.action_checks import PolicyActions, check_recorded_actions
 from parl_algos.agents.actor import GreedyActor
-from parl_algos.agents.exploration import Exploration
+from parl_algos.agents.exploration import Exploration, Noise
 from parl_algos.agents.policy import PolicyAgent, losses_of
-from parl_algos.algorithms import ReplayAlgorithm, Update
-from parl_algos.data import ArraySpec, Experience, Trajectory, Transition, as_experience
+from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
+from parl_algos.data import ArraySpec, Experience, PolicyStep, Trajectory, Transition, as_experience
 from parl_algos.data.actions import MASK, NEXT_MASK
-from parl_algos.data.specs import SpecNest, count_rows, fit_array
+from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
+from parl_algos.data.spaces import parts_of
+from parl_algos.data.specs import count_rows, fit_array
+from parl_algos.data.teams import (
+    GLOBAL_STATE,
+    NEXT_GLOBAL_STATE,
+    NEXT_PRESENT,
+    PRESENT,
+    REWARDS,
+    has_future,
+    is_team,
+)
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import Hindsight, ReplayMemory
-from parl_algos.ops.heads import action_head, is_bounded_box, refusal
+from parl_algos.memory.windows import History
+from parl_algos.models.recurrent import Sequences
+from parl_algos.ops.heads import action_head, check_bounded_box, is_bounded_box, refusal
+
+_log = logging.getLogger(__name__)
+_SHARE_OF_LARGEST = 0.9
 
 
 class ReplayAgent(PolicyAgent):
-    """Drives any :class:`~parl_algos.algorithms.ReplayAlgorithm`.
+    """Drives any :class:`~parl_algos.algorithms.ReplayAlgorithm`: DQN, TD3, SAC, MADDPG, QMIX.
 
-    Its memory holds raw observations and rewards, and actions in the policy's units. A mask
-    belongs to its observation, so for discrete actions the memory's observations are
-    ``{"observation": ..., "action_mask": ...}``.
+    Its memory holds raw observations and rewards, and actions in the policy's units. It has
+    columns only for what the task has: masks, a recurrent state, or a team's rewards.
+
+    A team's batches have observations and actions by agent, and these extras:
+
+    ======================================= =====================================================
+    ``global_state``, ``next_global_state`` ``state()``, or else all agents' observations
+    ``present``, ``next_present``           ``[B, agents]``: 1 if it acted; 1 if it goes on
+    ``rewards``, ``discounts``              ``[B, agents]``: of each one's transition, up to its
+                                            next turn, or that ``n_step`` turns later
+    ``learns``                              ``[B, agents]``: 1 if the row holds that transition
+    ``turns``                               a list: for each agent, the number of such rows
+    ======================================= =====================================================
+
+    An algorithm that sets ``learns_from_episodes`` gets ``batch_size`` padded episodes instead,
+    with each step's own ``rewards``, and ``is_step``, ``[batch_size, T]``, for the last three.
 
     Args:
         exploration: Disturbs the best action. Without one, scores for discrete actions are sampled
             as logits, and continuous actions come from the algorithm's ``sample(obs, rng)``.
+        noise: The exploration, where it is a :class:`Noise` on continuous actions.
         batch_size: The rows of one update.
         warmup_steps: For so many steps, over all copies, nothing learns.
         uniform_warmup: Whether the warm-up's actions are uniform. A policy that is trained already
@@ -40,6 +72,9 @@ class ReplayAgent(PolicyAgent):
         n_step: The rewards that a target sums before it bootstraps.
         importance_exponent: With priorities, the correction's exponent at the run's start. It
             rises linearly to 1.
+        sequence_length: For a :class:`~parl_algos.models.RecurrentNetwork`, the consecutive rows
+            that are drawn together, and that gradients flow back through.
+        burn_in: The steps before those, over which it brings its stored state up to date.
         action_masks: Whether to use the masks that an environment offers.
         **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
@@ -53,6 +88,7 @@ class ReplayAgent(PolicyAgent):
 
     needs_next_mask = True
     _return_deviation = 10.0
+    alg: ReplayAlgorithm
     _own_actor: GreedyActor
 
     def __init__(
@@ -62,19 +98,31 @@ class ReplayAgent(PolicyAgent):
         action_space: spaces.Space,
         *,
         exploration: Exploration | None = None,
+        noise: Noise | None = None,
         batch_size: int = 256,
         warmup_steps: int = 1000,
         uniform_warmup: bool = True,
         updates_per_step: float = 1.0,
         n_step: int = 1,
         importance_exponent: float = 0.4,
+        sequence_length: int = 16,
+        burn_in: int = 8,
         action_masks: bool = True,
         **options: Any,
     ) -> None:
-        self.check_action_space(action_space, type(algorithm).__name__)
+        if not isinstance(algorithm, ReplayAlgorithm):
+            raise InputTypeError(
+                f"algorithm must be a ReplayAlgorithm, got {type(algorithm).__name__}"
+            )
+        if exploration is not None and noise is not None:
+            raise InputError("give exploration or noise, not both")
+        name = type(algorithm).__name__
+        if isinstance(algorithm, OffPolicyAlgorithm):
+            check_bounded_box(action_space, name)
+        self.check_action_space(action_space, name, several_agents=is_team(observation_space))
         options |= {"gamma": algorithm.gamma, "action_masks": action_masks}
         super().__init__(algorithm, observation_space, action_space, **options)
-        self._own_actor.exploration = exploration
+        self._own_actor.exploration = exploration or noise
         self._mask_size = self._own_actor.head.mask_size
         self._policy_actions = PolicyActions(action_space, self._own_actor.head.spec)
         self._batch_size = check_count("batch_size", batch_size)
@@ -83,7 +131,20 @@ class ReplayAgent(PolicyAgent):
         self._updates_per_step = check_number("updates_per_step", updates_per_step, 0, above=True)
         self._n_step = check_count("n_step", n_step)
         self._importance = check_number("importance_exponent", importance_exponent, 0, 1)
+        self._sequence_length = check_count("sequence_length", sequence_length)
+        self._burn_in = check_count("burn_in", burn_in, 0)
         self._updates = 0
+        self._has_episode = False
+        self._has_warned_of_memory = False
+        if algorithm.learns_from_episodes and n_step != 1:
+            raise InputError(
+                f"{name} learns from whole episodes, so n_step must be 1, got {n_step}"
+            )
+        self._replays_history = self.state_size > 0 and not algorithm.learns_from_episodes
+        if self._replays_history:
+            if self._team is not None:
+                raise InputError("a recurrent team must learn from whole episodes, as qmix does")
+            self._own_actor.extras = (RECURRENT_STATE,)
         self.hindsight: Hindsight | None = None
 
     @property
@@ -96,47 +157,78 @@ class ReplayAgent(PolicyAgent):
         self._own_actor.steps = count
 
     @staticmethod
-    def check_action_space(space: spaces.Space, algorithm: str) -> None:
+    def check_action_space(
+        space: spaces.Space, algorithm: str, *, several_agents: bool = False
+    ) -> None:
         """Raise an ``InputError``, naming ``algorithm``, unless the agent can act in ``space``."""
-        if action_head(space).continuous_size and not is_bounded_box(space):
-            raise refusal(space, algorithm, "discrete actions, or one Box with finite bounds")
+        if not several_agents:
+            if action_head(space).continuous_size and not is_bounded_box(space):
+                raise refusal(space, algorithm, "discrete actions, or one Box with finite bounds")
+            return
+        for name, part in (parts_of(space) or {}).items():
+            if not (isinstance(part, spaces.Discrete) or is_bounded_box(part)):
+                raise InputError(
+                    f"{algorithm} needs a Discrete or a bounded Box action for each agent, but "
+                    f"{name!r} has {part}. Use mappo, which takes it."
+                )
 
     def create_memory(self, max_size: int, **options: Any) -> ReplayMemory:
         """Give the agent a :class:`~parl_algos.memory.ReplayMemory` that fits its spaces.
 
         ``options`` are the memory's; ``num_writers`` is the number of environment copies.
         """
-        obs_spec = self._observation_spec()
-        if self._mask_size:
-            obs_spec = {"observation": obs_spec, MASK: ArraySpec(self._mask_size, np.bool_)}
-        self.memory = ReplayMemory(max_size, obs_spec, self._own_actor.head.spec, **options)
+        columns = {} if self._team is None else self._team.columns()
+        if self._replays_history:
+            columns[RECURRENT_STATE] = ArraySpec(self.state_size)
+        # Any other memory gains these with the first row that has a mask.
+        if options.get("shared") and self._mask_size and self.action_masks:
+            columns[MASK] = columns[NEXT_MASK] = ArraySpec(self._mask_size, np.bool_)
+        options["extras"] = {**columns, **(options.get("extras") or {})}
+        actor = self._own_actor
+        self.memory = ReplayMemory(max_size, actor.observations.spec, actor.head.spec, **options)
         return self.memory
 
-    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
-        """Return training actions for ``[N, ...]``: uniform legal ones during the warm-up."""
-        action_mask = self._mask_for(obs, action_mask)
-        if not self._acts_uniformly():
-            action = super().act(obs, action_mask)
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> PolicyStep:
+        """Choose training actions for ``[N, ...]``: uniform legal ones during the warm-up."""
+        actor = self._own_actor
+        obs = self._own_part(obs)
+        mask = self._mask_for(obs, action_mask)
+        is_uniform = self._uniform_warmup and self.steps < self._warmup_steps
+        if is_uniform and not self.state_size:
+            step = PolicyStep(None, None, {})
+        else:
+            step = actor.act(obs, mask, self.rng)
+        if is_uniform:
+            action = actor.head.uniform(actor.observations.count(obs), self.rng, mask)
+        else:
             # The memory must hold what the environment got, and to_env clips.
-            return action if self._mask_size else np.clip(action, -1, 1)
-        copies = self._own_actor.observations.count(obs)
-        return self._own_actor.head.uniform(copies, self.rng, action_mask)
+            action = map_nest(_within_bounds, step.action)
+        # A mask is stored with that of its successor, which only the collector has.
+        info = {name: column for name, column in step.info.items() if name != MASK}
+        return PolicyStep(action, step.state, info)
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Append one step of the copies from ``first_copy`` on to the memory, a lane for each.
 
-        Any masks are in the step's extras, as ``action_mask`` and ``next_action_mask``.
+        Its extras hold the ``info`` of :meth:`act`, and any masks, as ``action_mask`` and
+        ``next_action_mask``.
 
         Raises:
             InputError: The step does not fit the spaces, or its actions are not in the policy's
-                units, as :meth:`act` gives them. Nothing of it is stored.
+                units, as :meth:`act` gives them; nothing of it is then stored. Or the algorithm
+                learns from whole episodes, and the first overflow the memory.
         """
         self._policy_actions.check(step.action, count_rows("reward", step.reward))
-        self._memory().append_step(self._as_stored(step), first_copy)
-        self._measure(step.obs)
+        step = self._as_stored(self._with_columns(step))
+        extras = dict(step.extras)
+        self._memory().append_step(step, first_copy)
+        self._measure(step.obs, {} if self._team is None else extras)
         self._measure_rewards(step, first_copy)
-        self._own_actor.end_episodes(step.last, first_copy)
+        self._own_actor.end_episodes(extras.get(EPISODE_OVER, step.last), first_copy)
         self.steps += len(step.reward)
+        if self.alg.learns_from_episodes and not self._has_episode:
+            self._check_episode_fits()
+            self._has_episode = bool(step.last.any())
 
     def observe_dataset(self, rows: Experience, *, strict_rows: bool = True) -> None:
         """Store consecutive rows ``[N, ...]``, whose actions are in the environment's units.
@@ -151,13 +243,14 @@ class ReplayAgent(PolicyAgent):
         Raises:
             InputError: The rows do not fit the spaces, or the actions are in other units.
         """
+        self._check_takes_plain_rows()
         check_recorded_actions(rows.action, self.action_space, strict=strict_rows)
         action = self._own_actor.head.from_env(rows.action)
         rows = rows._replace(extras=self._recorded_masks(rows))
         if not self._mask_size:
             action = np.clip(np.asarray(action), -1, 1)
         self._memory().extend(self._as_stored(rows._replace(action=action)))
-        self._own_actor.measure(rows.obs)
+        self._measure(rows.obs, {})
         if self._rewards:
             self._rewards.update_along(rows.reward, rows.last)
 
@@ -171,28 +264,24 @@ class ReplayAgent(PolicyAgent):
         return losses
 
     def replay(self, progress: float = 0.0) -> dict[str, float]:
-        """Make one update from a sample of the memory, and return its losses by name."""
-        memory = self._memory()
-        exponent = self._importance + (1 - self._importance) * progress
-        batch = memory.sample(
-            self._batch_size,
-            self._n_step,
-            self.alg.gamma,
-            importance_exponent=exponent,
-            hindsight=self.hindsight,
-        )
+        """Make one update from a sample of the memory, and return its losses by name, if any."""
         self.alg.progress = progress
-        rows = self._from_stored(batch)
-        if self.hindsight is not None:
-            self._measure_relabelled(rows)
-        losses, td_error = self._update(rows)
-        if "index" in batch.extras:
+        if self.alg.learns_from_episodes:
+            episodes = self._sample_episodes()
+            return {} if episodes is None else self._update(episodes)[0]
+
+        rows, history = self._sample(self._importance + (1 - self._importance) * progress)
+        losses, td_error = self._update(rows, history)
+        if "index" in rows.extras:
             if td_error is None:
                 raise InputError(
                     f"priorities need {type(self.alg).__name__}.update to return each row's TD "
                     "error, as Update(losses, td_error)"
                 )
-            memory.update_priorities(batch.extras["index"], td_error.numpy())
+            errors = td_error.numpy()
+            if history is not None or self._team is not None:
+                errors = _error_of_each_draw(rows.extras["index"], errors)
+            self._memory().update_priorities(rows.extras["index"], errors)
         return losses
 
     def learn(self, *batch: Experience | Transition | Trajectory | NestLike) -> dict[str, float]:
@@ -205,13 +294,16 @@ class ReplayAgent(PolicyAgent):
             InputTypeError: It is none of those.
             InputError: A shape does not fit, or an action is not in the policy's units.
         """
-        rows, observations = _as_rows(batch), self._own_actor.observations
+        self._check_takes_plain_rows()
+        rows = _as_rows(batch)
+        observations = self._own_actor.observations
         obs, _ = observations.as_batch(rows.obs)
         next_obs, _ = observations.as_batch(rows.next_obs)
         count = observations.count(obs)
 
         def shaped(spec: ArraySpec, given: NestLike) -> np.ndarray:
-            action, shape = np.asarray(given), (count, *spec.shape)
+            action = np.asarray(given)
+            shape = (count, *spec.shape)
             if action.shape[:1] != shape[:1] or action.size != np.prod(shape):
                 raise InputError(f"action must have shape {shape}, got {action.shape}")
             return action.reshape(shape)
@@ -221,49 +313,92 @@ class ReplayAgent(PolicyAgent):
         rows = rows._replace(obs=obs, action=action, next_obs=next_obs)
         return self._update(self._with_own_masks(rows))[0]
 
-    def restart(self) -> None:
-        """Reset the exploration of every copy."""
-        super().restart()
-        if self._own_actor.exploration:
-            self._own_actor.exploration.reset()
-
     def state_dict(self) -> dict[str, Any]:
         """Return all that acting and learning depend on, except the memory."""
-        return {
-            **super().state_dict(),
-            "noise": self._own_actor.exploration_state(),
-            "steps": self.steps,
-            "updates": self._updates,
-        }
+        noise = self._own_actor.state_dict()
+        state = {**super().state_dict(), "steps": self.steps, "updates": self._updates}
+        if self.state_size:
+            state["recurrent_state"] = noise.pop("recurrent_state")
+        if self.alg.learns_from_episodes:
+            state["has_episode"] = self._has_episode
+        return {**state, "noise": noise}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         super().load_state_dict(state)
-        self._own_actor.load_exploration_state(state["noise"])
-        self.steps, self._updates = state["steps"], state["updates"]
+        recurrent_state = state.get("recurrent_state")
+        self._own_actor.load_state_dict({**state["noise"], "recurrent_state": recurrent_state})
+        self.steps = state["steps"]
+        self._updates = state["updates"]
+        self._has_episode = state.get("has_episode", False)
 
     def start_from(self, state: Mapping[str, Any]) -> None:
-        """As :meth:`PolicyAgent.start_from`, with what the algorithm learned beside its weights."""
+        """As :meth:`PolicyAgent.start_from`. The target networks get those weights too."""
         super().start_from(state)
-        self.alg.start_from(state["algorithm"])
-
-    def _acts_uniformly(self) -> bool:
-        return self._uniform_warmup and self.steps < self._warmup_steps
-
-    def _observation_spec(self) -> SpecNest:
-        return self._own_actor.observations.spec
+        self.alg.sync_target(decay=0)
 
     def _memory(self) -> ReplayMemory:
         if self.memory is None:
             raise InputError("this agent has no replay memory; call create_memory(max_size) first")
         return self.memory
 
-    def _measure_relabelled(self, rows: Experience) -> None:
-        """Add a batch to the statistics: real steps alone may show one goal, and one reward."""
-        self._measure(rows.obs)
-        if self._rewards:
-            # Strung together, the rows give returns of the size that the network must learn.
-            self._rewards.update_along(rows.reward, rows.last)
+    def _check_takes_plain_rows(self) -> None:
+        if self.state_size or self._team is not None:
+            kind = "a team" if self._team is not None else "a recurrent network"
+            raise InputError(f"{kind} learns only from the steps that its agent has played")
+
+    def _sample(self, importance_exponent: float) -> tuple[Experience, History | None]:
+        if self._replays_history:
+            if self.hindsight is not None:
+                raise InputError("hindsight cannot relabel what a recurrent network remembers")
+            length = min(self._sequence_length, self._batch_size)
+            return self._memory().sample_with_history(
+                self._batch_size // length,
+                length,
+                self._burn_in,
+                self._n_step,
+                self.alg.gamma,
+                importance_exponent=importance_exponent,
+            )
+        rows = self._memory().sample(
+            self._batch_size,
+            self._n_step,
+            self.alg.gamma,
+            importance_exponent=importance_exponent,
+            hindsight=self.hindsight,
+        )
+        if self.hindsight is not None:
+            # Real steps alone may show one goal, and one reward.
+            self._measure(rows.obs, {})
+            if self._rewards:
+                # Strung together, the rows give returns of the size that the network must learn.
+                self._rewards.update_along(rows.reward, rows.last)
+        return rows, None
+
+    def _sample_episodes(self) -> Experience | None:
+        if not self._has_episode:
+            return None
+        try:
+            return _padded(self._memory().sample_episodes(self._batch_size))
+        except InputError:  # Each episode has lost its start, or is still under way.
+            if not self._has_warned_of_memory:
+                self._has_warned_of_memory = True
+                _log.warning(
+                    "Updates are skipped while the memory holds no whole episode. Keep %s / %s at "
+                    "twice an episode's length or more.",
+                    option("memory_size"),
+                    option("num_envs"),
+                )
+            return None
+
+    def _check_episode_fits(self) -> None:
+        rows = self._memory().max_size
+        if self.steps > rows:
+            raise InputError(
+                f"{type(self.alg).__name__} learns from whole episodes, and the memory's {rows:,} "
+                f"rows are full before one has ended. Raise {option('memory_size')} to twice an "
+                f"episode's length times {option('num_envs')}, or give the episodes a time limit"
+            )
 
     def _recorded_masks(self, rows: Experience) -> dict[str, np.ndarray]:
         """Return the two masks of a data set's rows, or nothing if there are none to use."""
@@ -290,49 +425,96 @@ class ReplayAgent(PolicyAgent):
         return {name: rows.extras[name] for name in (MASK, NEXT_MASK)}
 
     def _as_stored(self, rows: Experience) -> Experience:
+        """Return the rows with masks if they or the memory have any, which then both have."""
         if not self._mask_size:
             return rows
         rows = self._with_own_masks(rows)
-        masks = self._masks(rows)
-        return rows._replace(
-            obs={"observation": rows.obs, MASK: masks[MASK]},
-            next_obs={"observation": rows.next_obs, MASK: masks[NEXT_MASK]},
-        )
-
-    def _from_stored(self, rows: Experience) -> Experience:
-        if not self._mask_size:
+        memory = self._memory()
+        if MASK not in rows.extras and MASK not in memory.extras:
             return rows
-        return rows._replace(
-            obs=rows.obs["observation"],
-            next_obs=rows.next_obs["observation"],
-            extras={**dict(rows.extras), MASK: rows.obs[MASK], NEXT_MASK: rows.next_obs[MASK]},
-        )
+        masks = self._masks(rows)
+        memory.add_action_masks(self._mask_size)
+        return rows._replace(extras={**dict(rows.extras), **masks})
 
-    def _update(self, rows: Experience) -> tuple[dict[str, float], Tensor | None]:
-        self._measure_if_first(rows.obs)
-        actor, batch = self._own_actor, self._as_tensors(rows)
-        weights = actor.tensor(rows.extras["weight"]) if "weight" in rows.extras else None
+    def _update(
+        self, rows: Experience, history: History | None = None
+    ) -> tuple[dict[str, float], Tensor | None]:
+        actor = self._own_actor
+        self._measure_if_first(rows.obs, {} if self._team is None else rows.extras)
+        batch = self._as_tensors(rows, history)
+        weights = [actor.tensor(rows.extras["weight"])] if "weight" in rows.extras else []
         with actor.exclusive():
-            update = self._learn_from(batch, weights)
-        return losses_of(update, self.alg), update[1]
+            update = self.alg.update(batch, *weights)
+        return losses_of(update, self.alg), update.td_error
 
-    def _as_tensors(self, rows: Experience) -> Experience:
+    def _as_tensors(self, rows: Experience, history: History | None) -> Experience:
         actor = self._own_actor
         masks = self._masks(rows) if self._mask_size else {}
+        extras = {name: actor.tensor(mask, np.bool_) for name, mask in masks.items()}
+        if self._team is not None:
+            extras |= self._team_tensors(rows)
+        obs: Nest | Sequences
+        if history is None:
+            obs = actor.tensors(rows.obs)
+            next_obs = actor.tensors(rows.next_obs)
+        else:
+            past = history._replace(obs=actor.tensors(history.obs))
+            obs = Sequences(past)
+            next_obs = Sequences(past, actor.tensors(rows.next_obs))
         return Experience(
-            obs=actor.tensors(rows.obs),
+            obs=obs,
             action=map_nest(
                 lambda spec, x: actor.tensor(x, spec.dtype), actor.head.spec, rows.action
             ),
             reward=actor.tensor(self._scaled(rows.reward)),
             discount=actor.tensor(rows.discount),
-            next_obs=actor.tensors(rows.next_obs),
+            next_obs=next_obs,
             last=actor.tensor(rows.last, np.bool_),
-            extras={name: actor.tensor(mask, np.bool_) for name, mask in masks.items()} or (),
+            extras=extras or (),
         )
 
-    def _learn_from(self, batch: Experience, weights: Tensor | None) -> Update:
-        return self.alg.update(batch) if weights is None else self.alg.update(batch, weights)
+    def _team_tensors(self, rows: Experience) -> dict[str, Any]:
+        columns = rows.extras
+        tensor = self._own_actor.tensor
+        next_state = columns.get(NEXT_GLOBAL_STATE, rows.next_obs)
+        extras = {
+            GLOBAL_STATE: self._global_state_tensors(columns.get(GLOBAL_STATE, rows.obs)),
+            NEXT_GLOBAL_STATE: self._global_state_tensors(next_state),
+            REWARDS: tensor(self._scaled(columns[REWARDS])),
+            PRESENT: tensor(columns[PRESENT]),
+        }
+        if "is_step" in columns:
+            extras[NEXT_PRESENT] = tensor(has_future(columns))
+            extras["is_step"] = tensor(columns["is_step"])
+        else:
+            extras |= {
+                name: tensor(columns[name]) for name in (NEXT_PRESENT, "discounts", "learns")
+            }
+            extras["turns"] = columns["learns"].sum(axis=0).tolist()
+        return extras
+
+
+def _within_bounds(action: np.ndarray) -> np.ndarray:
+    return action.clip(-1, 1) if action.dtype.kind == "f" else action
+
+
+def _error_of_each_draw(index: np.ndarray, td_error: np.ndarray) -> np.ndarray:
+    """Give rows that were drawn together one error, mostly their largest, as R2D2 does."""
+    _, draw = np.unique(index, return_inverse=True)
+    size = np.abs(td_error).ravel()
+    largest = np.zeros(draw.max() + 1)
+    np.maximum.at(largest, draw, size)
+    mean = np.bincount(draw, size) / np.bincount(draw)
+    return (_SHARE_OF_LARGEST * largest + (1 - _SHARE_OF_LARGEST) * mean)[draw]
+
+
+def _padded(episodes: list[Experience]) -> Experience:
+    """Join episodes into ``[B * T, ...]``, with each one's last step repeated up to T."""
+    lengths = np.array([len(episode.reward) for episode in episodes])[:, None]
+    starts = lengths.cumsum(axis=0) - lengths
+    steps = np.arange(lengths.max())
+    rows = take_rows(join_rows(episodes), (starts + np.minimum(steps, lengths - 1)).ravel())
+    return rows._replace(extras={**dict(rows.extras), "is_step": steps < lengths})
 
 
 def _as_rows(batch: tuple[Any, ...]) -> Experience:

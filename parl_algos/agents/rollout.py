@@ -1,6 +1,7 @@
 """The agent of every on-policy algorithm."""
 
 import functools
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, cast
@@ -9,38 +10,45 @@ import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._base.checks import check_count, check_model_method, check_number
-from parl_algos._base.nest import Nest
+from parl_algos._base.checks import LONGEST_EPISODE, check_count, check_model_method, check_number
+from parl_algos._base.nest import Nest, State, leaves, pack, stack_rows, take_rows
 from parl_algos.agents.action_checks import check_drawn_actions
 from parl_algos.agents.actor import SamplingActor
-from parl_algos.agents.advantages import Rollout
+from parl_algos.agents.advantages import Rollout, steps_of_windows
 from parl_algos.agents.observations import Observations
 from parl_algos.agents.policy import PolicyAgent, losses_of
-from parl_algos.algorithms import RolloutAlgorithm, Update
-from parl_algos.algorithms.batch import RolloutBatch, Source
-from parl_algos.core import Algorithm
-from parl_algos.data import Experience, PolicyStep
-from parl_algos.data.actions import MASK
-from parl_algos.errors import InputTypeError
-from parl_algos.models.actor_critic import keeping_passes, keeps_own_passes
-from parl_algos.models.network import Outputs, PolicyNetwork, forward, join_outputs
+from parl_algos.algorithms import RolloutAlgorithm, RolloutBatch
+from parl_algos.algorithms.batch import Source
+from parl_algos.data import Experience, PolicyStep, Trajectory
+from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
+from parl_algos.data.migrations import steps_of_episodes
+from parl_algos.data.teams import GLOBAL_STATE, PRESENT
+from parl_algos.errors import InputError, InputTypeError
+from parl_algos.models.network import forward, join_outputs, traits_of
 from parl_algos.ops.device import is_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tensors import read
 
+_log = logging.getLogger(__name__)
 # From this many numbers in an observation, a pass costs more than keeping what acting computed.
 _LARGE_OBSERVATION = 2048
+_LONG_EPISODE = 2000
+_ENDLESS_EPISODE = 5000
+_REMEDY = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
 
 
 class RolloutAgent(PolicyAgent):
-    """Drives any :class:`~parl_algos.algorithms.RolloutAlgorithm`, such as PPO.
+    """Drives any :class:`~parl_algos.algorithms.RolloutAlgorithm`: PPO, A2C, REINFORCE, MAPPO.
 
-    It samples from the policy, in any action space and under any masks, and keeps each copy's
-    recurrent state. After each rollout it estimates the advantages, and gives the algorithm a
-    :class:`~parl_algos.algorithms.RolloutBatch`.
+    It samples from the policy, in any action space and under any masks. After each rollout it
+    estimates the advantages, and gives the algorithm a
+    :class:`~parl_algos.algorithms.RolloutBatch`. A turn whose reward is not yet known in full waits
+    for a later rollout: that of an agent which is away or, under REINFORCE, of an
+    unfinished episode.
 
     Args:
-        rollout_steps: The steps of each environment copy in one update.
+        rollout_steps: The steps of each environment copy in one update. An algorithm with
+            ``episodes_per_update`` goes by that instead.
         gamma: The discount.
         gae_lambda: The decay of the advantage's trace.
         action_masks: Whether to use the masks that an environment offers.
@@ -50,13 +58,15 @@ class RolloutAgent(PolicyAgent):
 
     Raises:
         InputError: A number is out of range, or a space is of another kind.
+        InputTypeError: The algorithm is of another kind, or its model lacks a method.
     """
 
+    alg: RolloutAlgorithm
     _own_actor: SamplingActor
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: RolloutAlgorithm,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *,
@@ -67,177 +77,197 @@ class RolloutAgent(PolicyAgent):
         lagged: bool = False,
         **options: Any,
     ) -> None:
+        if not isinstance(algorithm, RolloutAlgorithm):
+            raise InputTypeError(
+                f"algorithm must be a RolloutAlgorithm, got {type(algorithm).__name__}"
+            )
         self._gamma = check_number("gamma", gamma, 0, 1)
         options |= {"gamma": gamma, "action_masks": action_masks}
         super().__init__(algorithm, observation_space, action_space, **options)
         self.rollout_steps = check_count("rollout_steps", rollout_steps)
         self._gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
-        self.state_size = self._own_actor.state_size
-
-        # Weights stand still during a rollout, so one pass over all its rows gives the values and
-        # log-probabilities. Only where passes are costly does acting keep its own: with their
-        # graph if one step is all that the algorithm takes, and otherwise as extras.
-        size = sum(math.prod(part.shape) for part in self._own_actor.observations.parts)
-        passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
-        self._steps_once = self._algorithm_steps_once()
-        self._keeps_graph = passes_are_costly and self._steps_once and not lagged
-        # On an accelerator, one more pass costs less than reading those at every step.
-        keeps_extras = not self._steps_once and not is_accelerator(self._own_actor.place)
-        if lagged:
-            self._own_actor.extras = ("log_prob",)
-        elif passes_are_costly and keeps_extras:
-            self._own_actor.extras = ("log_prob", "value")
-
-        self._state: Tensor | None = None  # Of each copy that is being trained on.
-        self._steps: list[Experience] = []
-        self._passes: list[Outputs] = []
-        self._latest_action: Nest | None = None
         self._lagged = lagged
+        self._steps: list[Experience] = []
+        self._latest: PolicyStep | None = None
+        self._episodes: _EpisodeCount | None = None
+        if algorithm.episodes_per_update is not None:
+            self._episodes = _EpisodeCount(type(algorithm).__name__)
+            self.rollout_steps = 1
+        if self._team is not None and (lagged or self._episodes):
+            raise InputError("several agents learn from plain rollouts; use mappo")
+        self._choose_what_acting_keeps()
 
-    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Any:
+    def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> PolicyStep:
         """Sample training actions for ``[N, ...]``; continuous ones are not yet clipped.
 
         ``action_mask`` is bool ``[N, mask_size]``; by default any that the observations hold.
         """
-        action_mask = self._mask_for(obs, action_mask)
-        state = self._state_for(obs)
-        if self._keeps_graph:
-            step = self._step_with_graph(obs, state, action_mask)
-        else:
-            step = self._own_actor.step(obs, state, action_mask, self.rng)
-        self._state, self._acting_extras = step.state, step.info
-        self._latest_action = step.action
-        if action_mask is not None:
-            self._acting_extras[MASK] = action_mask
-        if state is not None:
-            self._acting_extras["state"], self._acting_extras["next_state"] = read(
-                [state, step.state]
-            )
-        return step.action
+        self._latest = super().act(obs, action_mask)
+        return self._latest
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:
         """Add the step that followed :meth:`act`, of all copies at once, to the rollout.
 
         Raises:
-            InputError: Its actions are not in the policy's units, as :meth:`act` gave them.
+            InputError: Its actions are not in the policy's units, as :meth:`act` gave them; or the
+                algorithm needs whole episodes, and one has passed 100,000 steps.
         """
-        extras = self._take_extras(step)
-        self._reset_state(extras.setdefault("episode_over", step.last))
-        self._steps.append(step._replace(extras=extras))
+        drawn, _, recorded = self._latest or (None, None, {})
+        if step.action is not drawn and not self._lagged:
+            check_drawn_actions(step.action, drawn, self._own_actor.head)
+        self._latest = None
+        # A loop of the user's own may not pass on what acting recorded.
+        extras = {EPISODE_OVER: step.last, **recorded, **dict(step.extras)}
+        step = self._with_columns(step._replace(extras=extras))
+        if self._steps and len(self._steps[0].last) != len(step.last):
+            self._drop_rollout()  # They were restored from a run with other copies.
+        if self._episodes:
+            self._episodes.add(step.last)
+            extras[PRESENT] = np.ones((len(step.last), 1), bool)
+        self._note_masks(extras)
+        self._measure_rewards(step)
+        self._own_actor.end_episodes(extras[EPISODE_OVER])
+        self._steps.append(step)
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
-        """Have the algorithm learn from the rollout, and return its losses by name."""
-        steps, passes = self._steps, self._passes
-        self._drop_rollout()
+        """Have the algorithm learn from the rollout, and return its losses by name, if any.
+
+        Raises:
+            InputError: The algorithm needs whole episodes, half the run is over, and the first
+                have not ended in 5,000 steps.
+        """
+        if self._episodes and not self._episodes.take(self.alg.episodes_per_update, progress):
+            return {}
+        steps = self._steps
+        self._steps = []
         if not steps:
             return {}
-        if self._state is not None:
-            self._state = self._state.detach()
-        rollout = Rollout(steps, self._gamma, self._gae_lambda)
-        rollout.reward = self._scaled(rollout.reward)
-        with self._own_actor.exclusive():
-            update = self._learn_from(self._as_batch(rollout, passes, progress))
+        rollout = self._as_rollout(steps)
+        losses = self._learn_from(rollout, progress)
+        self._steps = rollout.waiting_steps()
         # Only now, so that the whole rollout was normalised alike.
-        self._measure(rollout.columns["obs"])
-        return losses_of(update, self.alg)
+        self._measure(rollout.columns["obs"], {**rollout.columns, PRESENT: _by_row(rollout)})
+        return losses
+
+    def learn(self, batch: Experience | Trajectory) -> dict[str, float]:
+        """Make one update of REINFORCE from windows ``[B, T, ...]``, in the policy's units.
+
+        A recurrent state is zero at each window's start and at each episode's. Episodes that do
+        not finish inside their window add no loss; if none finishes, the result is empty. An
+        ``Experience`` may hold masks, as ``extras["action_mask"]``.
+
+        Raises:
+            InputTypeError: ``batch`` is of another type, or the algorithm learns from rollouts.
+            InputError: A shape does not fit.
+        """
+        if not self._episodes:
+            raise InputTypeError(
+                f"{type(self.alg).__name__} learns from the agent's own rollouts: call observe and "
+                "update. For arrays, use the algorithm's learn."
+            )
+        rollout = self._as_rollout(steps_of_windows(batch))
+        obs, _ = self._own_actor.observations.as_batch(rollout.columns["obs"])
+        self._measure_if_first(obs, {})
+        return self._learn_from(rollout, 0.0)
 
     def restart(self) -> None:
         """Drop the rollout under way, and the recurrent state."""
         super().restart()
         self._drop_rollout()
-        self._state = None
-
-    def pass_on(self, step: Experience) -> None:
-        """Reset the recurrent state of the copies whose episodes ended at ``step``."""
-        self._reset_state(dict(step.extras).get("episode_over", step.last))
-
-    def acting_state(self) -> dict[str, Any]:
-        """Return each copy's recurrent state."""
-        return {"recurrent_state": None if self._state is None else self._state.numpy()}
-
-    def load_acting_state(self, state: Mapping[str, Any]) -> None:
-        """Restore what :meth:`acting_state` returned."""
-        saved = state["recurrent_state"]
-        self._state = None if saved is None else self._own_actor.tensor(saved)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that acting and learning depend on, each copy's recurrent state included."""
-        return {**super().state_dict(), **self.acting_state()}
+        """Return all that acting and learning depend on, the turns that wait included."""
+        state = {**super().state_dict(), **self._own_actor.state_dict()}
+        state.setdefault("recurrent_state", None)
+        if self._steps and (self._episodes or self._team):
+            state["waiting"] = self._stored_steps()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         super().load_state_dict(state)
-        self.load_acting_state(state)
+        actor = self._own_actor
+        actor.load_state_dict({"recurrent_state": state["recurrent_state"]})
+        if "running" in state:
+            obs = actor.observations.structure
+            self._steps = steps_of_episodes(state, obs, actor.head.spec, self.state_size)
+        else:
+            self._steps = self._restored_steps(state["waiting"]) if "waiting" in state else []
+        if self._episodes:
+            self._episodes.recount(self._steps)
 
     def _build_actor(self, observations: Observations, head: ActionHead) -> SamplingActor:
-        return SamplingActor(self.alg.model, observations, head, self._network(head))
+        model = self.alg.model
+        if traits_of(model).state_size:
+            check_model_method(model, "policy_and_value(obs, state)", "a recurrent policy")
+        return SamplingActor(model, observations, head, self.alg.network(head.space))
 
-    def _network(self, head: ActionHead) -> PolicyNetwork:
-        if not isinstance(self.alg, RolloutAlgorithm):
-            raise InputTypeError(
-                f"algorithm must be a RolloutAlgorithm, got {type(self.alg).__name__}"
-            )
-        if getattr(self.alg.model, "state_size", 0):
-            check_model_method(self.alg.model, "policy_and_value(obs, state)", "a recurrent policy")
-        return self.alg
+    def _choose_what_acting_keeps(self) -> None:
+        """Weights stand still during a rollout, so one pass over it gives values and probabilities.
 
-    def _algorithm_steps_once(self) -> bool:
-        return getattr(self.alg, "steps_once", False)
-
-    def _learn_from(self, batch: RolloutBatch) -> Update:
-        return self.alg.update(batch)
-
-    def _state_for(self, obs: Nest) -> Tensor | None:
-        if not self.state_size:
-            return None
-        copies = self._own_actor.observations.count(obs)
-        if self._state is not None and len(self._state) == copies:
-            return self._state
-        return self._own_actor.initial_state(copies)
-
-    def _reset_state(self, ended: np.ndarray) -> None:
-        if self._state is not None and ended.any():
-            self._state = self._state * self._own_actor.tensor(~ended[:, None])
-
-    def _step_with_graph(
-        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None
-    ) -> PolicyStep:
+        Only where passes are costly does acting keep its own: with their graph if one step is all
+        that the algorithm takes, and otherwise as extras.
+        """
         actor = self._own_actor
-        if keeps_own_passes(self.alg.model):
-            with actor.exclusive(), keeping_passes(self.alg.model, is_first=not self._steps):
-                outputs = forward(actor.network, actor.tensors(obs), state, with_value=False)
-            return actor.draw(outputs, state, mask, self.rng)
-        with actor.exclusive():
-            outputs = forward(actor.network, actor.tensors(obs), state, with_value=True)
-        del self._passes[len(self._steps) :]  # An action that was never observed leaves no pass.
-        self._passes.append(outputs)
-        return actor.draw(outputs, state, mask, self.rng)
-
-    def _take_extras(self, step: Experience) -> dict[str, Any]:
-        """Add a step to the rewards' statistics, and return its extras with those of acting."""
-        if step.action is not self._latest_action and not self._lagged:
-            check_drawn_actions(step.action, self._latest_action, self._own_actor.head)
-        self._latest_action = None
-        self._measure_rewards(step)
-        # A loop of the user's own may not pass on what acting recorded.
-        extras = {**self._acting_extras, **dict(step.extras)}
-        self._acting_extras = {}
-        self._note_masks(extras)
-        return extras
+        size = sum(math.prod(part.shape) for part in actor.observations.parts)
+        passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
+        turns_may_wait = self._team is not None or self._episodes is not None
+        actor.extras = (RECURRENT_STATE, "next_state")
+        if self._lagged:
+            actor.extras += ("log_prob",)
+        elif turns_may_wait or not passes_are_costly:
+            return
+        elif self.alg.steps_once:
+            actor.keeps_passes = True
+        elif not is_accelerator(actor.place):  # There, a pass costs less than a read at each step.
+            actor.extras += ("log_prob", "value")
 
     def _drop_rollout(self) -> None:
-        self._steps, self._passes = [], []
+        self._steps = []
+        self._own_actor.take_passes()
+        if self._episodes:
+            self._episodes.recount([])
 
-    def _as_batch(self, rollout: Rollout, passes: list[Outputs], progress: float) -> RolloutBatch:
-        """Complete the rollout's columns, and return it whole."""
-        actor, columns = self._own_actor, rollout.columns
-        estimate_again = functools.partial(rollout.estimate_again, self._values)
-        source = Source(columns, actor, self.rng, progress, estimate_again, rollout.timeline)
+    def _as_rollout(self, steps: list[Experience]) -> Rollout:
+        whole_episodes = self._episodes is not None
+        return Rollout(
+            steps, self._gamma, self._gae_lambda, self._scaled, whole_episodes=whole_episodes
+        )
+
+    def _learn_from(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        with self._own_actor.exclusive():
+            batch = self._as_batch(rollout, progress)
+            if not len(batch):
+                return {}
+            update = self.alg.update(batch)
+        return losses_of(update, self.alg)
+
+    def _as_batch(self, rollout: Rollout, progress: float) -> RolloutBatch:
+        """Complete the rollout's columns, and return its counted rows."""
+        actor = self._own_actor
+        passes = actor.take_passes()
+        source = Source(rollout.columns, actor, self.rng, progress)
         grid = np.arange(math.prod(rollout.shape)).reshape(rollout.shape)
-        batch = RolloutBatch(source, grid)
-        if "value" in columns:
-            values = columns["value"]
-        elif self._steps_once:
+        counted_rows = rollout.counted.any(axis=2)
+        batch = RolloutBatch(source, grid, None if counted_rows.all() else counted_rows)
+        if self._episodes:
+            rollout.sum_returns()
+            return batch
+
+        source.estimate_again = functools.partial(rollout.estimate_again, self._values)
+        if self._team is not None:
+            source.turns = _by_row(rollout)
+            source.global_state = self._global_state_tensors
+            with actor.inference():
+                source.record_log_probs_by_agent(grid)
+            rollout.keep_earlier_log_probs()
+            source.estimate_again()
+            return batch
+
+        source.timeline = rollout.timeline
+        if "value" in rollout.columns:
+            values = rollout.columns["value"]
+        elif self.alg.steps_once:
             if len(passes) == len(grid):
                 batch.outputs = join_outputs(passes)
             values = cast(Tensor, batch.outputs.value).detach()
@@ -245,14 +275,94 @@ class RolloutAgent(PolicyAgent):
             with actor.inference():
                 distribution, values = batch.evaluate(actor.network)
                 log_prob, values = read([distribution.log_prob(batch.action), values])
-            columns.setdefault("log_prob", log_prob)
+            rollout.columns.setdefault("log_prob", log_prob)
         rollout.estimate_advantages(values, self._values)
         return batch
 
-    def _values(self, obs: Nest, state: np.ndarray | None) -> Tensor:
+    def _values(self, obs: Nest, state: np.ndarray | None, global_state: Nest | None) -> Tensor:
         actor = self._own_actor
+        for_critic = []
+        if self._team is not None:
+            for_critic = [self._global_state_tensors(obs if global_state is None else global_state)]
         with actor.inference():
             inputs = actor.tensors(obs)
             if state is None:
-                return self.alg.value(inputs)
-            return forward(actor.network, inputs, actor.tensor(state), True).value
+                return actor.network.value(inputs, *for_critic)
+            return forward(actor.network, inputs, actor.tensor(state), True, *for_critic).value
+
+    def _stored_steps(self) -> State:
+        names = sorted(set.intersection(*(set(step.extras) for step in self._steps)))
+        steps = [
+            step._replace(extras={name: step.extras[name] for name in names})
+            for step in self._steps
+        ]
+        return {"extras": names, "columns": leaves(stack_rows(steps))}
+
+    def _restored_steps(self, stored: Mapping[str, Any]) -> list[Experience]:
+        obs = self._own_actor.observations.structure
+        extras = dict.fromkeys(stored["extras"])
+        for name in extras:
+            if self._team is not None and name.endswith(GLOBAL_STATE):
+                extras[name] = self._team.global_states.structure
+        structure = Experience(obs, self._own_actor.head.spec, 0, 0, obs, 0, extras)
+        steps = pack(structure, map(np.array, stored["columns"]))
+        return [take_rows(steps, t) for t in range(len(steps.last))]
+
+
+def _by_row(rollout: Rollout) -> np.ndarray:
+    return rollout.counted.reshape(-1, rollout.counted.shape[2])
+
+
+class _EpisodeCount:
+    """Counts the episodes of an algorithm that needs whole ones, and refuses those without end."""
+
+    def __init__(self, algorithm: str) -> None:
+        self._algorithm = "REINFORCE" if algorithm == "PolicyGradient" else algorithm
+        self._finished = 0
+        self._lengths = np.zeros(1, np.int64)
+        self._may_be_endless = True
+        self._has_warned = False
+
+    def add(self, last: np.ndarray) -> None:
+        """Take in one step's endings, ``[N]``."""
+        self._finished += int(last.sum())
+        self._lengths = (self._lengths + 1) * ~last
+        self._may_be_endless &= not self._finished
+        longest = int(self._lengths.max())
+        if longest > LONGEST_EPISODE:
+            raise InputError(
+                f"the episode of copy {self._lengths.argmax()} has passed {self._algorithm}'s "
+                f"limit of {LONGEST_EPISODE:,} steps. {_REMEDY}"
+            )
+        if longest >= _LONG_EPISODE and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "An episode has not ended after %d steps, and %s learns only from whole "
+                "episodes. %s",
+                longest,
+                self._algorithm,
+                _REMEDY,
+            )
+
+    def take(self, needed: int | None, progress: float) -> bool:
+        """Say whether so many episodes have finished, and if so count anew."""
+        longest = int(self._lengths.max())
+        if self._may_be_endless and progress >= 0.5 and longest >= _ENDLESS_EPISODE:
+            raise InputError(
+                f"no episode has ended in {longest:,} steps of each copy, and {self._algorithm} "
+                f"learns only from whole episodes, so the policy is as it began. {_REMEDY}"
+            )
+        if self._finished < (needed or 1):
+            return False
+        self._finished = 0
+        return True
+
+    def recount(self, steps: list[Experience]) -> None:
+        """Go by these steps alone. Episodes before them may have ended."""
+        self._finished = 0
+        self._lengths = np.zeros(1, np.int64)
+        for step in steps:
+            acted = step.extras[PRESENT][:, 0]
+            self._finished += int((step.last & acted).sum())
+            self._lengths = (self._lengths + acted) * ~step.last
+        self._may_be_endless &= not steps

@@ -5,10 +5,23 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_number
 from parl_algos._base.nest import Nest, NestLike, TensorLike
-from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers, for_model
-from parl_algos.algorithms.batch import RolloutBatch, policy_or_distribution
+from parl_algos.algorithms.base import (
+    RolloutAlgorithm,
+    Update,
+    check_never_called,
+    check_optimizers,
+    for_model,
+)
+from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Adam
-from parl_algos.ops import Categorical, Distribution, Policy, actor_critic_loss, policy_distribution
+from parl_algos.ops import (
+    Categorical,
+    Distribution,
+    Policy,
+    actor_critic_loss,
+    policy_distribution,
+    standardize,
+)
 from parl_algos.ops.tensors import as_rows
 
 
@@ -19,6 +32,9 @@ class A2C(RolloutAlgorithm):
         model: Its ``policy`` gives logits ``[B, A]``, or a mean ``[B, D]`` and a log standard
             deviation; its ``value`` gives ``[B]`` or ``[B, 1]``.
         vf_loss_coeff: The weight of the value loss.
+        lr: Adam's learning rate, in :meth:`update`.
+        entropy_coeff: The entropy's weight in the loss of :meth:`update`: negative to reward it.
+        normalize_advantages: Whether :meth:`update` standardises each rollout's advantages.
         max_grad_norm: Gradients are clipped to this global norm.
         adam_epsilon: Adam's epsilon.
 
@@ -35,26 +51,31 @@ class A2C(RolloutAlgorithm):
         model: paddle.nn.Layer,
         vf_loss_coeff: float = 0.5,
         *,
+        lr: float = 7e-4,
+        entropy_coeff: float = -0.01,
+        normalize_advantages: bool = False,
         max_grad_norm: float | None = 40.0,
         adam_epsilon: float = 1e-8,
     ) -> None:
         super().__init__(model)
         self.vf_loss_coeff = check_number("vf_loss_coeff", vf_loss_coeff, 0)
-        self.optimizer = Adam(model.parameters(), epsilon=adam_epsilon, max_grad_norm=max_grad_norm)
-
-    def update(
-        self, batch: RolloutBatch, learning_rate: float = 7e-4, entropy_coeff: float = -0.01
-    ) -> Update:
-        """Take one step on a whole rollout, and report the four losses of :meth:`learn` by name."""
-        total_loss, pi_loss, vf_loss, entropy = self.learn_from_outputs(
-            policy_or_distribution(batch),
-            batch.outputs.value,
-            batch.action,
-            batch.advantage,
-            batch.returns,
-            learning_rate,
-            entropy_coeff,
+        self.entropy_coeff = check_number("entropy_coeff", entropy_coeff)
+        self.normalize_advantages = normalize_advantages
+        self.optimizer = Adam(
+            model.parameters(), lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
         )
+        check_never_called(self, "learn_from_outputs")
+
+    def update(self, batch: RolloutBatch) -> Update:
+        """Take one step on a whole rollout, and report the four losses of :meth:`learn` by name."""
+        advantage = standardize(batch.advantage) if self.normalize_advantages else batch.advantage
+        policy, value, _ = batch.outputs
+        distribution = batch.distribution(policy)
+        total_loss, pi_loss, vf_loss, entropy = self._losses(
+            distribution, value, batch.action, advantage, batch.returns, self.entropy_coeff
+        )
+        check_optimizers(self, "optimizer")
+        self.optimizer.minimize(total_loss)
         return Update(
             {"total_loss": total_loss, "pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
         )
@@ -83,41 +104,35 @@ class A2C(RolloutAlgorithm):
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
         policy, values = self.model.policy_and_value(for_model(self.model, obs))
-        return self.learn_from_outputs(
-            policy, values, actions, advantages, target_values, learning_rate, entropy_coeff
+        rows = values.shape[0]
+        advantages = as_rows("advantages", advantages, rows, place=values.place).detach()
+        target_values = as_rows("target_values", target_values, rows, place=values.place).detach()
+        distribution = policy_distribution(policy)
+        losses = self._losses(
+            distribution, values, actions, advantages, target_values, entropy_coeff
         )
+        check_optimizers(self, "optimizer")
+        self.optimizer.minimize(losses[0], float(learning_rate))
+        return losses
 
-    def learn_from_outputs(
+    def _losses(
         self,
-        policy: Policy | Distribution,
-        values: Tensor,
-        actions: NestLike,
-        advantages: TensorLike,
-        target_values: TensorLike,
-        learning_rate: float,
+        distribution: Distribution,
+        value: Tensor,
+        action: NestLike,
+        advantage: Tensor,
+        returns: Tensor,
         entropy_coeff: float,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As :meth:`learn`, from the outputs of ``policy_and_value``, still with their graph.
-
-        ``policy`` may also be a :class:`~parl_algos.ops.Distribution`, as it is under masks and
-        for actions that are neither ``Discrete`` nor a ``Box``.
-        """
-        rows, place = values.shape[0], values.place
-        advantages = as_rows("advantages", advantages, rows, place=place).detach()
-        target_values = as_rows("target_values", target_values, rows, place=place).detach()
-        distribution = policy_distribution(policy)
-
         total_loss, pi_loss, vf_loss, entropy = actor_critic_loss(
-            log_prob=distribution.log_prob(actions),
-            advantage=advantages,
-            value=as_rows("the model's value", values, rows),
-            target=target_values,
+            log_prob=distribution.log_prob(action),
+            advantage=advantage,
+            value=as_rows("the model's value", value, value.shape[0]),
+            target=returns,
             entropy=distribution.entropy(),
             value_weight=self.vf_loss_coeff,
             entropy_weight=float(entropy_coeff),
         )
-        check_optimizers(self, "optimizer")
-        self.optimizer.minimize(total_loss, float(learning_rate))
         return total_loss, pi_loss, vf_loss, entropy
 
     def prob_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:

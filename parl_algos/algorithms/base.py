@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import paddle
+from gymnasium import Space
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
@@ -13,7 +14,8 @@ from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
-from parl_algos.models.network import forward
+from parl_algos.models import RecurrentNetwork
+from parl_algos.models.network import PolicyNetwork, forward
 from parl_algos.ops import Policy, td_target
 from parl_algos.ops.device import has_accelerator, place_of
 from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on
@@ -34,15 +36,20 @@ def check_optimizers(algorithm: object, *names: str) -> None:
             )
 
 
+def check_never_called(algorithm: object, *names: str) -> None:
+    """Refuse a subclass that overrides a step which its parent does not have."""
+    for name in names:
+        if hasattr(algorithm, name):
+            raise InputTypeError(
+                f"{type(algorithm).__name__} defines {name}, which would never be called. Override "
+                "update(batch) instead, or learn() if your own loop calls that."
+            )
+
+
 def check_actor_critic(algorithm: object) -> None:
     """Check both optimisers of an off-policy algorithm, and refuse overrides of PARL's steps."""
     check_optimizers(algorithm, "actor_optimizer", "critic_optimizer")
-    for name in _PARL_STEPS:
-        if hasattr(algorithm, name):
-            raise InputTypeError(
-                f"{type(algorithm).__name__} defines PARL's {name}, which would never be called. "
-                "Override update(batch) instead, or learn() if your own loop calls that."
-            )
+    check_never_called(algorithm, *_PARL_STEPS)
 
 
 class Update(NamedTuple):
@@ -62,7 +69,8 @@ class RolloutAlgorithm(Algorithm):
     Args:
         model: Its ``policy`` gives what :meth:`~parl_algos.agents.ActionHead.distribution` takes,
             and its ``value`` gives ``[B]`` or ``[B, 1]``. Any ``policy_and_value`` gives both
-            from one pass.
+            from one pass. A team's ``value`` also takes the global state, and gives
+            ``[B, agents]``.
 
     Raises:
         InputTypeError: The model lacks a method.
@@ -71,6 +79,8 @@ class RolloutAlgorithm(Algorithm):
     model_methods: ClassVar[tuple[str, ...]] = ("policy(obs)", "value(obs)")
     steps_once: ClassVar[bool] = False
     """Whether :meth:`update` takes one step on ``batch.outputs``, so that acting can keep them."""
+    episodes_per_update: int | None = None
+    """If set, a batch holds so many whole episodes or more, with the returns that were seen."""
 
     def update(self, batch: RolloutBatch) -> Update:
         """Learn from a whole rollout. A subclass defines this."""
@@ -80,16 +90,20 @@ class RolloutAlgorithm(Algorithm):
         """Return logits ``[B, A]``, or a mean ``[B, D]`` and a log standard deviation."""
         return self.model.policy(for_model(self.model, obs))
 
-    def value(self, obs: Nest) -> Tensor:
-        """Return the model's value of each observation."""
-        return self.model.value(for_model(self.model, obs))
+    def value(self, obs: Nest, *global_state: Nest) -> Tensor:
+        """Return the model's value of each observation; for a team, each agent's."""
+        return self.model.value(*for_model(self.model, (obs, *global_state)))
 
-    def policy_and_value(self, obs: Nest, *state: Tensor) -> tuple[Any, ...]:
+    def policy_and_value(self, obs: Nest, *state: Nest) -> tuple[Any, ...]:
         """Return :meth:`policy`, :meth:`value` and, from a recurrent model, the next state."""
         obs = for_model(self.model, obs)
         if state:
             return self.model.policy_and_value(obs, *state)
         return forward(self.model, obs, None, with_value=True)[:2]
+
+    def network(self, action_space: Space) -> PolicyNetwork:
+        """Return what an agent calls for the policy and the values: the algorithm itself."""
+        return self
 
     def predict(self, obs: Nest) -> Tensor:
         """Return the most likely action: int64 ``[B]``, or float32 ``[B, D]``.
@@ -120,6 +134,8 @@ class ReplayAlgorithm(Algorithm):
 
     progress = 0.0
     """The share of the run that is done, for schedules. The agent sets it before each update."""
+    learns_from_episodes: ClassVar[bool] = False
+    """Whether a batch is whole episodes, padded to the longest, and not single transitions."""
 
     def __init__(
         self, model: paddle.nn.Layer, gamma: float = 0.99, tau: float = 0.005, *, seed: Seed = None
@@ -148,16 +164,17 @@ class ReplayAlgorithm(Algorithm):
         """
         raise NotImplementedError(f"{type(self).__name__} does not define update")
 
-    def exploring_action(self, obs: Nest, rng: np.random.Generator) -> Nest:
-        """Return training actions for an agent without an exploration: those of ``sample``."""
-        return self.sample(obs, rng)[0]
+    def recurrent_size(self) -> int:
+        """Return the width of the state that :meth:`remember` takes, or 0 if there is none."""
+        return self.model.state_size if isinstance(self.model, RecurrentNetwork) else 0
+
+    def remember(self, obs: Nest, state: Tensor) -> tuple[Nest, Tensor]:
+        """Step a recurrent model; return the input of ``predict``, and the next state."""
+        return self.model.remember(obs, state)
 
     def sync_target(self, decay: float | None = None) -> None:
         """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
         self._target.update(1 - self.tau if decay is None else decay)
-
-    def start_from(self, state: Mapping[str, Any]) -> None:
-        """Under ``init_from``, take what belongs with the weights from another ``state_dict``."""
 
     def td_target(self, batch: Experience, next_value: Tensor) -> Tensor:
         """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""

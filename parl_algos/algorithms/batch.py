@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike, DTypeLike
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.nest import Nest, leaves, map_nest, take_rows
+from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, take_rows
 from parl_algos.data.actions import MASK
+from parl_algos.data.experience import RECURRENT_STATE
+from parl_algos.data.teams import GLOBAL_STATE
 from parl_algos.errors import InputError
-from parl_algos.models.network import Outputs, PolicyNetwork, forward, unroll
-from parl_algos.ops import Categorical, DiagonalNormal, Distribution, Policy
-from parl_algos.ops.device import is_accelerator
+from parl_algos.models.network import Outputs, PolicyNetwork, forward, join_outputs, unroll
+from parl_algos.ops import Distribution, Joint, Policy
+from parl_algos.ops.device import Place, is_accelerator
+from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tensors import as_rows, remember
 
 
@@ -29,21 +33,91 @@ class Timeline(NamedTuple):
     truncated: np.ndarray | Tensor
 
 
+class Inputs(Protocol):
+    """What a batch needs of an agent's actor."""
+
+    head: ActionHead
+    network: PolicyNetwork
+    state_size: int
+
+    @property
+    def place(self) -> "Place | None":
+        """Where the model's weights are."""
+
+    def tensors(self, obs: Nest) -> Nest:
+        """Turn observations into the model's input."""
+
+    def tensor(self, array: ArrayLike, dtype: DTypeLike = ...) -> Tensor:
+        """Copy an array to the model's device."""
+
+
 @dataclasses.dataclass
 class Source:
-    """What a batch and all its minibatches share."""
+    """A rollout's columns, which a batch and all its minibatches share."""
 
     columns: dict[str, Any]
-    """Arrays of ``[rows, ...]``, or nests of them, by name. Estimates may be tensors."""
-    actor: Any
+    """Arrays of ``[rows, ...]``, or nests of them. Estimates have a number for each agent in each
+    row, and may be tensors."""
+    actor: Inputs
     rng: np.random.Generator
     progress: float = 0.0
     estimate_again: Callable[[], None] | None = None
     """Rewrites the columns ``value``, ``advantage`` and ``returns``."""
     timeline: Callable[[], Timeline] | None = None
+    turns: np.ndarray | None = None
+    """For a team, bool ``[rows, agents]``: the turns to learn from."""
+    global_state: Callable[[Nest], Nest] | None = None
+    """For a team: turns global states into the critic's input."""
+
+    def observations(self, rows: np.ndarray) -> Nest:
+        """Return the model's input for some rows."""
+        if is_accelerator(self.actor.place):
+            return self.take_on_device(self._uploaded_obs, rows)
+        return self.actor.tensors(take_rows(self.columns["obs"], rows))
+
+    def global_states(self, rows: np.ndarray) -> Nest | None:
+        """Return the critic's further input for some rows, if it has one."""
+        if self.global_state is None:
+            return None
+        states = self.columns.get(GLOBAL_STATE, self.columns["obs"])
+        return self.global_state(take_rows(states, rows))
+
+    def take_on_device(self, column: Nest, rows: np.ndarray) -> Nest:
+        """Index tensors."""
+        if np.array_equal(rows, np.arange(len(leaves(column)[0]))):
+            return column
+        index = self.actor.tensor(rows, np.int64)
+        return map_nest(lambda tensor: paddle.gather(tensor, index), column)
+
+    def unroll(self, network: PolicyNetwork, grid: np.ndarray) -> Outputs:
+        """Run a recurrent network along each column of ``grid``, which holds row numbers."""
+
+        def step(rows: np.ndarray, state: Tensor) -> tuple[Outputs, Tensor]:
+            outputs = forward(
+                network, self.observations(rows), state, True, self.global_states(rows)
+            )
+            return outputs, outputs.state
+
+        if RECURRENT_STATE in self.columns:
+            stored = self.columns[RECURRENT_STATE][grid]
+        else:
+            stored = np.zeros((*grid.shape, self.actor.state_size), np.float32)
+        first = self.columns["first"][grid]
+        steps, _ = unroll(step, list(grid), self.actor.tensor(stored[0]), first, stored)
+        return join_outputs(steps)
+
+    def record_log_probs_by_agent(self, grid: np.ndarray) -> None:
+        """Note how likely each of a team's actions is, under the weights as they are."""
+        everything = RolloutBatch(self, grid)
+        if self.actor.state_size:
+            policy = self.unroll(self.actor.network, grid).policy
+        else:
+            policy = self.actor.network.policy(everything.obs)
+        joint = cast(Joint, self.actor.head.distribution(policy, everything.action_mask))
+        self.columns["log_prob"] = _log_prob_by_agent(joint, everything.action).numpy().ravel()
 
     @functools.cached_property
-    def uploaded_obs(self) -> Nest:
+    def _uploaded_obs(self) -> Nest:
         """All observations on the model's device, so that no minibatch uploads its own again."""
         return self.actor.tensors(self.columns["obs"])
 
@@ -53,14 +127,20 @@ class RolloutBatch:
 
     Fields are tensors on the model's device, without gradient. :meth:`evaluate` applies the
     action space, any masks and any recurrence, so that an algorithm need not know of them.
+
+    In a team's rows, ``obs`` and ``action`` are dicts by agent. Values, advantages and
+    probabilities have one number for each turn that was taken, and not for each row. So a loss
+    that is written for one agent covers all, and leaves out those that are away.
     """
 
     def __init__(
         self, source: Source, grid: np.ndarray, counted: np.ndarray | None = None, /
     ) -> None:
         # Each column of the grid holds the row numbers of one sequence. Padding is not counted.
-        self._source, self._actor = source, source.actor
-        self._grid, self._counted = grid, counted
+        self._source = source
+        self._actor = source.actor
+        self._grid = grid
+        self._counted = counted
         self._rows = grid.ravel() if counted is None else grid[counted]
 
     def __len__(self) -> int:
@@ -74,7 +154,7 @@ class RolloutBatch:
     @functools.cached_property
     def obs(self) -> Nest:
         """The observations as the model takes them, normalised if the agent does that."""
-        return self._observations(self._rows)
+        return self._source.observations(self._rows)
 
     @functools.cached_property
     def action(self) -> Nest:
@@ -117,7 +197,7 @@ class RolloutBatch:
         they line up with the batch's rows.
 
         Raises:
-            InputError: This is a minibatch, or a batch of whole episodes.
+            InputError: This is a minibatch, a team's batch, or one of whole episodes.
         """
         timeline = self._source.timeline
         if timeline is None or not np.array_equal(self._rows, np.arange(timeline().rewards.size)):
@@ -141,11 +221,14 @@ class RolloutBatch:
             InputError: The model's outputs do not fit the action space.
         """
         policy, value, _ = self._forward(network)
-        return self.distribution(policy), as_rows("the model's value", value, len(self))
+        return self.distribution(policy), as_rows("the model's value", value, len(self._entries))
 
     def distribution(self, policy: Policy) -> Distribution:
         """Return the distribution that a model's ``policy`` stands for, under the rows' masks."""
-        return self._actor.head.distribution(policy, self.action_mask)
+        distribution = self._actor.head.distribution(policy, self.action_mask)
+        if self._source.turns is None:
+            return distribution
+        return _Turns(cast(Joint, distribution), self._turn_index)
 
     def minibatches(self, size: int, sequence_length: int = 16) -> Iterator["RolloutBatch"]:
         """Shuffle the rows by the agent's generator, and yield each once, about ``size`` at a time.
@@ -158,19 +241,20 @@ class RolloutBatch:
             InputError: ``size`` is larger than the batch.
         """
         size = check_count("size", size)
-        if size > len(self):
+        if size > self._grid.size:
             raise InputError(
-                f"a minibatch of {size} rows is larger than the rollout, which has {len(self)}; "
-                "make it smaller, or raise rollout_steps or num_envs"
+                f"a minibatch of {size} rows is larger than the rollout, which has "
+                f"{self._grid.size}; make it smaller, or raise rollout_steps or num_envs"
             )
         self._record_log_probs()
         if self._actor.state_size:
             length = min(check_count("sequence_length", sequence_length), size)
             grid, counted = self._sequences(length)
         else:
-            grid, counted = self._rows[None], None
+            grid = self._rows[None]
+            counted = None
         order = self._source.rng.permutation(grid.shape[1])
-        count = min(len(self) // size, len(order))
+        count = min(max(len(self) // size, 1), len(order))
         return (
             type(self)(self._source, grid[:, part], None if counted is None else counted[:, part])
             for part in np.array_split(order, count)
@@ -186,25 +270,29 @@ class RolloutBatch:
     def _arrays(self, name: str) -> Any:
         return take_rows(self._source.columns[name], self._rows)
 
+    @functools.cached_property
+    def _entries(self) -> np.ndarray:
+        """Where this batch's numbers are in a column of estimates."""
+        turns = self._source.turns
+        if turns is None:
+            return self._rows
+        row, agent = np.nonzero(turns[self._rows])
+        return self._rows[row] * turns.shape[1] + agent
+
+    @functools.cached_property
+    def _turn_index(self) -> Tensor:
+        """Where a team's turns are among ``[B, agents]``."""
+        turns = cast(np.ndarray, self._source.turns)
+        return self._actor.tensor(np.flatnonzero(turns[self._rows]), np.int64)
+
     def _floats(self, name: str) -> Tensor:
         column = self._source.columns[name]
         if isinstance(column, Tensor):
-            return self._take_on_device(column, self._rows)
-        array = column[self._rows]
+            return self._source.take_on_device(column, self._entries)
+        array = column[self._entries]
         tensor = self._actor.tensor(array)
         remember(tensor, array.astype(np.float32, copy=False))
         return tensor
-
-    def _observations(self, rows: np.ndarray) -> Nest:
-        if is_accelerator(self._actor.place):
-            return self._take_on_device(self._source.uploaded_obs, rows)
-        return self._actor.tensors(take_rows(self._source.columns["obs"], rows))
-
-    def _take_on_device(self, column: Nest, rows: np.ndarray) -> Nest:
-        if np.array_equal(rows, np.arange(len(leaves(column)[0]))):
-            return column
-        index = self._actor.tensor(rows, np.int64)
-        return map_nest(lambda tensor: paddle.gather(tensor, index), column)
 
     def _action_tensor(self, action: np.ndarray) -> Tensor:
         return self._actor.tensor(action, np.float32 if action.dtype.kind == "f" else np.int64)
@@ -221,7 +309,7 @@ class RolloutBatch:
         """Cut each column of the grid into pieces of ``length``, and pad the last piece."""
         steps = len(self._grid)
         # Without stored states, only the whole sequence's start is known.
-        length = min(length, steps) if "state" in self._source.columns else steps
+        length = min(length, steps) if RECURRENT_STATE in self._source.columns else steps
         padding = (0, -steps % length), (0, 0)
         counted = np.ones_like(self._grid, bool) if self._counted is None else self._counted
         pieces = -(-steps // length)
@@ -231,25 +319,49 @@ class RolloutBatch:
         return grid[:, used], counted[:, used]
 
     def _forward(self, network: PolicyNetwork) -> Outputs:
-        actor, columns = self._actor, self._source.columns
-        if not actor.state_size:
-            return forward(network, self.obs, None, with_value=True)
-        if "state" in columns:
-            state = actor.tensor(columns["state"][self._grid[0]])
+        source = self._source
+        if not self._actor.state_size:
+            global_states = source.global_states(self._rows)
+            policy, value, _ = forward(network, self.obs, None, True, global_states)
         else:
-            state = actor.initial_state(self._grid.shape[1])
-        observations = [self._observations(rows) for rows in self._grid]
-        continues = [actor.tensor(~columns["first"][rows, None]) for rows in self._grid]
-        policy, value, _ = unroll(network, observations, state, continues)
-        if self._counted is None or self._counted.all():
+            policy, value, _ = source.unroll(network, self._grid)
+            if self._counted is not None:
+                policy, value = source.take_on_device(
+                    (policy, value), np.flatnonzero(self._counted)
+                )
+        if source.turns is None:
             return Outputs(policy, value)
-        index = actor.tensor(np.flatnonzero(self._counted), np.int64)
-        return Outputs(*map_nest(lambda rows: paddle.gather(rows, index), (policy, value)))
+        shape = [len(self), source.turns.shape[1]]
+        if value is None or list(value.shape) != shape:
+            found = None if value is None else list(value.shape)
+            raise InputError(
+                f"the model's value must have shape {shape}, one for each agent, got {found}"
+            )
+        return Outputs(policy, paddle.gather(value.flatten(), self._turn_index))
 
 
-def policy_or_distribution(batch: RolloutBatch) -> Policy | Distribution:
-    """Return the policy of ``batch.outputs``: as it is if that says all, or its distribution."""
-    policy = batch.outputs.policy
-    distribution = batch.distribution(policy)
-    is_plain = batch.action_mask is None and isinstance(distribution, Categorical | DiagonalNormal)
-    return policy if is_plain else distribution
+class _Turns(Distribution):
+    """A team's distributions, with a row for each turn that was taken."""
+
+    def __init__(self, joint: Joint, turns: Tensor) -> None:
+        self._joint = joint
+        self._turns = turns
+
+    def sample(self, rng: np.random.Generator) -> Nest:
+        return self._joint.sample(rng)
+
+    def mode(self) -> Nest:
+        return self._joint.mode()
+
+    def log_prob(self, actions: NestLike) -> Tensor:
+        return paddle.gather(_log_prob_by_agent(self._joint, actions).flatten(), self._turns)
+
+    def entropy(self) -> Tensor:
+        parts = cast(dict[str, Distribution], self._joint.parts).values()
+        by_agent = paddle.stack([part.entropy() for part in parts], axis=1)
+        return paddle.gather(by_agent.flatten(), self._turns)
+
+
+def _log_prob_by_agent(joint: Joint, actions: Any) -> Tensor:
+    parts = cast(dict[str, Distribution], joint.parts)
+    return paddle.stack([part.log_prob(actions[name]) for name, part in parts.items()], axis=1)

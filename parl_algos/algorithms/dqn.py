@@ -28,7 +28,6 @@ class DQN(ReplayAlgorithm):
         huber: Use Huber's loss in the place of the squared error.
         target_every: :meth:`update` moves the target once in this many calls.
         tau: How far it then moves toward the model; 1 copies the model.
-        lr_decay: Let the rate of :meth:`update` fall linearly to 0 with the run's progress.
         adam_epsilon: Added to the root of Adam's second moment.
         max_grad_norm: If given, gradients are scaled down to this global norm.
 
@@ -49,12 +48,11 @@ class DQN(ReplayAlgorithm):
         huber: bool = False,
         target_every: int = 500,
         tau: float = 1.0,
-        lr_decay: bool = False,
         adam_epsilon: float = 1e-8,
         max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(model, gamma, tau, seed=0)  # It draws no noise.
-        self.huber, self.lr_decay = huber, lr_decay
+        self.huber = huber
         self.target_every = check_count("target_every", target_every)
         self.optimizer = Adam(
             model.parameters(), lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
@@ -78,8 +76,7 @@ class DQN(ReplayAlgorithm):
         """Take one step and, on every ``target_every``-th call, move the target."""
         check_optimizers(self, "optimizer")
         loss, td_error = self._loss(batch, weights)
-        lr = self.optimizer.lr * (1 - self.progress if self.lr_decay else 1)
-        self.optimizer.minimize(loss, lr)
+        self.optimizer.minimize(loss)
         self.updates += 1
         if self.updates % self.target_every == 0:
             self.sync_target()

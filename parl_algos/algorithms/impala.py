@@ -45,7 +45,6 @@ class IMPALA(RolloutAlgorithm):
         clip_rho_threshold: The bound on the importance ratios in the value's targets.
         clip_pg_rho_threshold: The bound on those in the policy's advantages.
         lr: Adam's learning rate, in :meth:`update`.
-        lr_decay: Whether it falls linearly to 0 over the run.
         entropy_coeff: The entropy's weight in the loss of :meth:`update`: negative to reward it.
         max_grad_norm: Gradients are clipped to this global norm.
         adam_epsilon: Adam's epsilon.
@@ -67,7 +66,6 @@ class IMPALA(RolloutAlgorithm):
         clip_pg_rho_threshold: float = 1.0,
         *,
         lr: float = 1e-3,
-        lr_decay: bool = False,
         entropy_coeff: float = -0.01,
         max_grad_norm: float | None = 40.0,
         adam_epsilon: float = 1e-8,
@@ -83,7 +81,6 @@ class IMPALA(RolloutAlgorithm):
         self.vf_loss_coeff = check_number("vf_loss_coeff", vf_loss_coeff, 0)
         self.clip_rho_threshold = check_number("clip_rho_threshold", clip_rho_threshold, 0)
         self.clip_pg_rho_threshold = check_number("clip_pg_rho_threshold", clip_pg_rho_threshold, 0)
-        self.lr_decay = lr_decay
         self.entropy_coeff = check_number("entropy_coeff", entropy_coeff)
         self.optimizer = Adam(
             model.parameters(), lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
@@ -101,9 +98,8 @@ class IMPALA(RolloutAlgorithm):
             entropy_coeff=self.entropy_coeff,
         )
         check_optimizers(self, "optimizer")
-        lr = self.optimizer.lr * (1 - batch.progress if self.lr_decay else 1)
-        self.optimizer.minimize(loss.total_loss, lr)
-        return Update({name: getattr(loss, name) for name in loss._fields[:4]})
+        self.optimizer.minimize(loss.total_loss)
+        return Update(dict(zip(loss._fields[:4], loss, strict=False)))
 
     def _loss(
         self,

@@ -16,6 +16,8 @@ from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_actor_crit
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.data.actions import MASK, NEXT_MASK
+from parl_algos.data.spaces import kind_of
+from parl_algos.data.teams import GLOBAL_STATE, NEXT_GLOBAL_STATE, NEXT_PRESENT, PRESENT, REWARDS
 from parl_algos.errors import InputError
 from parl_algos.ops import Policy, mean_squared_error, td_target
 from parl_algos.ops.tensors import as_tensor, constant_like
@@ -72,7 +74,7 @@ class MADDPG(ReplayAlgorithm):
             raise InputError(f"act_space must list each agent's action space, got {act_space!r}")
         self.agent_index = check_count("agent_index", agent_index, 0, len(act_space) - 1)
         self.act_space = act_space
-        self.continuous_actions = hasattr(act_space[agent_index], "high")
+        self.continuous_actions = kind_of(act_space[agent_index]) == "Box"
         self.actor_optimizer = _optimizer(model.get_actor_params(), "actor", actor_lr)
         self.critic_optimizer = _optimizer(model.get_critic_params(), "critic", critic_lr)
 
@@ -121,7 +123,7 @@ class MADDPG(ReplayAlgorithm):
 
 
 class TeamMADDPG(ReplayAlgorithm):
-    """MADDPG for a whole team, which a :class:`~parl_algos.agents.TeamReplayAgent` drives.
+    """MADDPG for a whole team, which a :class:`~parl_algos.agents.ReplayAgent` drives.
 
     Args:
         model: Like a :class:`~parl_algos.models.TeamActorQCritic`.
@@ -165,7 +167,8 @@ class TeamMADDPG(ReplayAlgorithm):
 
     def predict(self, obs: Mapping[str, Nest]) -> Policy:
         """Return all agents' logits and actions ``[B, width]``; with actions, also their noise."""
-        outputs, continuous_size = [], 0
+        outputs = []
+        continuous_size = 0
         for agent, name in enumerate(self._names):
             output = self.model.policy(agent, obs[name])
             outputs.append(output if self._is_discrete[agent] else paddle.tanh(output))
@@ -176,25 +179,35 @@ class TeamMADDPG(ReplayAlgorithm):
         return joined, constant_like(np.full(continuous_size, self._log_sigma, np.float32), joined)
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
-        """Step each agent's actor and then its critic, and at last the targets."""
-        present = batch.extras["present"].unbind(axis=1)
+        """Step each agent's actor and then its critic, and at last the targets.
+
+        With ``weights``, a row's TD error is the largest of its agents'.
+        """
+        learns = batch.extras["learns"].unbind(axis=1)
         taken = [self._taken(agent, batch.action[name]) for agent, name in enumerate(self._names)]
-        taken = _of_those_present(taken, batch.extras["present"])
+        taken = _of_those_present(taken, batch.extras[PRESENT])
         targets = self._targets(batch)
-        actor_losses, critic_losses = [], []
+        actor_losses = []
+        critic_losses = []
+        td_error = paddle.zeros_like(batch.reward)
         for agent, turns in enumerate(batch.extras["turns"]):
             if not turns:  # Even without a gradient, Adam's momentum would move its weights.
                 continue
-            weight = present[agent] * (len(present[agent]) / turns)
+            weight = learns[agent] * (len(learns[agent]) / turns)
             with self.critic_optimizers[agent].frozen(but=self.actor_optimizers[agent]):
                 actor_losses.append(self._actor_loss(agent, batch, taken, weight))
                 self.actor_optimizers[agent].minimize(actor_losses[-1])
-            q = self.model.value(agent, batch.extras["state"], taken)
+            q = self.model.value(agent, batch.extras[GLOBAL_STATE], taken)
+            if weights is not None:
+                weight = weight * weights
+                error = (targets[agent] - q.detach().flatten()).abs()
+                td_error = paddle.maximum(td_error, learns[agent] * error)
             critic_losses.append(mean_squared_error(q, targets[agent], weight))
             self.critic_optimizers[agent].minimize(critic_losses[-1])
         self.sync_target()
         losses = {"actor_loss": actor_losses, "critic_loss": critic_losses}
-        return Update({name: paddle.stack(each).mean() for name, each in losses.items()})
+        means = {name: paddle.stack(each).mean() for name, each in losses.items() if each}
+        return Update(means, None if weights is None else td_error)
 
     def _targets(self, batch: Experience) -> list[Tensor]:
         """Return each agent's TD target, with all next actions from the target actors."""
@@ -203,11 +216,12 @@ class TeamMADDPG(ReplayAlgorithm):
             for agent, name in enumerate(self._names):
                 output = self.target_model.policy(agent, batch.next_obs[name])
                 actions.append(self._chosen(agent, output, batch.extras.get(NEXT_MASK)))
-            actions = _of_those_present(actions, batch.extras["next_present"])
-            rewards, discounts = batch.extras["rewards"], batch.extras["next_present"]
+            actions = _of_those_present(actions, batch.extras[NEXT_PRESENT])
+            rewards = batch.extras[REWARDS]
+            discounts = batch.extras["discounts"]
             targets = []
             for agent in range(len(self._names)):
-                next_q = self.target_model.value(agent, batch.extras["next_state"], actions)
+                next_q = self.target_model.value(agent, batch.extras[NEXT_GLOBAL_STATE], actions)
                 targets.append(
                     td_target(rewards[:, agent], discounts[:, agent], next_q, self.gamma)
                 )
@@ -220,7 +234,7 @@ class TeamMADDPG(ReplayAlgorithm):
         output = self.model.policy(agent, batch.obs[self._names[agent]])
         actions = list(taken)
         actions[agent] = self._chosen(agent, output, batch.extras.get(MASK))
-        q = self.model.value(agent, batch.extras["state"], actions).flatten()
+        q = self.model.value(agent, batch.extras[GLOBAL_STATE], actions).flatten()
         penalty = _OUTPUT_PENALTY * output.square().mean(axis=1)
         return (weight * (penalty - q)).mean()
 

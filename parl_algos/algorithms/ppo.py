@@ -13,6 +13,7 @@ from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizer
 from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
+from parl_algos.models.network import traits_of
 from parl_algos.ops import (
     Distribution,
     Policy,
@@ -77,8 +78,7 @@ class PPO(RolloutAlgorithm):
         sequence_length: For a recurrent model, the steps that gradients flow back through.
         target_kl: If given, an update ends once the approximate KL exceeds 1.5 times this.
         clip_global_norm: Whether ``max_grad_norm`` bounds all gradients together.
-        lr_decay: Whether the learning rate falls linearly to 0 over the run.
-        clip_decay: Whether ``clip_param`` does.
+        clip_decay: Whether ``clip_param`` falls linearly to 0 over the run.
         recompute_advantages: Whether each epoch estimates the advantages anew.
         seed: For ``.rng``, which :meth:`sample` uses. By default Paddle's generator gives one.
 
@@ -105,7 +105,6 @@ class PPO(RolloutAlgorithm):
         sequence_length: int = 16,
         target_kl: float | None = None,
         clip_global_norm: bool = False,
-        lr_decay: bool = False,
         clip_decay: bool = False,
         recompute_advantages: bool = False,
         seed: Seed = None,
@@ -123,7 +122,7 @@ class PPO(RolloutAlgorithm):
         if target_kl is not None:
             target_kl = check_number("target_kl", target_kl, 0, above=True)
         self.target_kl = target_kl
-        self.lr_decay, self.clip_decay = lr_decay, clip_decay
+        self.clip_decay = clip_decay
         self.recompute_advantages = recompute_advantages
         self.rng = seeded_generator(seed)
         self.optimizer = Adam(
@@ -156,18 +155,18 @@ class PPO(RolloutAlgorithm):
         """
         remaining = 1 - batch.progress
         check_optimizers(self, "optimizer")
-        lr = self.optimizer.lr * (remaining if self.lr_decay else 1)
         clip = self.clip_param * (remaining if self.clip_decay else 1)
         explained_variance = _explained_variance(*read([batch.value, batch.returns]))
 
-        reports, steps = [], 0
+        reports = []
+        steps = 0
         for minibatch in self._minibatches(batch):
             distribution, value = minibatch.evaluate(self)
             loss, terms = self._loss(minibatch, distribution, value, clip)
             if self.target_kl and terms.report(clip)["approx_kl"] > _KL_TOLERANCE * self.target_kl:
                 reports.append(terms.report(clip))
                 break
-            self.optimizer.minimize(loss, lr)
+            self.optimizer.minimize(loss)
             reports.append(terms.report(clip))
             steps += 1
 
@@ -275,13 +274,13 @@ class PPO(RolloutAlgorithm):
         """Return logits, or a mean and a log standard deviation, whichever pair the model gives."""
         return self._with_log_std(super().policy(obs))
 
-    def policy_and_value(self, obs: Nest, *state: Tensor) -> tuple[Any, ...]:
+    def policy_and_value(self, obs: Nest, *state: Nest) -> tuple[Any, ...]:
         """Return :meth:`policy`, the values and, from a recurrent model, the next state."""
         policy, *rest = super().policy_and_value(obs, *state)
         return self._with_log_std(policy), *rest
 
     def _with_log_std(self, policy: Policy) -> Policy:
-        if not self.continuous_action or getattr(self.model, "gives_log_std", False):
+        if not self.continuous_action or traits_of(self.model).gives_log_std:
             return policy
         if not isinstance(policy, tuple | list):
             raise InputError("continuous_action needs model.policy(obs) to return (mean, std)")

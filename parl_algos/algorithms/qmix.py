@@ -1,6 +1,5 @@
 """QMIX (Rashid et al., 2018): a team's Q value that rises with each agent's own."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,9 @@ from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_optimizers
 from parl_algos.core import Adam, Model, Optimizer, RMSProp
 from parl_algos.data import Experience
 from parl_algos.data.actions import NEXT_MASK
+from parl_algos.data.teams import GLOBAL_STATE, NEXT_GLOBAL_STATE, NEXT_PRESENT, PRESENT
 from parl_algos.errors import InputError
+from parl_algos.models.network import traits_of, unroll
 from parl_algos.ops import gae, select_values, value_of_best
 from parl_algos.ops.device import place_of
 from parl_algos.ops.tensors import as_tensor, constant_like, moved, read
@@ -187,15 +188,14 @@ class QMIX(ReplayAlgorithm):
         count = len(inputs)
         first = moved(agent_model.init_hidden(), inputs.place)
         hidden_state = first.unsqueeze(0).expand([count, self.n_agents, -1])
-        steps = []
-        for step in inputs.unbind(axis=1):
-            q, hidden_state = agent_model(_rows(step), hidden_state)
-            steps.append(q.reshape([count, self.n_agents, -1]))
-        return paddle.stack(steps, axis=1)
+        steps, _ = unroll(
+            agent_model, [_rows(step) for step in inputs.unbind(axis=1)], hidden_state
+        )
+        return paddle.stack([q.reshape([count, self.n_agents, -1]) for q in steps], axis=1)
 
 
 class TeamQMIX(QMIX):
-    """QMIX as a :class:`~parl_algos.agents.TeamReplayAgent` drives it, with Adam.
+    """QMIX as a :class:`~parl_algos.agents.ReplayAgent` drives it, with Adam.
 
     Args:
         model: Like a :class:`~parl_algos.models.TeamQNetwork`.
@@ -203,9 +203,6 @@ class TeamQMIX(QMIX):
         target_every: :meth:`update` copies the model to the targets once in this many calls.
         td_lambda: The targets are λ-returns with this λ. At 0 they are the paper's, of one step.
         **options: Those of :class:`QMIX`, as are the errors.
-
-    Attributes:
-        state_size: The width of all agents' hidden states, side by side.
     """
 
     counters = ("updates",)
@@ -220,27 +217,36 @@ class TeamQMIX(QMIX):
         td_lambda: float = 0.0,
         **options: float | None,
     ) -> None:
-        if not (hasattr(model, "agent_model") and hasattr(model, "qmixer_model")):
+        if not {"agent_model", "qmixer_model"} <= dict(model.named_children()).keys():
             raise InputError("QMIX needs a model with the parts agent_model and qmixer_model")
         check_model_method(model.agent_model, "inputs(obs)", "QMIX")
         super().__init__(model.agent_model, model.qmixer_model, **options)  # type: ignore[arg-type]
-        for hint in ("accepts_uint8", "image_parts", "state_image_parts"):
-            setattr(self.model, hint, getattr(model, hint, ()))
+        traits = traits_of(model)
+        self.model.accepts_uint8 = traits.accepts_uint8
+        self.model.image_parts = traits.image_parts
+        self.model.state_image_parts = traits.state_image_parts
         self.target_every = check_count("target_every", target_every)
         self.td_lambda = check_number("td_lambda", td_lambda, 0, 1)
-        self.state_size = self.n_agents * self.agent_model.init_hidden().shape[-1]
+        self._hidden_size = self.agent_model.init_hidden().shape[-1]
         self.updates = 0
         # Each agent has as many Q values as any has actions. These say which of them are real.
         sizes = np.array([spaces.flatdim(action_space[name]) for name in sorted(action_space)])
         self._is_action = np.arange(sizes.max()) < sizes[:, None]
 
-    def predict(self, obs: Mapping[str, Nest], state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return all agents' Q values side by side, ``[B, width]``, and their next states."""
-        hidden_state = state.reshape([-1, self.state_size // self.n_agents])
+    def recurrent_size(self) -> int:
+        """Return the width of all agents' hidden states, side by side."""
+        return self.n_agents * self._hidden_size
+
+    def remember(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each agent's Q values, ``[B * agents, A]``, and their next states."""
+        hidden_state = state.reshape([-1, self._hidden_size])
         q, hidden_state = self.agent_model(_rows(self.agent_model.inputs(obs)), hidden_state)
+        return q, hidden_state.reshape([-1, self.recurrent_size()])
+
+    def predict(self, q: Tensor) -> Tensor:
+        """Return those of :meth:`remember`'s Q values that are real, ``[B, width]``."""
         real = constant_like(np.flatnonzero(self._is_action), q)
-        scores = paddle.gather(q.reshape([-1, self._is_action.size]), real, axis=1)
-        return scores, hidden_state.reshape([-1, self.state_size])
+        return paddle.gather(q.reshape([-1, self._is_action.size]), real, axis=1)
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Take one step on padded episodes, ``[B * T, ...]``, and now and then move the targets."""
@@ -259,13 +265,14 @@ class TeamQMIX(QMIX):
             reward=by_episode(batch.reward),
             discount=by_episode(batch.discount),
             is_step=is_step,
-            state=batch.extras["state"],
-            next_state=batch.extras["next_state"],
+            state=batch.extras[GLOBAL_STATE],
+            next_state=batch.extras[NEXT_GLOBAL_STATE],
             next_legal=by_episode(self._padded(batch.extras[NEXT_MASK])),
-            present=by_episode(batch.extras["present"]),
-            next_present=by_episode(batch.extras["next_present"]),
+            present=by_episode(batch.extras[PRESENT]),
+            next_present=by_episode(batch.extras[NEXT_PRESENT]),
         )
-        inputs, target_inputs = inputs_of(self.agent_model), inputs_of(self.target_agent_model)
+        inputs = inputs_of(self.agent_model)
+        target_inputs = inputs_of(self.target_agent_model)
         loss, td_error = self._step(inputs, target_inputs, episodes)
         self.updates += 1
         if self.updates % self.target_every == 0:

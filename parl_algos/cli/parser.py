@@ -15,7 +15,7 @@ from parl_algos.cli.policies import add_policy_commands
 from parl_algos.cli.tools import add_result_commands, add_tool_commands
 from parl_algos.cli.train import add_training_commands
 from parl_algos.errors import InputError, NonFiniteError, UserError
-from parl_algos.run.recipes.registry import our_name_for
+from parl_algos.run.recipes.registry import algorithms_with, our_name_for
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,7 +32,9 @@ class Parser(argparse.ArgumentParser):
         flags = [flag for action in self._actions for flag in action.option_strings]
         name = argument.lstrip("-").partition("=")[0].replace("-", "_")
         ours = our_name_for(name, [action.dest for action in self._actions], as_flag=True)
-        self.error(f"unknown argument {argument!r}.{ours or suggestion(argument, flags)}")
+        is_of_algorithm = "--gamma" in flags
+        others = algorithms_with(name) if is_of_algorithm else ""
+        self.error(f"unknown argument {argument!r}.{ours or others or suggestion(argument, flags)}")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(

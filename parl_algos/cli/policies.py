@@ -39,7 +39,6 @@ def add_policy_commands(commands: Commands) -> None:
     ).add_argument
     add("out", metavar="OUT", help="A .safetensors or .onnx file, or the prefix of Paddle's.")
     add("--format", choices=("paddle", "onnx", "safetensors"), help="By default, as OUT ends.")
-    add("--env", help=argparse.SUPPRESS)  # Taken as by eval, but the checkpoint holds the spaces.
 
 
 def _with_policy(
@@ -96,7 +95,6 @@ def _export(
     checkpoint: str,
     model: str | None,
     algo: str | None,
-    env: str | None,
     out: str,
     format: str | None,
 ) -> None:

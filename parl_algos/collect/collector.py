@@ -1,7 +1,6 @@
 """Feeds, which give an agent experience: the collector, and the replay of a data set."""
 
 import logging
-import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,8 +10,9 @@ from gymnasium.vector import VectorEnv
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, map_nest, named_leaves
 from parl_algos.agents import ReplayAgent
-from parl_algos.data import Experience
+from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK
+from parl_algos.data.experience import EPISODE_OVER
 from parl_algos.env.foreign import CheckedVectorEnv
 from parl_algos.env.infos import Info, final_info, has_lives
 from parl_algos.env.vector import ResumableVectorEnv, report_action_masks
@@ -21,45 +21,26 @@ from parl_algos.errors import InputError, NonFiniteError, UserError
 _log = logging.getLogger(__name__)
 
 
-class _EpisodeFields(NamedTuple):
+class Episode(NamedTuple):
+    """A finished episode: a whole game, at its true score."""
+
     step: int
+    """The step, counted over all copies, on which it ended. No two episodes share one."""
     episode_return: float
+    """The sum of the environment's own rewards."""
     episode_length: int
+    """Its number of steps."""
     copy: int
-
-
-class Episode(_EpisodeFields):
-    """A finished episode: a whole game, at its true score. It unpacks into its first four fields.
-
-    Attributes:
-        step: The step, counted over all copies, on which it ended. No two episodes share one.
-        episode_return: The sum of the environment's own rewards.
-        episode_length: Its number of steps.
-        copy: The environment copy that played it.
-        info: The ``info`` of its last step. That of an Atari game is empty.
-    """
-
-    info: Mapping[str, Any] = types.MappingProxyType({})
-
-    def __new__(
-        cls,
-        step: int,
-        episode_return: float,
-        episode_length: int,
-        copy: int,
-        info: Mapping[str, Any] | None = None,
-    ) -> "Episode":
-        """Keep ``info`` beside the tuple."""
-        episode = super().__new__(cls, step, episode_return, episode_length, copy)
-        episode.info = dict(info or {})
-        return episode
+    """The environment copy that played it."""
+    info: Mapping[str, Any]
+    """The ``info`` of its last step. That of an Atari game is empty."""
 
 
 class Acts(Protocol):
     """The least that a collector needs of an agent in order to step."""
 
-    def act(self, obs: Nest) -> Nest:
-        """Return the policy's actions for ``[N, ...]``."""
+    def act(self, obs: Nest) -> PolicyStep | Nest:
+        """Return the policy's actions for ``[N, ...]``, alone or with columns to record."""
 
     def to_env(self, action: Nest) -> Nest:
         """Map them to the environment's units."""
@@ -217,7 +198,7 @@ class Collector:
                 extras[NEXT_MASK] = info[NEXT_MASK]
         if self._life_ends_return and has_lives(info):
             terminated = terminated | self._lost_a_life(info["lives"], over)
-            extras["episode_over"] = over
+            extras[EPISODE_OVER] = over
 
         reward = (np.sign(reward) if self._clip_rewards else reward).astype(np.float32)
         discount = (~terminated).astype(np.float32)
@@ -292,12 +273,12 @@ class Collector:
 
     def _act(self) -> tuple[Nest, dict[str, np.ndarray]]:
         """Return the agent's actions, and the extras that it recorded."""
-        if self._mask is None:
-            action = self._agent.act(self._obs)
-        else:
-            action = self._agent.act(self._obs, action_mask=self._mask)
-        _check_finite(action)
-        return action, dict(getattr(self._agent, "acting_extras", dict)())
+        masks = {} if self._mask is None else {MASK: self._mask}
+        step = self._agent.act(self._obs, **masks)
+        if not isinstance(step, PolicyStep):
+            step = PolicyStep(step)
+        _check_finite(step.action)
+        return step.action, dict(step.info)
 
     def _score(self, reward: np.ndarray, over: np.ndarray, info: Info) -> list[Episode]:
         """Add a step's true rewards to the scores, and return the episodes that it ended."""

@@ -20,6 +20,7 @@ from parl_algos.collect import Collector, Episode
 from parl_algos.collect.collector import NonFiniteActionError
 from parl_algos.collect.hosted import Copies, EnvFactory, Group, HostedVectorEnv, call_with_retries
 from parl_algos.data import Experience
+from parl_algos.data.experience import EPISODE_OVER
 from parl_algos.data.spaces import nest_of_space
 from parl_algos.env.infos import sendable
 
@@ -59,10 +60,12 @@ class Player(Copies):
             if isinstance(self._agent, ReplayAgent):
                 self._agent.steps = run_step  # The warm-up counts the steps of all collectors.
             step, episodes = collector.step()
-            self._agent.pass_on(step)
+            self._actor.end_episodes(dict(step.extras).get(EPISODE_OVER, step.last))
             for name, value in policy.get("tags", {}).items():
                 step.extras[name] = np.full(len(step.reward), value)
-            played.append((step, [Episode(*each, sendable(dict(each.info))) for each in episodes]))
+            played.append(
+                (step, [each._replace(info=sendable(dict(each.info))) for each in episodes])
+            )
         return played, starts_anew
 
     def state_dict(self) -> State | None:
@@ -70,7 +73,7 @@ class Player(Copies):
             return None
         return {
             "collector": self._collector.state_dict(),
-            "noise": self._agent.acting_state(),
+            "noise": self._actor.state_dict(),
             "rng": self._agent.rng.bit_generator.state,
         }
 
@@ -81,7 +84,7 @@ class Player(Copies):
         if state is not None:
             collector = self._begin(seed, options)
             self._agent.rng.bit_generator.state = state["rng"]
-            self._agent.load_acting_state(state["noise"])
+            self._actor.load_state_dict(state["noise"])
             collector.load_state_dict(state["collector"])
 
     def _begin(self, seed: list[int], options: Options) -> "_WatchedCollector":
@@ -168,8 +171,7 @@ class RunAheadCollector:
             steps.append(step)
             for episode in ended:
                 copy = queue.group.copies[episode.copy]
-                score, length = episode.episode_return, episode.episode_length
-                episodes.append(Episode(self.steps + copy + 1, score, length, copy, episode.info))
+                episodes.append(episode._replace(step=self.steps + copy + 1, copy=copy))
         self.steps += self.env.num_envs
         return steps, episodes
 
@@ -268,7 +270,7 @@ class _Queue:
             "extras": extras,
             "columns": [np.stack(column) for column in zip(*map(leaves, steps), strict=True)],
             "episodes": [
-                [[*each, _storable(each.info)] for each in ended] for _, ended in self.steps
+                [[*each[:-1], _storable(each.info)] for each in ended] for _, ended in self.steps
             ],
         }
 
@@ -276,7 +278,8 @@ class _Queue:
         self.steps.clear()
         for t, ended in enumerate(state["episodes"]):
             step = map_nest(np.array, pack(structure, [column[t] for column in state["columns"]]))
-            self.steps.append((step, [Episode(*episode) for episode in ended]))
+            # The earliest files have no info.
+            self.steps.append((step, [Episode._make([*episode, {}][:5]) for episode in ended]))
 
 
 def _storable(info: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:

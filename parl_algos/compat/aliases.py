@@ -13,8 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from parl_algos._base.messages import option
-from parl_algos._base.parl_names import lacking
+from parl_algos._base.messages import lacking, option
 from parl_algos.errors import MissingPackageError
 
 PARL_FOLDER = str(Path(__file__).with_name("_as_parl"))

@@ -18,7 +18,7 @@ from parl_algos._base.state_files import (
 )
 from parl_algos.core.former_images import Rebuildable, fitted_to
 from parl_algos.core.parl_pickle import is_pickle, load_parl_weights
-from parl_algos.core.state import attribute_state, load_attribute_state
+from parl_algos.core.state import Stateful, attribute_state, load_attribute_state
 from parl_algos.core.weights import get_weights, set_weights
 from parl_algos.errors import InputError, InputTypeError
 
@@ -86,7 +86,7 @@ class Agent(Rebuildable):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the algorithm's state, and the agent's own, as arrays and JSON values."""
-        own = hasattr(self.alg, "state_dict")
+        own = isinstance(self.alg, Stateful)
         return {"algorithm": self.alg.state_dict() if own else attribute_state(self.alg)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Agent(Rebuildable):
         Raises:
             InputError: The state is of another algorithm or architecture.
         """
-        if hasattr(self.alg, "load_state_dict"):
+        if isinstance(self.alg, Stateful):
             self.alg.load_state_dict(state["algorithm"])
         else:
             load_attribute_state(self.alg, state["algorithm"])

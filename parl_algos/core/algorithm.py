@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_model_method
-from parl_algos._base.parl_names import also_named
 from parl_algos.core.former_images import Rebuildable
 from parl_algos.core.state import attribute_state, load_attribute_state
 from parl_algos.core.weights import get_weights, set_weights
@@ -51,18 +50,24 @@ class Algorithm(Rebuildable):
         """Return an exploring action for a batch of observations. A subclass defines this."""
         raise NotImplementedError(f"{type(self).__name__} does not define sample")
 
+    def exploring_action(self, obs: Any, rng: np.random.Generator) -> Any:
+        """Return training actions for an agent without an exploration: those of ``sample``."""
+        return self.sample(obs, rng)[0]
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Under ``init_from``, take what belongs with the weights from another ``state_dict``."""
+
     def get_weights(self) -> dict[str, np.ndarray]:
         """Return copies of the model's weights, by name."""
         return get_weights(self.model)
 
-    @also_named(params="weights")
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
+    def set_weights(self, params: Mapping[str, Any]) -> None:
         """Overwrite the model's weights. Target networks and optimisers stay as they are.
 
         Raises:
             InputError: A tensor is missing, extra or of another shape. Nothing has changed.
         """
-        set_weights(self.model, weights)
+        set_weights(self.model, params)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the next update depends on, as arrays and JSON values.

@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.parl_names import also_named
 from parl_algos.core.former_images import Rebuildable
 from parl_algos.core.weights import Blend, get_weights, set_weights
 from parl_algos.errors import InputError, InputTypeError
@@ -31,17 +30,18 @@ class Model(paddle.nn.Layer, Rebuildable):
         """
         set_weights(self, weights)
 
-    @also_named(target_model="target")
-    def sync_weights_to(self, target: paddle.nn.Layer, decay: float = 0.0) -> None:
-        """Set ``target`` to ``decay * target + (1 - decay) * self``, buffers included.
+    def sync_weights_to(self, target_model: paddle.nn.Layer, decay: float = 0.0) -> None:
+        """Set ``target_model`` to ``decay`` of itself and the rest of this model, buffers too.
 
         Raises:
-            InputError: ``target`` is this model or has another architecture, or ``decay`` is not
-                from 0 to 1. Nothing has changed.
-            InputTypeError: ``target`` is not a Paddle layer.
+            InputError: ``target_model`` is this model or has another architecture, or ``decay``
+                is not from 0 to 1. Nothing has changed.
+            InputTypeError: ``target_model`` is not a Paddle layer.
         """
-        if not isinstance(target, paddle.nn.Layer):
-            raise InputTypeError(f"target must be a Paddle layer, got {type(target).__name__}")
-        if target is self:
-            raise InputError("target must be another model, got this model itself")
-        Blend(self, target)(check_number("decay", decay, 0, 1))
+        if not isinstance(target_model, paddle.nn.Layer):
+            raise InputTypeError(
+                f"target_model must be a Paddle layer, got {type(target_model).__name__}"
+            )
+        if target_model is self:
+            raise InputError("target_model must be another model, got this model itself")
+        Blend(self, target_model)(check_number("decay", decay, 0, 1))

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import paddle
@@ -16,6 +17,17 @@ from parl_algos.ops.private_api import place_of_optimizer
 
 _log = logging.getLogger(__name__)
 _DEEPEST_NESTING = 4
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """What saves and restores itself."""
+
+    def state_dict(self) -> State:
+        """Return arrays and JSON values."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore those."""
 
 
 class _Part(NamedTuple):
@@ -34,7 +46,7 @@ def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
     """Restore what ``attribute_state`` returned."""
     parts = _parts(owner)
     # Older files lack a counter that still had its class's value.
-    of_class = set(getattr(owner, "counters", ())) & set(dir(type(owner)))
+    of_class = set(_counters(owner)) & set(dir(type(owner)))
     unmatched = sorted((set(parts) ^ set(state)) - {name.lstrip("_") for name in of_class})
     if any("." not in name for name in unmatched):
         raise InputError(
@@ -54,7 +66,8 @@ def load_attribute_state(owner: object, state: Mapping[str, Any]) -> None:
 
 def _parts(owner: object) -> dict[str, _Part]:
     values = dict(vars(owner))
-    for name in getattr(owner, "counters", ()):
+    counters = _counters(owner)
+    for name in counters:
         if name not in dir(owner):
             raise InputError(
                 f"{type(owner).__name__}.counters lists {name!r}, which is not set, so it would "
@@ -62,30 +75,49 @@ def _parts(owner: object) -> dict[str, _Part]:
             )
         values.setdefault(name, None)  # Its first value may be the class's.
     paths = _tensor_paths(values)
-    for name, attribute in vars(owner).items():
-        for path, value in _contents(name, attribute):
-            # A list of losses, or of the model's own parameters, is no state.
-            if not isinstance(value, paddle.Tensor) or _is_trained(value, paths):
-                values[path] = value
-                paths = {**_tensor_paths({path: value}), **paths}
+    for path, value, container, _ in held_by(owner):
+        if container is vars(owner) or not _part(path, value, {}):
+            continue
+        # A list of losses, or of the model's own parameters, is no state.
+        if not isinstance(value, paddle.Tensor) or _is_trained(value, paths):
+            values[path] = value
+            paths = {**_tensor_paths({path: value}), **paths}
     parts = {}
     for name, value in values.items():
-        is_counter = name in getattr(owner, "counters", ())
-        part = _counter(owner, name) if is_counter else _part(name, value, paths)
+        part = _counter(owner, name) if name in counters else _part(name, value, paths)
         if part:
             # Saved names have no leading underscore: files outlive what is public and what is not.
             parts[name.lstrip("_")] = part
     return parts
 
 
-def _contents(path: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Yield what may have state inside lists, tuples and dicts, with paths such as ``heads.0``."""
-    if isinstance(value, Mapping | list | tuple) and not hasattr(value, "state_dict"):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, item in items if depth < _DEEPEST_NESTING else ():
-            yield from _contents(f"{path}.{key}", item, depth + 1)
-    elif depth and _part(path, value, {}):
-        yield path, value
+class Held(NamedTuple):
+    """A value in an object's attribute, or in the lists, tuples and dicts there.
+
+    Attributes:
+        path: Such as ``optimizer`` or ``heads.0``.
+        container: What holds it, as ``container[key]``.
+    """
+
+    path: str
+    value: Any
+    container: Any
+    key: object
+
+
+def held_by(owner: object, kind: type | UnionType = object) -> list[Held]:
+    """Return each value of this kind in ``owner``'s attributes, and in their containers."""
+    found = _contents(vars(owner), "", 0)
+    return [held for held in found if isinstance(held.value, kind)]
+
+
+def _contents(container: Any, prefix: str, depth: int) -> Iterator[Held]:
+    for key, value in container.items() if isinstance(container, Mapping) else enumerate(container):
+        path = f"{prefix}{key}"
+        yield Held(path, value, container, key)
+        is_plain = isinstance(value, Mapping | list | tuple) and not isinstance(value, Stateful)
+        if is_plain and depth < _DEEPEST_NESTING:
+            yield from _contents(value, f"{path}.", depth + 1)
 
 
 def _is_trained(tensor: paddle.Tensor, known: Mapping[str, str]) -> bool:
@@ -103,11 +135,17 @@ def _tensor_paths(values: Mapping[str, object]) -> dict[str, str]:
     return paths | {v.name: name for name, v in values.items() if isinstance(v, paddle.Tensor)}
 
 
+def _counters(owner: object) -> tuple[str, ...]:
+    return getattr(owner, "counters", ())  # An algorithm need not have our base class.
+
+
 def _counter(owner: object, name: str) -> _Part:
     return _Part(lambda: getattr(owner, name), lambda saved: setattr(owner, name, saved))
 
 
 def _part(name: str, value: object, paths: Mapping[str, str]) -> _Part | None:
+    if isinstance(value, int | float | str | None):  # A list may hold very many.
+        return None
     if isinstance(value, paddle.nn.Layer | TargetNetwork):
         layer = value.model if isinstance(value, TargetNetwork) else value
         return _Part(lambda: get_weights(layer), lambda saved: set_weights(layer, saved))
@@ -122,7 +160,7 @@ def _part(name: str, value: object, paths: Mapping[str, str]) -> _Part | None:
             lambda: _renamed(value.state_dict(), paths, lambda tensor: tensor.numpy()),
             lambda saved: _load_paddle_optimizer(value, saved, names),
         )
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if isinstance(value, Stateful):
         return _Part(value.state_dict, value.load_state_dict)
     return None
 

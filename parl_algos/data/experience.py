@@ -7,6 +7,11 @@ import numpy as np
 
 from parl_algos.data.specs import ArraySpec, BoundedArraySpec, SpecNest, check_specs
 
+RECURRENT_STATE = "state"
+"""In a step's extras: the state in which a recurrent policy met the observation."""
+EPISODE_OVER = "episode_over"
+"""Likewise: where the game itself ended, if ``last`` also marks each lost life."""
+
 
 class Experience(NamedTuple):
     """Steps of an environment. All fields share their leading axes, such as ``[B]`` or ``[B, T]``.
@@ -30,7 +35,10 @@ class Experience(NamedTuple):
     last: Any
     """Where a trace stops, bool: true where the episode ended for any reason."""
     extras: Any = ()
-    """A dict of further arrays, or ``()``."""
+    """Further columns: a dict of arrays or nests, or ``()``.
+
+    A column ``next_x`` belongs to ``next_obs``, as ``x`` does to ``obs``.
+    """
 
 
 class StepType(enum.IntEnum):

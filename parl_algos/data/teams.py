@@ -1,7 +1,7 @@
 """The records of several agents. A team is one environment, whose spaces are dicts by agent.
 
-What differs among the agents after a step travels in the team's next observation, so that
-collectors, workers and the memory carry it without knowing of it.
+Gymnasium's interface has one reward and one ending for a step, so each agent's come with the
+team's next observation. :func:`as_columns` makes them columns, with an axis for the agents.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from parl_algos._base.nest import Nest
+from parl_algos.data.experience import Experience
 from parl_algos.data.spaces import map_space, parts_of
 
 AGENTS = "agents"
@@ -20,9 +21,13 @@ STATE = "state"
 PRESENT = "present"
 """For each agent, in the order of their names: whether it acts on this observation."""
 REWARDS = "rewards"
-"""Likewise, its reward for the step that led here, or 0 if it did not act then."""
+"""Likewise, its reward for the step that led here, even if it was away."""
 TERMINATED = "terminated"
 """Likewise, whether that step was terminal for it."""
+NEXT_PRESENT = "next_present"
+GLOBAL_STATE = "global_state"
+"""The column of ``state()``. Where there is none, critics get all agents' observations."""
+NEXT_GLOBAL_STATE = "next_global_state"
 AGENT_RETURNS = "agent_returns"
 """In an episode's last info and an evaluation's result: each agent's return, by name."""
 
@@ -49,6 +54,33 @@ def is_team(observed: object) -> bool:
 def global_state(observed: Any) -> Any:
     """Return the environment's state or else all agents' observations; of a space, its space."""
     return observed[STATE] if STATE in observed.keys() else observed[AGENTS]  # noqa: SIM118
+
+
+def as_columns(step: Experience) -> Experience:
+    """Return a team's steps with the agents' own observations, and all else in the extras."""
+    obs = step.obs
+    next_obs = step.next_obs
+    extras = {
+        **dict(step.extras),
+        PRESENT: obs[PRESENT] > 0,
+        NEXT_PRESENT: next_obs[PRESENT] > 0,
+        REWARDS: next_obs[REWARDS],
+        TERMINATED: next_obs[TERMINATED] > 0,
+    }
+    if STATE in obs:
+        extras[GLOBAL_STATE] = obs[STATE]
+        extras[NEXT_GLOBAL_STATE] = next_obs[STATE]
+    return step._replace(obs=obs[AGENTS], next_obs=next_obs[AGENTS], extras=extras)
+
+
+def is_of_team(extras: Mapping[str, object]) -> bool:
+    """Say whether these columns are those of :func:`as_columns`."""
+    return extras.keys() >= {PRESENT, NEXT_PRESENT, REWARDS, TERMINATED}
+
+
+def has_future(extras: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Say which agents go on from ``next_obs``: those that act on it, and those just cut off."""
+    return extras[NEXT_PRESENT] | (extras[PRESENT] & ~extras[TERMINATED])
 
 
 def blank(space: Space) -> Nest:

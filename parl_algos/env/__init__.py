@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parl_algos._base.parl_names import lacking as _lacking
+from parl_algos._base.messages import lacking as _lacking
 from parl_algos.env import atari_wrappers, mujoco_wrappers  # noqa: F401
 from parl_algos.env.compat_wrappers import (
     V_GYM_CHANGED,

@@ -7,7 +7,6 @@ import gymnasium
 from packaging.version import Version
 
 from parl_algos._base.nest import NestLike
-from parl_algos._base.parl_names import also_named
 from parl_algos.env.infos import EitherEnv
 from parl_algos.env.legacy_gym import ForwardingWrapper, LegacyGymAdapter
 from parl_algos.env.render import prepare_rendering
@@ -41,10 +40,9 @@ class CompatWrapper(ForwardingWrapper):
         self._adapter = LegacyGymAdapter(env)
         self._next_seed: int | None = None
 
-    @also_named(random_seed="seed")
-    def seed(self, seed: int | None = None) -> list[int | None]:
+    def seed(self, random_seed: int | None = None) -> list[int | None]:
         """Seed the action space and the next ``reset``. Later resets go on with new starts."""
-        self._next_seed = None if seed is None else check_seed(seed)
+        self._next_seed = None if random_seed is None else check_seed(random_seed)
         self.action_space.seed(self._next_seed)
         return [self._next_seed]
 

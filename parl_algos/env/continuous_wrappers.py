@@ -6,7 +6,6 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from parl_algos._base.parl_names import also_named
 from parl_algos.data.actions import ActionScaler
 from parl_algos.env.infos import EitherEnv
 from parl_algos.env.legacy_gym import ForwardingWrapper, convert_space
@@ -46,10 +45,9 @@ class ActionMappingWrapper(ForwardingWrapper):
         self.action_space.seed(None if seed is None else int(seed))
         return seeds
 
-    @also_named(model_output_act="action")
-    def step(self, action: ArrayLike) -> Any:
-        """Step with ``action`` mapped to the environment's units."""
-        action = np.asarray(action)
+    def step(self, model_output_act: ArrayLike) -> Any:
+        """Step with the action mapped to the environment's units."""
+        action = np.asarray(model_output_act)
         shape = self._scaler.center.shape
         if action.size != self._scaler.center.size:
             raise InputError(f"action must have the shape {shape}, got {action.shape}")

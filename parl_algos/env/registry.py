@@ -6,7 +6,6 @@ import importlib
 import pickle
 import pkgutil
 import sys
-import traceback
 from collections.abc import MutableMapping
 from types import ModuleType
 from typing import NamedTuple
@@ -85,18 +84,6 @@ def check_not_retired(env_id: str) -> None:
     spec = gymnasium.registry.get(env_id)
     if (spec is None or is_placeholder(spec)) and (error := _retirement(env_id)):
         raise error
-
-
-def explain_retired(error: Exception) -> InputError | None:
-    """Return the same refusal for an ``error`` that ``gymnasium.make`` raised for such an id."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # An old version says so in an ImportError of its own making, which names no module.
-    is_refusal = type(error) is ImportError and error.name is None and error.__cause__ is None
-    if not is_refusal or not frames[-1].f_globals.get("__name__", "").startswith("gymnasium.envs"):
-        return None
-    values = [value for frame in frames for value in frame.f_locals.values()]
-    specs = [value for value in values if isinstance(value, EnvSpec)]
-    return _retirement(specs[-1].id) if specs else None
 
 
 def _retirement(env_id: str) -> InputError | None:

@@ -28,7 +28,7 @@ from parl_algos._base.messages import warn
 from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
 from parl_algos.env.draws import Draws
 from parl_algos.env.legacy_gym import adapt_core, as_gymnasium, legacy_gym, restore_numpy_aliases
-from parl_algos.env.registry import check_not_retired, explain_retired, portable, registry_of
+from parl_algos.env.registry import check_not_retired, portable, registry_of
 from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
 from parl_algos.env.running_statistics import find_running_statistics
 from parl_algos.env.team import TURN_BASED, Team, has_several_agents
@@ -146,8 +146,6 @@ class Source:
             return MissingPackageError(
                 f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
             )
-        if retired := explain_retired(error):
-            return retired
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             missing = getattr(error.__cause__ or error, "name", None) or ""
             entry_point = str(getattr(self.spec, "entry_point", ""))
@@ -215,6 +213,8 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
             )
     if in_gym:
         return Source(name, functools.partial(_make_legacy, module_name, name))
+    if _is_in_pettingzoo(name):
+        return Source(env, functools.partial(_make_parallel, module_name, name))
     if callable(getattr(module, name, None)):
         return Source(env, getattr(module, name))
     if module is None and (source := _parallel_env_of(name)):
@@ -251,6 +251,27 @@ def _parallel_env_of(name: str) -> Source | None:
     if callable(getattr(module, "env", None)):
         raise InputError(TURN_BASED.format(name))
     return None
+
+
+def _is_in_pettingzoo(name: str) -> bool:
+    """Say whether PettingZoo's registry has this id, as a parallel environment."""
+    if name.startswith("mpe/"):
+        require("mpe2", "pettingzoo", name)  # It registers its ids.
+    if "-v" not in name or not importlib.util.find_spec("pettingzoo"):
+        return False
+    pettingzoo = vars(importlib.import_module("pettingzoo"))  # Older ones have no registry.
+    if name in pettingzoo.get("parallel_registry", ()):
+        return True
+    if name in pettingzoo.get("aec_registry", ()):
+        raise InputError(TURN_BASED.format(name))
+    return False
+
+
+def _make_parallel(module_name: str, name: str, /, **env_kwargs: object) -> object:
+    if module_name:  # A new process has yet to register the id.
+        importlib.import_module(module_name)
+    _is_in_pettingzoo(name)
+    return importlib.import_module("pettingzoo").make("parallel", name, **env_kwargs)
 
 
 def _other_versions(package: str, stem: str) -> list[str]:

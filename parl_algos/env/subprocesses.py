@@ -1,9 +1,7 @@
 """A vector environment with a process for each copy."""
 
 import math
-import multiprocessing
 import os
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import (
     batch_space,
@@ -133,7 +131,7 @@ class _CopyDiedError(UserError, RuntimeError):
 
 
 class SubprocessVectorEnv(ResumableVectorEnv):
-    """Has the methods of Gymnasium's ``AsyncVectorEnv``. Any failure in a copy closes them all.
+    """Steps each copy in a process of its own. Any failure in a copy closes them all.
 
     Attributes:
         processes: The copies' workers, each with ``pid``, ``is_alive()`` and ``exitcode``.
@@ -144,7 +142,6 @@ class SubprocessVectorEnv(ResumableVectorEnv):
     def __init__(self, factories: Sequence[Factory], seed: int | None) -> None:
         self.num_envs = len(factories)
         self.processes: list[ProcessWorker] = []
-        self._pending: str | None = None
         # Observations come through shared memory where they can, and else with the replies.
         self._shared: SharedBatch | None = None
         self._observations: list[Nest | None] = [None] * self.num_envs
@@ -171,8 +168,7 @@ class SubprocessVectorEnv(ResumableVectorEnv):
                     threads=None, share_stdout=True, share_files=files, read_ahead=False
                 )
                 self.processes.append(worker)
-        self._send("create", messages)
-        self._receive("create")
+        self._exchange(messages)
 
     def _adopt(self, copies: list[Description]) -> None:
         first = copies[0]
@@ -190,47 +186,24 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         self._call_all("share_observations", [(file, count, index) for index in range(count)])
 
     def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
-        self.reset_async(seeds, options)
-        return self.reset_wait()
-
-    def reset_async(
-        self, seed: int | Sequence[int | None] | None = None, options: Options = None
-    ) -> None:
-        """Begin Gymnasium's reset, of the copies in ``options["reset_mask"]`` if that is given."""
-        if seed is None:
-            seed = [None] * self.num_envs
-        elif isinstance(seed, int):
-            seed = range(seed, seed + self.num_envs)
-        self._check_one_each("seed", seed)
+        each_seed = [None] * self.num_envs if seeds is None else seeds
+        self._check_one_each("seed", each_seed)
         mask, options = split_reset_mask(options, self.num_envs)
         messages = [
-            request("reset", own_seed, options, what="options") if chosen else request("skip")
-            for own_seed, chosen in zip(seed, mask, strict=True)
+            request("reset", seed, options, what="options") if chosen else request("skip")
+            for seed, chosen in zip(each_seed, mask, strict=True)
         ]
-        self._send("reset", messages)
-
-    def reset_wait(self, timeout: float | None = None) -> tuple[Nest, Info]:
-        """Finish ``reset_async``."""
         infos: list[Info] = [{}] * self.num_envs
-        for index, reply in enumerate(self._receive("reset", timeout)):
+        for index, reply in enumerate(self._exchange(messages)):
             if reply is not None:
                 self._observations[index], infos[index] = reply
         return self._batched_observations(), batch_infos(infos)
 
     def step(self, actions: NestLike) -> StepResult:
         """Step every copy, and reset those whose episode ends."""
-        self.step_async(actions)
-        return self.step_wait()
-
-    def step_async(self, actions: NestLike) -> None:
-        """Begin a step."""
         rows = list(iterate(self.action_space, actions))
         self._check_one_each("actions", rows)
-        self._send("step", [request("step", action, what="an action") for action in rows])
-
-    def step_wait(self, timeout: float | None = None) -> StepResult:
-        """Finish ``step_async``."""
-        replies = self._receive("step", timeout)
+        replies = self._exchange([request("step", action, what="an action") for action in rows])
         observations, rewards, terminated, truncated, infos = zip(*replies, strict=True)
         self._observations = list(observations)
         return (
@@ -241,20 +214,11 @@ class SubprocessVectorEnv(ResumableVectorEnv):
             batch_infos(infos),
         )
 
-    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
+    def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of each copy or of one of its wrappers, or read such an attribute."""
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
-
-    def call_async(self, name: str, /, *args: object, **kwargs: object) -> None:
-        """Begin a ``call``."""
         if name in ("reset", "step", "close"):
             raise InputError(f"call cannot reach {name!r}; use the environment's own {name}()")
-        self._send("call", [request("call", name, args, kwargs)] * self.num_envs)
-
-    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """Finish ``call_async``."""
-        return tuple(self._receive("call", timeout))
+        return tuple(self._call_all("call", [(name, args, kwargs)] * self.num_envs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return an attribute of each copy."""
@@ -271,16 +235,6 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         """Return what each copy renders."""
         return self.call("render")
 
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        """A copy of each copy's generator."""
-        return self.get_attr("np_random")
-
-    @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The seed of each copy's generator."""
-        return self.get_attr("np_random_seed")
-
     def close_extras(self, **_: object) -> None:
         """End the processes, after a moment in which they close their copies."""
         self._stop()
@@ -291,29 +245,17 @@ class SubprocessVectorEnv(ResumableVectorEnv):
         return self._stack(self._observations)
 
     def _call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
-        self._send(method, [request(method, *own) for own in arguments])
-        return self._receive(method)
+        return self._exchange([request(method, *own) for own in arguments])
 
-    def _send(self, kind: str, messages: Sequence[bytes]) -> None:
-        self._check_open()
-        if self._pending is not None:
-            raise AlreadyPendingCallError(
-                f"cannot begin a {kind} before {self._pending}_wait() has returned", self._pending
-            )
-        self._pending = kind
-        for process, message in zip(self.processes, messages, strict=True):
-            process.send(message)
-
-    def _receive(self, kind: str, timeout: float | None = None) -> list[Any]:
-        self._check_open()
-        if self._pending != kind:
-            raise NoAsyncCallError(f"call {kind}_async() before {kind}_wait()", kind)
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            if not all(each.has_reply(deadline - time.monotonic()) for each in self.processes):
-                raise multiprocessing.TimeoutError(f"the {kind} has not ended in {timeout:g} s")
+    def _exchange(self, messages: Sequence[bytes]) -> list[Any]:
+        """Send each copy its message, and return the results."""
+        if self.closed:
+            raise ClosedEnvironmentError("the environment is closed; make a new one")
         try:
+            for process, message in zip(self.processes, messages, strict=True):
+                process.send(message)
             replies = [process.receive() for process in self.processes]
+            return [result(reply, f"the process of copy {i}") for i, reply in enumerate(replies)]
         except WorkerDiedError as death:
             self.close()
             codes = [process.exitcode for process in self.processes]
@@ -321,16 +263,9 @@ class SubprocessVectorEnv(ResumableVectorEnv):
                 f"an environment's process died; exit codes: {codes}. A run's last checkpoint is "
                 f"whole, and {option('resume', True)} goes on from it."
             ) from death
-        self._pending = None
-        try:
-            return [result(reply, f"the process of copy {i}") for i, reply in enumerate(replies)]
-        except Exception:
+        except BaseException:  # After Ctrl-C too: a later call would get this one's replies.
             self.close()
             raise
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ClosedEnvironmentError("the environment is closed; make a new one")
 
 
 def _creation_requests(factories: Sequence[Factory]) -> list[bytes]:

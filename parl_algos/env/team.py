@@ -8,7 +8,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._base.messages import warn
 from parl_algos._base.nest import Nest
 from parl_algos.data.actions import MASK, MaskLayout
 from parl_algos.data.spaces import check_space
@@ -69,7 +68,7 @@ class Team(gymnasium.Env):
         self._mask_attributes: list[Place] = []
         self._latest: tuple[Mapping[Any, Nest], Mapping[Any, Info]] = {}, {}
         self._masked: set[str] = set()
-        self._has_warned_of_pay = False
+        self._has_ended = np.zeros(len(own), bool)
         self._present = np.zeros(len(own), bool)
         self._returns = np.zeros(len(own))
         self._parting_infos: dict[Any, Info] = {}  # Of the agents that left during this episode.
@@ -95,10 +94,12 @@ class Team(gymnasium.Env):
         super().reset(seed=seed)
         result = self.parallel_env.reset(seed=int(self.np_random.integers(2**31)), options=options)
         obs, infos = self._by_agent("reset", result, "observations", "infos")
-        self._returns[:], self._present[:] = 0, False
+        self._returns[:] = 0
+        self._present[:] = False
+        self._has_ended[:] = False
         self._parting_infos = {}
-        nothing = np.zeros(len(self._ids))
-        observed = self._observe(obs, nothing, nothing)
+        nobody = np.zeros(len(self._ids), bool)
+        observed = self._observe(obs, np.zeros(len(self._ids)), nobody, nobody)
         if not self._present.any():
             raise InputError("env.agents is empty after reset; list there the agents that act")
         return observed, self._masks(obs, infos)
@@ -114,9 +115,8 @@ class Team(gymnasium.Env):
         terminated = self._column("terminations", terminations, acting) > 0
         truncated = self._column("truncations", truncations, acting) > 0
 
-        observed = self._observe(obs, reward, terminated, terminated | truncated)
+        observed = self._observe(obs, reward, terminated, truncated)
         self._returns += reward
-        self._warn_of_pay_in_absence(reward, acting)
         for id, has_left in zip(self._ids.values(), acting & ~self._present, strict=True):
             if has_left and infos.get(id):
                 self._parting_infos[id] = copy.copy(infos[id])
@@ -144,8 +144,11 @@ class Team(gymnasium.Env):
                 f"{method} must return ({', '.join(fields)}), each a dict by agent, "
                 f"got {brief(result)}"
             )
-        # Infos may have further keys, such as "common".
-        for field, agents in [*zip(fields[:-1], result, strict=False), ("agents", self._agents())]:
+        # Observations and infos may have further keys, such as "common".
+        for field, agents in [
+            *zip(fields[1:-1], result[1:], strict=False),
+            ("agents", self._agents()),
+        ]:
             for agent in agents:
                 if str(agent) not in self._ids:
                     raise InputError(
@@ -173,27 +176,19 @@ class Team(gymnasium.Env):
                 column[i] = value.item()
         return column
 
-    def _warn_of_pay_in_absence(self, reward: np.ndarray, acting: np.ndarray) -> None:
-        paid = [name for name, pay in zip(self._ids, reward * ~acting, strict=True) if pay]
-        if paid and not self._has_warned_of_pay:
-            self._has_warned_of_pay = True
-            warn(
-                "reward in absence",
-                f"The agent {paid[0]!r} got a reward for a step in which it did not act. That "
-                "counts in returns, but nothing learns from it. Pay it at the agent's last step, "
-                "or keep the agent in env.agents until then.",
-            )
-
     def _observe(
         self,
         obs: Mapping[Any, Nest],
         reward: np.ndarray,
         terminated: np.ndarray,
-        ended: np.ndarray | np.bool_ = np.False_,
+        truncated: np.ndarray,
     ) -> dict[str, Any]:
-        listed, acted = set(self._agents()), self._present
+        listed = set(self._agents())
+        acted = self._present
+        ended = terminated | truncated
         self._present = np.array([id in listed for id in self._ids.values()]) & ~ended
-        is_cut_off = acted & ~self._present & (terminated == 0)
+        self._has_ended = (self._has_ended | ended) & ~self._present
+        is_cut_off = acted & ~self._present & ~terminated
         for i, id in enumerate(self._ids.values()):
             if self._present[i] and id not in obs:
                 raise InputError(f"the agent {id!r} is in env.agents, but has no observation")
@@ -207,14 +202,18 @@ class Team(gymnasium.Env):
         for (name, id), is_seen in zip(self._ids.items(), acted | self._present, strict=True):
             if is_seen and id in obs:
                 own[name] = obs[id]
+        is_terminal = acted.any() and not self._present.any() and terminated[acted].all()
+        if is_terminal:  # So it is for those that are away, and never had an ending of their own.
+            terminated = terminated | ~self._has_ended
         observed = {
             AGENTS: own,
             PRESENT: self._present.astype(np.int8),
-            REWARDS: (reward * acted).astype(np.float32),
+            REWARDS: reward.astype(np.float32),
             TERMINATED: terminated.astype(np.int8),
         }
         if self._state_space is not None:
-            observed[STATE] = self.parallel_env.state()
+            # Nothing bootstraps from a terminal state, and a game may have torn itself down.
+            observed[STATE] = blank(self._state_space) if is_terminal else self.parallel_env.state()
         return observed
 
     def find_masks(self, any_name: bool) -> Info:

@@ -29,7 +29,7 @@ from parl_algos.memory.goal_rule import (
     leave_it_out,
 )
 from parl_algos.memory.goal_trial import Trial, fit_to_trial, fit_to_wrappers
-from parl_algos.memory.storage import Storage
+from parl_algos.memory.storage import NEXT, Storage
 from parl_algos.memory.windows import n_step_window
 
 _log = logging.getLogger(__name__)
@@ -266,7 +266,7 @@ class Relabeller:
 
         if n_step > 1:  # The new goal may end the window sooner.
             successors = storage.read(window[np.arange(count), final])
-            for old, new in zip(leaves(rows.next_obs), leaves(successors.next_obs), strict=True):
+            for old, new in zip(_after_step(rows), _after_step(successors), strict=True):
                 old[:count] = new
             rows.last[:count] = successors.last
         leaves(rows.obs)[desired][:count] = goal
@@ -304,12 +304,17 @@ class Relabeller:
         )
 
 
+def _after_step(rows: Experience) -> list[np.ndarray]:
+    """Return the arrays of the successors: their observations, and any masks."""
+    extras = {name: column for name, column in dict(rows.extras).items() if name.startswith(NEXT)}
+    return leaves((rows.next_obs, extras))
+
+
 def _goal_leaves(storage: Storage) -> tuple[int, int]:
     """Return the positions of both goals among the observation's leaves."""
-    names = [name for name, _ in named_leaves(storage.obs_spec)]
-    for prefix in ("", "observation."):  # An agent with discrete actions stores a mask beside it.
-        if prefix + ACHIEVED in names and prefix + DESIRED in names:
-            return names.index(prefix + ACHIEVED), names.index(prefix + DESIRED)
+    names = [name for name, _ in named_leaves(storage.layout.obs)]
+    if ACHIEVED in names and DESIRED in names:
+        return names.index(ACHIEVED), names.index(DESIRED)
     raise InputError(
         f"hindsight needs a memory whose observations have {ACHIEVED!r} and {DESIRED!r}, "
         f"got {', '.join(names) or 'one array'}"

@@ -21,12 +21,12 @@ from parl_algos.errors import DamagedFileError
 from parl_algos.memory.replay import ReplayMemory
 from parl_algos.memory.saved import (
     Extent,
+    Order,
     Share,
     adopt_generator,
     append_rows,
     as_damage,
     check_generator,
-    check_layout,
     check_priority,
     check_saved_rows,
     check_scale,
@@ -34,10 +34,9 @@ from parl_algos.memory.saved import (
     describe_scale,
     is_same_ring,
     make_room,
+    match_layout,
     restore_priorities,
 )
-
-__all__: list[str] = []
 
 _PART_BYTES = 16 << 20
 # The newest part is written again, with the new rows, until it has a quarter of those bytes or
@@ -107,7 +106,7 @@ class MemoryParts:
             part["frames"].append(frames.pool.take(used, axis=0))
             part["obs"].append(obs)
             part["next_obs"].append(next_obs)
-        part["action"] = [column[slots] for column in storage.actions]
+        part["action"] = [column[slots] for column in storage.columns]
         for name in ("reward", "discount", "first", "last"):
             part[name] = getattr(storage, name)[slots]
         return part
@@ -137,7 +136,8 @@ class MemoryParts:
 
         Returns:
             Whether later checkpoints can keep those parts. They cannot if the memory has another
-            size or number of writers, since its rows are then numbered anew.
+            size or number of writers, since its rows are then numbered anew; or if they have an
+            earlier release's layout.
 
         Raises:
             InputError: The memory has other shapes.
@@ -145,7 +145,7 @@ class MemoryParts:
         """
         memory, storage = self._memory, self._storage
         with self.lock, as_damage():
-            check_layout(summary, storage)
+            order = match_layout(summary, storage)
             scale = check_scale(summary)
             bits = check_generator(summary["generator"])
             extents = [_check_extent(lane) for lane in summary["lanes"]]
@@ -157,12 +157,13 @@ class MemoryParts:
             # Saved writers that are laid end to end must each be done before the next begins.
             same_writers = len(extents) == memory.num_writers
             for group in [shares] if same_writers else [[share] for share in shares]:
-                self._append(group, extents, spans, read)
+                self._append(group, extents, spans, read, order)
             if self._priorities is not None:
                 restore_priorities(storage, self._priorities, shares, values, scale)
             self._clearings = storage.clearings.item()
         memory._rng, memory._process = adopt_generator(memory._rng, bits), os.getpid()
-        return is_same_ring(storage, extents)
+        is_same_layout = all(summary[key] == own for key, own in describe_layout(storage).items())
+        return is_same_layout and is_same_ring(storage, extents)
 
     def _append(
         self,
@@ -170,13 +171,14 @@ class MemoryParts:
         extents: Sequence[Extent],
         spans: Sequence[Span],
         read: Callable[[Span], State],
+        order: Order,
     ) -> None:
         """Append the rows of ``shares``, in one pass over the parts."""
         lacking = sum(share.stop - share.start for share in shares)
         for span in spans:
             part = read(span)
             pools = [{"frames": frames, "offset": 0} for frames in part["frames"]]
-            rows = check_saved_rows(pools, [part], self._storage)
+            rows = check_saved_rows(pools, [part], self._storage, order)
             if len(rows.first) != span.size:
                 raise DamagedFileError(f"a part holds {len(rows.first)} rows, not {span.size}")
             counts = np.subtract(span.stops, span.starts)
@@ -195,7 +197,7 @@ class MemoryParts:
     def _bytes_per_row(self) -> float:
         """Estimate a row's size in a part, from how well the rows so far share their frames."""
         storage, ring = self._storage, self._storage.ring
-        columns = [*storage.actions, storage.reward, storage.discount, storage.first, storage.last]
+        columns = [*storage.columns, storage.reward, storage.discount, storage.first, storage.last]
         size = float(sum(column[:1].nbytes for column in columns))
         for frames in storage.frames:
             used = sum(frames.pool[frames.used(lane)].nbytes for lane in range(ring.lanes))

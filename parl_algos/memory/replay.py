@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.files import StrPath
 from parl_algos._base.machine import check_fits_in_ram
-from parl_algos._base.nest import NestLike, Seed, State, TensorLike, leaves
-from parl_algos._base.parl_names import also_named
+from parl_algos._base.nest import NestLike, Seed, State, TensorLike, leaves, take_rows
 from parl_algos._base.state_files import save_state
 from parl_algos.data import Experience, load_dataset
+from parl_algos.data.actions import MASK
 from parl_algos.data.convert import check_gamma
+from parl_algos.data.experience import RECURRENT_STATE
 from parl_algos.data.specs import (
     FLAG,
     SCALAR,
@@ -29,13 +30,23 @@ from parl_algos.data.specs import (
     fit_discount,
     fit_leaves,
 )
+from parl_algos.data.teams import is_of_team
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory.arena import Arena, SharedArena
 from parl_algos.memory.hindsight import Hindsight, Relabeller
 from parl_algos.memory.priorities import BYTES_PER_ROW, Priorities
 from parl_algos.memory.saved import DOUBLE, KIND, VERSION, describe, restore, restore_file
-from parl_algos.memory.storage import Storage, cut_rows, storage_bytes
-from parl_algos.memory.windows import read_n_step, sample_episodes, sample_sequences
+from parl_algos.memory.storage import NEXT, Layout, Storage, cut_rows, storage_bytes
+from parl_algos.memory.windows import (
+    History,
+    read_history,
+    read_n_step,
+    read_turns,
+    sample_episodes,
+    sample_sequences,
+)
+
+_SMALLER = "lower max_size, which is a run's memory_size"
 
 
 def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
@@ -58,22 +69,38 @@ def check_flag(name: str, value: object) -> bool:
     return bool(value if isinstance(value, bool | np.bool_) else fit_array(name, value, FLAG))
 
 
-def check_rows(name: str, rows: object, obs_spec: SpecNest, action_spec: SpecNest) -> Experience:
-    """Return ``[N, ...]`` rows in the specs' dtypes, with their nests as lists of leaves."""
+def check_rows(name: str, rows: object, layout: Layout) -> Experience:
+    """Return ``[N, ...]`` rows in the specs' dtypes, as lists of the layout's leaves."""
     if not isinstance(rows, Experience):
         raise InputTypeError(
             f"{name} must be an Experience, got {type(rows).__name__}; "
             "as_experience converts transitions and trajectories"
         )
     outer = (count_rows("reward", rows.reward),)
-    return Experience(
-        fit_leaves("obs", rows.obs, obs_spec, outer),
-        fit_leaves("action", rows.action, action_spec, outer),
+    checked = Experience(
+        fit_leaves("obs", rows.obs, layout.obs, outer),
+        fit_leaves("action", rows.action, layout.action, outer),
         fit_array("reward", rows.reward, SCALAR, outer),
         fit_discount("discount", rows.discount, outer),
-        fit_leaves("next_obs", rows.next_obs, obs_spec, outer),
+        fit_leaves("next_obs", rows.next_obs, layout.obs, outer),
         fit_array("last", rows.last, FLAG, outer),
     )
+    if layout.extras:
+        _add_extras(checked, dict(rows.extras), layout, outer)
+    return checked
+
+
+def _add_extras(
+    rows: Experience, extras: Mapping[str, NestLike], layout: Layout, outer: tuple[int, ...]
+) -> None:
+    """Check the declared ``extras``, and add their leaves to the lists in ``rows``."""
+    if lacking := sorted(layout.extras.keys() - extras.keys()):
+        raise InputError(f"this memory has the columns {lacking}, so each row's extras need them")
+    for name, spec in layout.single.items():
+        rows.action.extend(fit_leaves(name, extras[name], spec, outer))
+    for name, spec in layout.paired.items():
+        rows.obs.extend(fit_leaves(name, extras[name], spec, outer))
+        rows.next_obs.extend(fit_leaves(NEXT + name, extras[NEXT + name], spec, outer))
 
 
 def check_indices(name: str, value: ArrayLike) -> np.ndarray:
@@ -95,6 +122,9 @@ class ReplayMemory:
         max_size: The rows to hold, split evenly among the writers.
         obs_dim: A size or a shape, for float32; or a spec, or a tuple or dict of specs.
         act_dim: Likewise; 0 means one discrete action, stored as int32.
+        extras: Further columns, by name: a size, a shape or specs for each. Rows bring them in
+            their ``extras``, and samples have them there. A column ``next_x`` beside ``x`` goes
+            with ``next_obs``, and takes no room of its own.
         seed: Anything that ``numpy.random.default_rng`` takes. Without one, the first sample
             draws one from ``np.random``, so that ``np.random.seed`` makes a program repeat. It
             governs this process: others that sample a shared memory draw unseeded.
@@ -115,6 +145,7 @@ class ReplayMemory:
         obs_dim: "Shape | SpecNest",
         act_dim: "Shape | SpecNest",
         *,
+        extras: "Mapping[str, Shape | SpecNest] | None" = None,
         seed: Seed = None,
         shared: bool = False,
         num_writers: int = 1,
@@ -128,30 +159,52 @@ class ReplayMemory:
         self.priority_exponent = check_number("priority_exponent", priority_exponent, 0)
         self.min_size = check_count("min_size", min_size, 0, self.max_size)
         self.timeout = check_number("timeout", timeout, 0)
-        self._obs_spec = as_spec("obs_dim", obs_dim)
-        self._action_spec = as_spec("act_dim", act_dim, zero_is_discrete=True)
+        layout = Layout(
+            as_spec("obs_dim", obs_dim),
+            as_spec("act_dim", act_dim, zero_is_discrete=True),
+            {name: as_spec(f"extras[{name!r}]", dim) for name, dim in (extras or {}).items()},
+        )
         self._process = os.getpid()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
-        needed = storage_bytes(self.max_size, self._obs_spec, self._action_spec)
+        needed = storage_bytes(self.max_size, layout)
         needed += self.max_size * BYTES_PER_ROW * bool(self.priority_exponent)
         check_fits_in_ram(
             f"a memory of {self.max_size:,} rows",
             needed,
-            "lower max_size, which is a run's memory_size",
+            _SMALLER,
         )
-        self._attach(SharedArena() if shared else Arena())
+        self._attach(SharedArena() if shared else Arena(), layout)
 
     @functools.cached_property
     def _rng(self) -> np.random.Generator:
         """The generator of a memory without a seed. A program may seed after it has made one."""
         return np.random.default_rng(np.random.randint(2**31 - 1, size=4))
 
-    def _attach(self, arena: Arena) -> None:
-        self._lock, exponent = arena.lock, self.priority_exponent
-        self._storage = Storage(
-            arena, self.max_size, self.num_writers, self._obs_spec, self._action_spec
-        )
+    @property
+    def extras(self) -> Mapping[str, SpecNest]:
+        """The spec of each further column, by name."""
+        return self._storage.layout.extras
+
+    def add_action_masks(self, size: int) -> None:
+        """Add the columns ``action_mask`` and ``next_action_mask``, each bool ``[size]``.
+
+        In the rows so far, every action is legal.
+
+        Raises:
+            InputError: The memory is shared, or would no longer fit in RAM.
+        """
+        if MASK not in self.extras:
+            size = check_count("size", size)
+            what = f"masks of {size:,} actions for {self.max_size:,} rows"
+            check_fits_in_ram(what, self.max_size * size, _SMALLER)
+            with self._lock:
+                self._storage.add_masks(size)
+
+    def _attach(self, arena: Arena, layout: Layout) -> None:
+        exponent = self.priority_exponent
+        self._lock = arena.lock
+        self._storage = Storage(arena, self.max_size, self.num_writers, layout)
         self._ring = self._storage.ring
         self._relabeller = Relabeller(self._storage)
         self._priorities = Priorities(arena, self._ring, exponent) if exponent else None
@@ -165,27 +218,31 @@ class ReplayMemory:
         terminal: ArrayLike,
         truncated: ArrayLike = False,
         writer: int = 0,
+        extras: Mapping[str, NestLike] | None = None,
     ) -> None:
         """Add one step. ``terminal`` ends the episode for good; ``truncated`` still bootstraps.
 
         If ``obs`` is not the writer's previous ``next_obs``, that earlier row becomes ``last``.
         """
+        layout = self._storage.layout
         terminal = check_flag("terminal", terminal)
         row = Experience(
-            fit_leaves("obs", obs, self._obs_spec),
-            fit_leaves("action", act, self._action_spec),
+            fit_leaves("obs", obs, layout.obs),
+            fit_leaves("action", act, layout.action),
             fit_array("reward", reward, SCALAR),
             0.0 if terminal else 1.0,
-            fit_leaves("next_obs", next_obs, self._obs_spec),
+            fit_leaves("next_obs", next_obs, layout.obs),
             check_flag("truncated", truncated),
         )
+        if layout.extras:
+            _add_extras(row, extras or {}, layout, ())
         lane = self._lane("writer", writer)
         with self._lock:
             self._storage.write_row(lane, row)
 
     def append_step(self, batch: Experience, first_writer: int = 0) -> None:
         """Add a step ``[N, ...]`` of N environments: row i goes to writer ``first_writer + i``."""
-        rows = check_rows("batch", batch, self._obs_spec, self._action_spec)
+        rows = check_rows("batch", batch, self._storage.layout)
         lane, count = self._lane("first_writer", first_writer), len(rows.reward)
         if lane + count > self.num_writers:
             raise InputError(
@@ -197,8 +254,8 @@ class ReplayMemory:
                 self._storage.write_row(lane + index, cut_rows(rows, index))
 
     def extend(self, rows: Experience, writer: int = 0) -> None:
-        """Add consecutive steps ``[N, ...]`` of one writer. ``extras`` are not stored."""
-        checked = check_rows("rows", rows, self._obs_spec, self._action_spec)
+        """Add consecutive steps ``[N, ...]`` of one writer. Undeclared extras are not stored."""
+        checked = check_rows("rows", rows, self._storage.layout)
         lane = self._lane("writer", writer)
         with self._lock:
             self._storage.write_rows(lane, checked)
@@ -223,25 +280,57 @@ class ReplayMemory:
                 drawn evenly from that row to its episode's newest, and the reward for that goal.
 
         Returns:
-            New arrays of ``[B, ...]``. With priorities, ``extras`` holds each row's ``index``
-            (int64) and ``weight`` (float32, the largest of the batch being 1).
+            New arrays of ``[B, ...]``. With priorities, ``extras`` also holds each row's ``index``
+            (int64) and ``weight`` (float32, the largest of the batch being 1). For a team's
+            memory, see :class:`~parl_algos.agents.ReplayAgent`.
         """
         n_step = check_count("n_step", n_step)
         gamma = check_gamma(gamma, "n_step", n_step)
-        beta = check_number("importance_exponent", importance_exponent, 0, 1)
         count = self._prepare(batch_size)
         with self._lock:
-            if self._priorities is None:
-                lanes, numbers = self._ring.locate(self._draw(count))
+            lanes, numbers, drawn = self._draw_rows(count, importance_exponent)
+            if is_of_team(self.extras):
+                rows, origins = read_turns(self._storage, lanes, numbers, n_step, gamma)
+                drawn = take_rows(drawn, origins)
             else:
-                slots, weight = self._priorities.draw(self._rng, count, beta)
-                lanes, numbers = self._ring.rows(slots)
-            rows = read_n_step(self._storage, lanes, numbers, n_step, gamma)
+                rows = read_n_step(self._storage, lanes, numbers, n_step, gamma)
             if hindsight is not None:
                 self._relabeller.apply(rows, lanes, numbers, hindsight, self._rng, n_step, gamma)
-        if self._priorities is None:
-            return rows
-        return rows._replace(extras={"index": numbers * self.num_writers + lanes, "weight": weight})
+        return rows._replace(extras={**dict(rows.extras), **drawn}) if drawn else rows
+
+    def sample_with_history(
+        self,
+        sequences: int,
+        length: int,
+        burn_in: int = 0,
+        n_step: int = 1,
+        gamma: float | None = None,
+        *,
+        importance_exponent: float = 1.0,
+    ) -> tuple[Experience, History]:
+        """Draw runs of ``length`` transitions, and all that a recurrent network needs for them.
+
+        A sequence may span episodes, and is shorter only at a writer's newest row. Its first row is
+        drawn as :meth:`sample` draws, and gives all its rows their ``index`` and ``weight``. The
+        memory must have the column ``state``.
+
+        Returns:
+            The transitions ``[B, ...]``, and their history, which starts ``burn_in`` steps earlier.
+        """
+        if RECURRENT_STATE not in self.extras:
+            raise InputError(f"a history needs a memory with extras={{{RECURRENT_STATE!r}: size}}")
+        length = check_count("length", length)
+        burn_in = check_count("burn_in", burn_in, 0)
+        n_step = check_count("n_step", n_step)
+        gamma = check_gamma(gamma, "n_step", n_step)
+        count = self._prepare(sequences)
+        with self._lock:
+            lanes, numbers, drawn = self._draw_rows(count, importance_exponent)
+            rows, history = read_history(
+                self._storage, lanes, numbers, length, burn_in, n_step, gamma
+            )
+        drawn = take_rows(drawn, history.rows % count)
+        return rows._replace(extras={**rows.extras, **drawn}), history
 
     def update_priorities(self, index: ArrayLike, td_errors: TensorLike) -> None:
         """Set priorities from ``[B]`` TD errors. Rows that were dropped meanwhile are skipped.
@@ -338,20 +427,16 @@ class ReplayMemory:
         self._rng = restore(self._storage, self._priorities, self._rng, state)
         self._process = os.getpid()
 
-    @also_named(pathname="path")
-    def save(self, path: StrPath) -> None:
-        """Write :meth:`state_dict` to ``path``, atomically."""
-        save_state(path, self.state_dict(), kind=KIND, version=VERSION)
+    def save(self, pathname: StrPath) -> None:
+        """Write :meth:`state_dict` to a file, atomically."""
+        save_state(pathname, self.state_dict(), kind=KIND, version=VERSION)
 
-    @also_named(pathname="path")
-    def load(self, path: StrPath) -> None:
+    def load(self, pathname: StrPath) -> None:
         """Do :meth:`load_state_dict` with a file from :meth:`save`, or from PARL's memory.
 
         PARL adds ``.npz`` to the name that it saves to, so ``x.npz`` also finds a file ``x``.
         """
-        if not os.path.exists(path) and os.path.isfile(stem := str(path).removesuffix(".npz")):
-            path = stem
-        self._rng = restore_file(self._storage, self._priorities, self._rng, path)
+        self._rng = restore_file(self._storage, self._priorities, self._rng, pathname)
         self._process = os.getpid()
 
     def load_from_d4rl(self, dataset: Mapping[str, Any]) -> None:
@@ -369,15 +454,16 @@ class ReplayMemory:
             )
         self.extend(rows)
 
-    def __getstate__(self) -> tuple[dict[str, Any], Any]:
+    def __getstate__(self) -> tuple[dict[str, Any], Layout, Any]:
         attached = ("_lock", "_storage", "_ring", "_priorities", "_relabeller")
         settings = {key: value for key, value in vars(self).items() if key not in attached}
-        return settings, self._storage.arena if self.shared else self.state_dict()
+        contents = self._storage.arena if self.shared else self.state_dict()
+        return settings, self._storage.layout, contents
 
-    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
-        settings, contents = state
+    def __setstate__(self, state: tuple[dict[str, Any], Layout, Any]) -> None:
+        settings, layout, contents = state
         vars(self).update(settings)
-        self._attach(contents if self.shared else Arena())
+        self._attach(contents if self.shared else Arena(), layout)
         if not self.shared:
             self.load_state_dict(contents)
 
@@ -386,6 +472,17 @@ class ReplayMemory:
             return writer
         label = f"{name}, with num_writers={self.num_writers},"
         return check_count(label, writer, 0, self.num_writers - 1)
+
+    def _draw_rows(
+        self, count: int, importance_exponent: float
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Return the rows' lanes and numbers; with priorities, also their indices and weights."""
+        exponent = check_number("importance_exponent", importance_exponent, 0, 1)
+        if self._priorities is None:
+            return *self._ring.locate(self._draw(count)), {}
+        slots, weight = self._priorities.draw(self._rng, count, exponent)
+        lanes, numbers = self._ring.rows(slots)
+        return lanes, numbers, {"index": numbers * self.num_writers + lanes, "weight": weight}
 
     def _draw(self, count: int) -> np.ndarray:
         return self._rng.integers(self._ring.size(), size=count)

@@ -1,7 +1,8 @@
-"""A memory's rows as a state, and back into a memory of any size. Version 1 of the state is:
+"""A memory's rows as a state, and back into a memory of any size. The state is:
 
 ``observation``, ``action``
-    For each leaf of the nest, its ``name`` and ``shape``.
+    For each leaf of the nest, its ``name`` and ``shape``. Extras that have a successor follow the
+    observation's leaves, and the others the action's, as ``extras.NAME``.
 ``lanes``
     For each writer: ``capacity``; ``appended``, the rows that it ever took; ``pools``, for each
     observation leaf its ``frames`` and the ``offset`` at which pointers to them start; and
@@ -22,9 +23,10 @@ import numpy as np
 
 from parl_algos._base.checks import check_count, check_number, check_version
 from parl_algos._base.files import StrPath, is_npz, read_npz
-from parl_algos._base.nest import named_leaves
 from parl_algos._base.state_files import load_state
 from parl_algos.data import Experience
+from parl_algos.data.actions import MASK
+from parl_algos.data.migrations import unpacked_names
 from parl_algos.data.specs import (
     FLAG,
     SCALAR,
@@ -39,11 +41,13 @@ from parl_algos.memory.priorities import Priorities, bounded_power
 from parl_algos.memory.storage import Storage, cut_rows, same_bits
 
 State = dict[str, Any]
+_MASK_LEAF = f"extras.{MASK}"
 DOUBLE = ArraySpec((), np.float64)
 
 COLUMNS = ("obs", "action", "reward", "terminal", "next_obs", "other")
 
-KIND, VERSION = "memory", 1
+KIND = "memory"
+VERSION = 2
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -96,7 +100,7 @@ def describe(storage: Storage, priorities: Priorities | None, *, copy: bool) -> 
         return {
             "obs": [cut(frames.obs, span) for frames in storage.frames],
             "next_obs": [cut(frames.next_obs, span) for frames in storage.frames],
-            "action": [cut(column, span) for column in storage.actions],
+            "action": [cut(column, span) for column in storage.columns],
             **{name: cut(column, span) for name, column in columns.items()},
         }
 
@@ -116,10 +120,10 @@ def describe(storage: Storage, priorities: Priorities | None, *, copy: bool) -> 
 
 def describe_layout(storage: Storage) -> State:
     """Return the name and shape of each leaf of the observation and the action."""
-    nests = {"observation": storage.obs_spec, "action": storage.action_spec}
+    nests = {"observation": storage.layout.frames, "action": storage.layout.columns}
     return {
-        key: [{"name": name, "shape": list(spec.shape)} for name, spec in named_leaves(nest, key)]
-        for key, nest in nests.items()
+        key: [{"name": name, "shape": list(spec.shape)} for name, spec in named]
+        for key, named in nests.items()
     }
 
 
@@ -131,20 +135,47 @@ def describe_scale(priorities: Priorities | None) -> State | None:
     return {"exponent": priorities.exponent, "highest": priorities.highest}
 
 
-def check_layout(state: Mapping[str, Any], storage: Storage) -> None:
-    """Refuse a state whose observations or actions are not those of ``storage``."""
-    for key, layout in describe_layout(storage).items():
-        if state[key] != layout:
-            raise InputError(
-                f"the saved memory holds {_spell(state[key])}, but this one holds "
-                f"{_spell(layout)}; make it with the same obs_dim and act_dim"
-            )
+class Order(NamedTuple):
+    """For each of a storage's frames, and each of its columns, the saved leaf that holds it.
+
+    Saved leaves are counted through the observation's, and then the action's.
+    """
+
+    frames: list[int]
+    columns: list[int]
+
+
+def match_layout(state: Mapping[str, Any], storage: Storage) -> Order:
+    """Refuse a state whose rows do not fit ``storage``, which gains any masks that they have."""
+    wanted = [name for name, _ in storage.layout.frames]
+    names = unpacked_names([leaf["name"] for leaf in state["observation"]], wanted)
+    names += [leaf["name"] for leaf in state["action"]]
+    shapes = [tuple(leaf["shape"]) for leaf in [*state["observation"], *state["action"]]]
+    saved = list(zip(names, shapes, strict=True))
+
+    def own(named: list[tuple[str, ArraySpec]]) -> list[tuple[str, tuple[int, ...]]]:
+        return [(name, spec.shape) for name, spec in named]
+
+    held = own(storage.layout.frames + storage.layout.columns)
+    new_masks = [leaf for leaf in saved if leaf[0] == _MASK_LEAF and _MASK_LEAF not in wanted]
+    if sorted(saved) != sorted(held + new_masks):
+        raise InputError(
+            f"the saved memory holds {_spell(saved)}, but this one holds {_spell(held)}; make it "
+            "with the same obs_dim, act_dim and extras"
+        )
+    for _, (size,) in new_masks:
+        storage.add_masks(check_count("a mask's size", size))
+    return Order(
+        [saved.index(leaf) for leaf in own(storage.layout.frames)],
+        [saved.index(leaf) for leaf in own(storage.layout.columns)],
+    )
 
 
 def check_lanes(state: Mapping[str, Any], storage: Storage) -> list[SavedLane]:
     """Return the rows of a state, having made sure that ``storage`` can take all of them."""
-    check_layout(state, storage)
-    return [_check_lane(lane, storage, state["priorities"] is not None) for lane in state["lanes"]]
+    order = match_layout(state, storage)
+    is_prioritised = state["priorities"] is not None
+    return [_check_lane(lane, storage, order, is_prioritised) for lane in state["lanes"]]
 
 
 def check_scale(state: Mapping[str, Any]) -> tuple[float, float] | None:
@@ -246,8 +277,10 @@ def _shares(sizes: np.ndarray, capacities: np.ndarray) -> Iterator[Share]:
             target += int(free[target] == 0)
 
 
-def _check_lane(lane: Mapping[str, Any], storage: Storage, prioritised: bool) -> SavedLane:
-    rows = check_saved_rows(lane["pools"], lane["parts"], storage)
+def _check_lane(
+    lane: Mapping[str, Any], storage: Storage, order: Order, prioritised: bool
+) -> SavedLane:
+    rows = check_saved_rows(lane["pools"], lane["parts"], storage, order)
     size, priority = len(rows.first), None
     if prioritised:
         priority = check_priority(np.concatenate([p["priority"] for p in lane["parts"]]), size)
@@ -262,17 +295,27 @@ def check_priority(values: object, size: int) -> np.ndarray:
 
 
 def check_saved_rows(
-    saved_pools: Sequence[Mapping[str, Any]], parts: Sequence[Mapping[str, Any]], storage: Storage
+    saved_pools: Sequence[Mapping[str, Any]],
+    parts: Sequence[Mapping[str, Any]],
+    storage: Storage,
+    order: Order,
 ) -> SavedRows:
     """Return the rows of ``parts``, end to end, having made sure that they fit ``storage``."""
 
     def column(key: str, leaf: int | None = None) -> np.ndarray:
         return np.concatenate([p[key] if leaf is None else p[key][leaf] for p in parts])
 
+    def plain_column(leaf: int) -> np.ndarray:
+        if leaf >= len(saved_pools):
+            return column("action", leaf - len(saved_pools))
+        # A team's rewards and endings, from when they were packed into the next observation.
+        pool = saved_pools[leaf]
+        return pool["frames"][column("next_obs", leaf)[:, 0] - pool["offset"]]
+
     outer = (len(column("reward")),)
     pools: list[np.ndarray] = []
     pointers: dict[str, list[np.ndarray]] = {"obs": [], "next_obs": []}
-    for leaf, (name, spec) in enumerate(named_leaves(storage.obs_spec, "obs")):
+    for leaf, (name, spec) in zip(order.frames, storage.layout.frames, strict=True):
         pool, offset = saved_pools[leaf]["frames"], saved_pools[leaf]["offset"]
         pool = fit_array(name, pool, ArraySpec(pool.shape[1:], spec.dtype), pool.shape[:1])
         pools.append(pool.copy() if storage.arena.owns(pool) else pool)
@@ -288,8 +331,8 @@ def check_saved_rows(
     rows = Experience(
         obs=pointers["obs"],
         action=[
-            fit_array(name, column("action", leaf), spec, outer)
-            for leaf, (name, spec) in enumerate(named_leaves(storage.action_spec, "action"))
+            fit_array(name, plain_column(leaf), spec, outer)
+            for leaf, (name, spec) in zip(order.columns, storage.layout.columns, strict=True)
         ],
         reward=fit_array("reward", column("reward"), SCALAR, outer),
         discount=fit_discount("discount", column("discount"), outer),
@@ -299,8 +342,8 @@ def check_saved_rows(
     return SavedRows(pools, rows, fit_array("first", column("first"), FLAG, outer))
 
 
-def _spell(layout: list[State]) -> str:
-    return " and ".join(f"{leaf['name']} of shape {tuple(leaf['shape'])}" for leaf in layout)
+def _spell(layout: list[tuple[str, tuple[int, ...]]]) -> str:
+    return " and ".join(f"{name} of shape {shape}" for name, shape in layout)
 
 
 def check_parl_lane(arrays: dict[str, Any], storage: Storage) -> SavedLane:
@@ -315,7 +358,10 @@ def check_parl_lane(arrays: dict[str, Any], storage: Storage) -> SavedLane:
                 f"the column {name!r} is missing, so PARL's memory did not save it; "
                 "for a data set, use memory.extend(load_dataset(path))"
             )
-    obs_spec, action_spec = storage.obs_spec, storage.action_spec
+    obs_spec = storage.layout.obs
+    action_spec = storage.layout.action
+    if storage.layout.extras:
+        raise InputError(f"PARL's memory lacks this one's columns {list(storage.layout.extras)}")
     if not isinstance(obs_spec, ArraySpec) or not isinstance(action_spec, ArraySpec):
         raise InputError("PARL's memory holds plain arrays, but this one holds tuples or dicts")
     size, position = fit_array("other", arrays["other"], ArraySpec(2, np.int64)).tolist()

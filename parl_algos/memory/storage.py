@@ -4,17 +4,20 @@ Callers check the rows and hold the lock.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from parl_algos._base.machine import check_fits_in_ram
-from parl_algos._base.nest import leaves, pack
+from parl_algos._base.nest import named_leaves, pack
 from parl_algos.data import Experience
+from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.data.specs import FLAG, SCALAR, ArraySpec, SpecNest
-from parl_algos.memory.arena import Arena
+from parl_algos.errors import InputError
+from parl_algos.memory.arena import Arena, SharedArena
 
+NEXT = "next_"
 _DEEPEST_STACK = 16
 _SMALLEST_FRAME = 32  # Bytes. Below that, a pointer for each frame eats what sharing saves.
 
@@ -192,6 +195,14 @@ class Frames:
         self.obs[slots], self.next_obs[slots] = obs_frames, next_frames
         return follows
 
+    def fill(self, value: np.ndarray) -> None:
+        """Give every row that is held this value. It must be the first that is written."""
+        for lane in range(self._ring.lanes):
+            frame = lane * self.lane_frames
+            self.pool[frame] = value
+            for pointers in self._pointers(lane):
+                pointers[:] = frame
+
     def forget_free_frames(self) -> None:
         """Start again from the bottom of the pool, once the lanes have been emptied."""
         self._free_counts[:] = 0
@@ -232,10 +243,45 @@ def same_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left.view(bits) == right.view(bits)).all(axis=tuple(range(1, left.ndim)))
 
 
-def storage_bytes(max_size: int, obs_spec: SpecNest, action_spec: SpecNest) -> int:
+def storage_bytes(max_size: int, layout: "Layout") -> int:
     """Estimate the RAM that a full storage takes."""
-    others = sum(_bytes(spec) for spec in [*leaves(action_spec), SCALAR, SCALAR, FLAG, FLAG])
-    return int(max_size * (others + sum(map(bytes_per_row, leaves(obs_spec)))))
+    frames = sum(bytes_per_row(spec) for _, spec in layout.frames)
+    columns = sum(_bytes(spec) for _, spec in layout.columns)
+    return int(max_size * (frames + columns + 2 * _bytes(SCALAR) + 2 * _bytes(FLAG)))
+
+
+class Layout:
+    """What a row holds, besides its reward and its ending.
+
+    Attributes:
+        paired: The extras ``x`` that have a ``next_x``. Like observations, each is stored once.
+        single: The other extras.
+        frames: The name and spec of each leaf of the observation, and then of ``paired``.
+        columns: The same for the action and ``single``.
+    """
+
+    def __init__(self, obs: SpecNest, action: SpecNest, extras: Mapping[str, SpecNest]) -> None:
+        self.obs = obs
+        self.action = action
+        self.extras = dict(extras)
+        self.paired = {name: spec for name, spec in extras.items() if NEXT + name in extras}
+        successors = {NEXT + name for name in self.paired}
+        self.single = {
+            name: spec
+            for name, spec in extras.items()
+            if name not in self.paired and name not in successors
+        }
+        self.frames = _named("observation", obs, self.paired)
+        self.columns = _named("action", action, self.single)
+
+
+def _named(
+    name: str, nest: SpecNest, extras: Mapping[str, SpecNest]
+) -> list[tuple[str, ArraySpec]]:
+    named = list(named_leaves(nest, name))
+    for key, spec in extras.items():
+        named += named_leaves(spec, f"extras.{key}")
+    return named
 
 
 def cut_rows(rows: Experience, part: int | slice) -> Experience:
@@ -251,25 +297,38 @@ def cut_rows(rows: Experience, part: int | slice) -> Experience:
 
 
 class Storage:
-    """Takes rows whose nests are lists of leaves, and gives rows in the nests of the specs."""
+    """Takes rows whose nests are lists of the layout's leaves, and gives them as nests."""
 
-    def __init__(
-        self, arena: Arena, max_size: int, lanes: int, obs_spec: SpecNest, action_spec: SpecNest
-    ) -> None:
-        self.arena, self.obs_spec, self.action_spec = arena, obs_spec, action_spec
+    def __init__(self, arena: Arena, max_size: int, lanes: int, layout: Layout) -> None:
+        self.arena = arena
+        self.layout = layout
         ring = self.ring = Ring(arena, max_size, lanes)
 
         def column(spec: ArraySpec) -> np.ndarray:
             by_lane = arena.zeros(lanes, (ring.lane_slots, *spec.shape), spec.dtype)
             return by_lane.reshape(lanes * ring.lane_slots, *spec.shape)
 
-        self.frames = [Frames(arena, ring, spec) for spec in leaves(obs_spec)]
-        self.actions = [column(spec) for spec in leaves(action_spec)]
-        self.reward, self.discount = column(SCALAR), column(SCALAR)
+        self.frames = [Frames(arena, ring, spec) for _, spec in layout.frames]
+        self.columns = [column(spec) for _, spec in layout.columns]
+        self.reward = column(SCALAR)
+        self.discount = column(SCALAR)
         # `first` says that a row begins an episode, also once the row before it is gone.
-        self.first, self.last = column(FLAG), column(FLAG)
+        self.first = column(FLAG)
+        self.last = column(FLAG)
         self.clearings = arena.zeros(1, (), np.int64)  # Tells an index that it is out of date.
-        self.block_rows = max(_BLOCK_BYTES // (sum(map(_bytes, leaves(obs_spec))) + 32), 1)
+        row_bytes = sum(_bytes(spec) for _, spec in layout.frames) + 32
+        self.block_rows = max(_BLOCK_BYTES // row_bytes, 1)
+
+    def add_masks(self, size: int) -> None:
+        """Add the columns of action masks. In the rows so far, every action was legal."""
+        if isinstance(self.arena, SharedArena):
+            raise InputError(f"a shared memory cannot gain columns; give {MASK!r} in its extras")
+        spec = ArraySpec(size, np.bool_)
+        extras = {**self.layout.extras, MASK: spec, NEXT_MASK: spec}
+        self.layout = Layout(self.layout.obs, self.layout.action, extras)
+        self.frames.append(Frames(self.arena, self.ring, spec))
+        self.frames[-1].fill(np.ones(size, bool))
+        self.clearings[0] += 1
 
     def write_row(self, lane: int, row: Experience) -> None:
         """Add one row to a lane."""
@@ -277,7 +336,7 @@ class Storage:
         follows = True
         for frames, obs, next_obs in zip(self.frames, row.obs, row.next_obs, strict=True):
             follows &= frames.write_row(lane, slot, previous, obs, next_obs)
-        for column, action in zip(self.actions, row.action, strict=True):
+        for column, action in zip(self.columns, row.action, strict=True):
             column[slot] = action
         self.reward[slot], self.discount[slot] = row.reward, row.discount
         self.last[slot] = row.last or not row.discount
@@ -301,7 +360,7 @@ class Storage:
         follows = np.ones(count, bool)
         for frames, obs, next_obs in zip(self.frames, rows.obs, rows.next_obs, strict=True):
             follows &= frames.write_rows(lane, slots, previous, obs, next_obs)
-        for column, action in zip(self.actions, rows.action, strict=True):
+        for column, action in zip(self.columns, rows.action, strict=True):
             column[slots] = action
         self.reward[slots], self.discount[slots] = rows.reward, rows.discount
         last = rows.last | (rows.discount == 0)
@@ -315,16 +374,36 @@ class Storage:
         ring.heads[lane] = head + count
 
     def read(self, slots: np.ndarray, final_slots: np.ndarray | None = None) -> Experience:
-        """Copy rows out; ``next_obs`` and ``last`` come from ``final_slots`` if given."""
+        """Copy rows out. What follows a step, and ``last``, come from ``final_slots`` if given."""
         final = slots if final_slots is None else final_slots
-        return Experience(
-            _nest(self.obs_spec, [frames.read(frames.obs, slots) for frames in self.frames]),
-            _nest(self.action_spec, [column.take(slots, axis=0) for column in self.actions]),
-            self.reward.take(slots),
-            self.discount.take(slots),
-            _nest(self.obs_spec, [frames.read(frames.next_obs, final) for frames in self.frames]),
-            self.last.take(final),
-        )
+        layout = self.layout
+        before = (frames.read(frames.obs, slots) for frames in self.frames)
+        after = (frames.read(frames.next_obs, final) for frames in self.frames)
+        columns = (column.take(slots, axis=0) for column in self.columns)
+        obs = _nest(layout.obs, before)
+        next_obs = _nest(layout.obs, after)
+        action = _nest(layout.action, columns)
+        extras = {name: _nest(spec, columns) for name, spec in layout.single.items()}
+        for name, spec in layout.paired.items():
+            extras[name] = _nest(spec, before)
+            extras[NEXT + name] = _nest(spec, after)
+        reward = self.reward.take(slots)
+        discount = self.discount.take(slots)
+        last = self.last.take(final)
+        return Experience(obs, action, reward, discount, next_obs, last, extras or ())
+
+    def read_obs(self, slots: np.ndarray) -> Any:
+        """Copy out only the observations."""
+        return _nest(self.layout.obs, (frames.read(frames.obs, slots) for frames in self.frames))
+
+    def read_extra(self, name: str, slots: np.ndarray) -> np.ndarray:
+        """Copy out one of the extras, which must be a single array."""
+        for (its_name, _), column in zip(self.layout.columns, self.columns, strict=True):
+            if its_name == f"extras.{name}":
+                return column.take(slots, axis=0)
+        names = [its_name for its_name, _ in self.layout.frames]
+        frames = self.frames[names.index(f"extras.{name.removeprefix(NEXT)}")]
+        return frames.read(frames.next_obs if name.startswith(NEXT) else frames.obs, slots)
 
     def clear(self, numbers: Sequence[int]) -> None:
         """Drop every row, and give each lane's next row the number in ``numbers``."""
@@ -334,8 +413,9 @@ class Storage:
             frames.forget_free_frames()
 
 
-def _nest(spec: SpecNest, arrays: list[np.ndarray]) -> Any:
-    return arrays[0] if isinstance(spec, ArraySpec) else pack(spec, arrays)
+def _nest(spec: SpecNest, arrays: Iterator[np.ndarray]) -> Any:
+    """Take as many of ``arrays`` as ``spec`` has leaves."""
+    return next(arrays) if isinstance(spec, ArraySpec) else pack(spec, arrays)
 
 
 def _bytes(spec: ArraySpec) -> int:

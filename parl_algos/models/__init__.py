@@ -8,7 +8,7 @@ from parl_algos.models.content_memory import ContentMemory
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
 from parl_algos.models.q_network import QNetwork
-from parl_algos.models.recurrent import RecurrentActorCritic
+from parl_algos.models.recurrent import RecurrentActorCritic, RecurrentNetwork
 from parl_algos.models.team import TeamActorCritic, TeamActorQCritic, TeamQNetwork
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "ObservationEncoder",
     "QNetwork",
     "RecurrentActorCritic",
+    "RecurrentNetwork",
     "TeamActorCritic",
     "TeamActorQCritic",
     "TeamQNetwork",

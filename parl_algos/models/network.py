@@ -1,13 +1,38 @@
-"""Call a stochastic policy's network in one way, whether or not it is recurrent."""
+"""Call any network in one way: what it says of itself, one pass, and the one unroll."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.nest import Nest, map_nest
 from parl_algos.ops import Policy
+from parl_algos.ops.private_api import to_tensor
+
+_Input = TypeVar("_Input")
+_Output = TypeVar("_Output")
+
+
+class Traits(NamedTuple):
+    """The attributes by which a network may say what it takes and gives, and their defaults."""
+
+    state_size: int = 0
+    """The width of its recurrent state."""
+    accepts_uint8: bool = False
+    gives_log_std: bool = False
+    """Whether the second of its policy's pair is never PARL's plain deviation."""
+    image_parts: Collection[int] | None = None
+    """The positions of the observation's leaves that its encoder scales as images."""
+    state_image_parts: Collection[int] | None = None
+    """The same for a team's global state."""
+
+
+def traits_of(model: paddle.nn.Layer) -> Traits:
+    """Return what ``model`` says of itself. It may be any Paddle layer."""
+    defaults = Traits._field_defaults.items()
+    return Traits._make(getattr(model, name, default) for name, default in defaults)
 
 
 class PolicyNetwork(Protocol):
@@ -16,10 +41,10 @@ class PolicyNetwork(Protocol):
     def policy(self, obs: Nest) -> Policy:
         """Return logits, or a mean and a log standard deviation."""
 
-    def value(self, obs: Nest) -> Tensor:
-        """Return each observation's value, ``[B]`` or ``[B, 1]``."""
+    def value(self, obs: Nest, *global_state: Nest) -> Tensor:
+        """Return each observation's value, ``[B]`` or ``[B, 1]``; for a team, ``[B, agents]``."""
 
-    def policy_and_value(self, obs: Nest, *state: Tensor) -> Any:
+    def policy_and_value(self, obs: Nest, *states: Nest) -> Any:
         """Return both and, from a recurrent network, the next state."""
 
 
@@ -31,30 +56,55 @@ class Outputs(NamedTuple):
     state: Tensor | None = None
 
 
-def forward(network: PolicyNetwork, obs: Nest, state: Tensor | None, with_value: bool) -> Outputs:
-    """Make one pass. ``state`` is None for a feed-forward network."""
+def forward(
+    network: PolicyNetwork,
+    obs: Nest,
+    state: Tensor | None,
+    with_value: bool,
+    global_state: Nest | None = None,
+) -> Outputs:
+    """Make one pass. ``state`` is a recurrent network's, and ``global_state`` a team's."""
+    for_critic = () if global_state is None else (global_state,)
     if state is not None:
-        return Outputs(*network.policy_and_value(obs, state))
+        return Outputs(*network.policy_and_value(obs, state, *for_critic))
     if not with_value:
         return Outputs(network.policy(obs))
-    if hasattr(network, "policy_and_value"):
+    if not for_critic and hasattr(network, "policy_and_value"):
         return Outputs(*network.policy_and_value(obs))
-    return Outputs(network.policy(obs), network.value(obs))
+    return Outputs(network.policy(obs), network.value(obs, *for_critic))
 
 
 def unroll(
-    network: PolicyNetwork, observations: Sequence[Nest], state: Tensor, continues: Sequence[Tensor]
-) -> Outputs:
-    """Run a recurrent network along B sequences of T steps, and return ``[T * B, ...]``.
+    step: Callable[[_Input, Tensor], tuple[_Output, Tensor]],
+    inputs: Sequence[_Input],
+    state: Tensor,
+    first: np.ndarray | None = None,
+    stored: np.ndarray | None = None,
+) -> tuple[list[_Output], list[Tensor]]:
+    """Run a recurrent network along B sequences of T steps.
 
-    ``continues[t]`` is float32 ``[B, 1]``: 0 where step t begins an episode, and otherwise 1.
+    Args:
+        step: Maps one step's input and the state to an output and the next state.
+        inputs: One for each step.
+        state: The state before the first step, ``[B, state_size]``.
+        first: Bool ``[T, B]``: where a step does not follow the one before it.
+        stored: Float32 ``[T, B, state_size]``: the states to go on from there. By default zeros.
+
+    Returns:
+        Each step's output, and the state after each step.
     """
-    steps = []
-    for obs, goes_on in zip(observations, continues, strict=True):
-        outputs = forward(network, obs, state * goes_on, with_value=True)
-        steps.append(outputs)
-        state = outputs.state
-    return join_outputs(steps)
+    outputs = []
+    states = []
+    for t, its_input in enumerate(inputs):
+        if first is not None and first[t].any():
+            restarts = first[t, :, None].astype(np.float32)
+            state = state * to_tensor(1 - restarts, state.place)
+            if stored is not None and stored[t, first[t]].any():
+                state = state + to_tensor(restarts * stored[t], state.place)
+        output, state = step(its_input, state)
+        outputs.append(output)
+        states.append(state)
+    return outputs, states
 
 
 def join_outputs(steps: Sequence[Outputs]) -> Outputs:

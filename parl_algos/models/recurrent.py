@@ -1,6 +1,9 @@
-"""The ready network with a memory."""
+"""The built-in networks with a memory."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,10 +14,13 @@ from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
+from parl_algos.memory.windows import History
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import orthogonal
+from parl_algos.models.network import unroll
 from parl_algos.ops import Policy
+from parl_algos.ops.private_api import to_tensor
 
 
 class RecurrentActorCritic(Model):
@@ -59,7 +65,8 @@ class RecurrentActorCritic(Model):
         seed: Seed = None,
     ) -> None:
         super().__init__()
-        rng, size = np.random.default_rng(seed), check_count("lstm_size", lstm_size)
+        rng = np.random.default_rng(seed)
+        size = check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
         self.encoder = ObservationEncoder(
             observation_space,
@@ -68,13 +75,7 @@ class RecurrentActorCritic(Model):
             seed=rng,
         )
         self.image_parts = self.encoder.image_parts
-        self.cell = paddle.nn.LSTMCell(self.encoder.size, size)
-        for weight in (self.cell.weight_ih, self.cell.weight_hh):
-            gates = [orthogonal(rng, size, weight.shape[1], 1.0) for _ in range(4)]
-            weight.set_value(np.concatenate(gates))
-        # The second gate starts open, so that the cell remembers before it has learned to.
-        self.cell.bias_ih.set_value(np.repeat(np.array([0, 1, 0, 0], np.float32), size))
-        self.cell.bias_hh.set_value(np.zeros(4 * size, np.float32))
+        self.cell = lstm_cell(self.encoder.size, size, rng)
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64,)
         self.heads = ActorCritic(
@@ -107,10 +108,147 @@ class RecurrentActorCritic(Model):
         return self.heads(output), state
 
     def _step(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
+        return lstm_step(self.cell, self.encoder(obs), state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """What a replay algorithm gets for ``obs`` and ``next_obs`` if its model is recurrent.
+
+    It stands for B observations with their past. Pass it to the model as it is.
+    """
+
+    history: History
+    """With the model's inputs for its ``obs``."""
+    successors: Nest | None = None
+    """If it stands for ``next_obs``, those."""
+
+    def __len__(self) -> int:
+        return len(self.history.rows)
+
+
+class RecurrentNetwork(Model):
+    """Gives the network of any replay algorithm a memory: an encoder and an LSTM go before it.
+
+    Its methods are those of its ``heads``. They take what :meth:`remember` gave, or the
+    observations of a replayed batch, along whose past they unroll the LSTM (Kapturowski et al.,
+    2019). In an actor-critic, only the critics' loss trains the encoder and the LSTM.
+
+    Args:
+        observation_space: What :class:`ObservationEncoder` takes.
+        heads: Maps the ``Box`` of the features to a network, such as a :class:`QNetwork` or an
+            :class:`ActorQCritic`. The features are the LSTM's output, and beside it its input.
+        lstm_size: The cell's width.
+        center_frames: Passed to each :class:`NatureCNN`.
+        seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Attributes:
+        state_size: Twice ``lstm_size``: the output and the cell state, side by side.
+
+    Raises:
+        InputError: The space is of another kind, or ``lstm_size`` is not positive.
+    """
+
+    accepts_uint8 = True
+    """Tells agents to pass uint8 observations as they are. Other models get float32."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        heads: Callable[[spaces.Box], paddle.nn.Layer],
+        lstm_size: int = 64,
+        *,
+        center_frames: bool = False,
+        seed: Seed = None,
+    ) -> None:
+        super().__init__()
+        rng = np.random.default_rng(seed)
+        size = check_count("lstm_size", lstm_size)
+        self.state_size = 2 * size
+        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
+        self.image_parts = self.encoder.image_parts
+        self.cell = lstm_cell(self.encoder.size, size, rng)
+        self.heads = heads(spaces.Box(-np.inf, np.inf, (size + self.encoder.size,)))
+
+    def remember(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Step from float32 ``[B, state_size]``; return the features and the next state."""
         code = self.encoder(obs)
-        if paddle.in_dynamic_mode() and list(state.shape) != [len(code), self.state_size]:
-            raise InputError(
-                f"state must have shape {[len(code), self.state_size]}, got {list(state.shape)}"
-            )
-        output, pair = self.cell(code, tuple(paddle.split(state, 2, axis=1)))
-        return output, paddle.concat(list(pair), axis=1)
+        output, state = lstm_step(self.cell, code, state)
+        return paddle.concat([output, code], axis=1), state
+
+    def forward(self, obs: Tensor | Sequences) -> Any:
+        """Call the heads, for Q values."""
+        return self.heads(self._features(obs))
+
+    def policy(self, obs: Tensor | Sequences) -> Any:
+        """Call the heads' ``policy``."""
+        with paddle.no_grad():
+            features = self._features(obs)
+        return self.heads.policy(features)
+
+    def value(self, obs: Tensor | Sequences, action: Tensor) -> Any:
+        """Call the heads' ``value``."""
+        return self.heads.value(self._features(obs), action)
+
+    def Q1(self, obs: Tensor | Sequences, action: Tensor) -> Tensor:
+        """Call the heads' ``Q1``."""
+        return self.heads.Q1(self._features(obs), action)
+
+    def get_actor_params(self) -> list[Tensor]:
+        """Return the parameters that the actor's loss trains."""
+        return self.heads.get_actor_params()
+
+    def get_critic_params(self) -> list[Tensor]:
+        """Return the parameters that the critics' loss trains."""
+        return [
+            *self.encoder.parameters(),
+            *self.cell.parameters(),
+            *self.heads.get_critic_params(),
+        ]
+
+    def _features(self, obs: Tensor | Sequences) -> Tensor:
+        if not isinstance(obs, Sequences):
+            return obs
+        past = obs.history
+        codes = self.encoder(past.obs)
+        by_step = codes.reshape([*past.first.shape, -1]).unbind(axis=0)
+        step = functools.partial(lstm_step, self.cell)
+
+        def run(steps: slice, state: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            return unroll(step, by_step[steps], state, past.first[steps], past.state[steps])
+
+        def take(rows: Tensor, index: np.ndarray) -> Tensor:
+            return paddle.gather(rows, to_tensor(index, rows.place))
+
+        state = to_tensor(past.state[0], codes.place)
+        if past.burn_in:
+            with paddle.no_grad():
+                _, states = run(slice(past.burn_in), state)
+            state = states[-1]
+        outputs, states = run(slice(past.burn_in, None), state)
+        if obs.successors is not None:
+            return self.remember(obs.successors, take(paddle.concat(states), past.final_rows))[0]
+        own_codes = take(codes, past.rows + past.burn_in * past.first.shape[1])
+        return paddle.concat([take(paddle.concat(outputs), past.rows), own_codes], axis=1)
+
+
+def lstm_cell(inputs: int, size: int, rng: np.random.Generator) -> paddle.nn.LSTMCell:
+    """Return a cell with orthogonal weights."""
+    cell = paddle.nn.LSTMCell(inputs, size)
+    for weight in (cell.weight_ih, cell.weight_hh):
+        gates = [orthogonal(rng, size, weight.shape[1], 1.0) for _ in range(4)]
+        weight.set_value(np.concatenate(gates))
+    # The second gate starts open, so that the cell remembers before it has learned to.
+    cell.bias_ih.set_value(np.repeat(np.array([0, 1, 0, 0], np.float32), size))
+    cell.bias_hh.set_value(np.zeros(4 * size, np.float32))
+    return cell
+
+
+def lstm_step(cell: paddle.nn.LSTMCell, code: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output and the next state. A state is the output and the cell's, side by side."""
+    if paddle.in_dynamic_mode():
+        shape = [len(code), 2 * cell.hidden_size]
+        if list(state.shape) != shape:
+            raise InputError(f"state must have shape {shape}, got {list(state.shape)}")
+    output, pair = cell(code, tuple(paddle.split(state, 2, axis=1)))
+    return output, paddle.concat(list(pair), axis=1)

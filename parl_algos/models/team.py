@@ -9,12 +9,14 @@ from gymnasium import Space, spaces
 from paddle import Tensor
 from paddle.nn import functional
 
+from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.data.teams import AGENTS, global_state, is_team
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder, image_parts_of
 from parl_algos.models.mlp import MLP
+from parl_algos.models.recurrent import lstm_cell, lstm_step
 from parl_algos.ops import Policy
 from parl_algos.ops.heads import ActionHead, action_head
 from parl_algos.ops.tensors import constant_like
@@ -100,7 +102,12 @@ class TeamActorCritic(TeamModel):
         hidden_sizes: The tanh layers of each actor and critic.
         central_critic: Whether a critic sees the global state beside its agent's observation.
         initial_log_std: Where the log standard deviation of continuous actions starts.
+        lstm_size: If given, an LSTM of this width remembers each agent's own observations, for its
+            actor and its critic. Only :meth:`policy_and_value` can then be called.
         seed: Anything that ``numpy.random.default_rng`` takes.
+
+    Attributes:
+        state_size: The width of all agents' recurrent states, side by side; 0 without an LSTM.
 
     Raises:
         InputError: A space is of another kind.
@@ -114,10 +121,14 @@ class TeamActorCritic(TeamModel):
         *,
         central_critic: bool = True,
         initial_log_std: float = 0.0,
+        lstm_size: int | None = None,
         seed: Seed = None,
     ) -> None:
         super().__init__(observation_space)
-        rng, own = np.random.default_rng(seed), agents_of(observation_space)
+        rng = np.random.default_rng(seed)
+        own = agents_of(observation_space)
+        self._lstm_size = 0 if lstm_size is None else check_count("lstm_size", lstm_size)
+        self.state_size = 2 * self._lstm_size * len(own)
         state_space = global_state(observation_space)
         self.state_encoder = encoder_of(state_space, rng) if central_critic else None
         state_size = self.state_encoder.size if self.state_encoder else 0
@@ -127,17 +138,48 @@ class TeamActorCritic(TeamModel):
             head = action_head(action_space[names[0]])
             self.groups.append(
                 _SharedActorCritic(
-                    names, codes, head, state_size, hidden_sizes, initial_log_std, rng
+                    names,
+                    codes,
+                    head,
+                    state_size,
+                    hidden_sizes,
+                    initial_log_std,
+                    self._lstm_size,
+                    rng,
                 )
             )
 
     def policy(self, obs: Mapping[str, Nest]) -> Policy:
         """Return all agents' logits and means ``[B, width]``; with means, also log deviations."""
+        return self._policy([group.codes(obs) for group in self.groups])
+
+    def value(self, obs: Mapping[str, Nest], state: Nest) -> Tensor:
+        """Return each agent's value, ``[B, agents]``; ``state`` is the global one, ``[B, ...]``."""
+        return self._value([group.codes(obs) for group in self.groups], state)
+
+    def policy_and_value(
+        self, obs: Mapping[str, Nest], state: Tensor, global_state: Nest | None = None
+    ) -> tuple[Policy, Tensor | None, Tensor]:
+        """Take one step of the LSTM, from float32 ``[B, state_size]``.
+
+        Returns:
+            The policy; the values, or None without a global state; and the next state.
+        """
+        states = dict(zip(self.agents, state.split(len(self.agents), axis=1), strict=True))
+        features = []
+        for group in self.groups:
+            its_states = paddle.stack([states[name] for name in group.names], axis=1)
+            its_features, its_states = group.remember(group.codes(obs), its_states)
+            features.append(its_features)
+            states.update(zip(group.names, its_states.unbind(axis=1), strict=True))
+        value = None if global_state is None else self._value(features, global_state)
+        return self._policy(features), value, paddle.concat(list(states.values()), axis=1)
+
+    def _policy(self, features: list[Tensor]) -> Policy:
         outputs: dict[str, Tensor] = {}
         log_stds: dict[str, Tensor] = {}
-        for group in self.groups:
-            rows = group.actor(group.codes(obs)).unbind(axis=1)
-            outputs.update(zip(group.names, rows, strict=True))
+        for group, inputs in zip(self.groups, features, strict=True):
+            outputs.update(zip(group.names, group.actor(inputs).unbind(axis=1), strict=True))
             if group.log_std is not None:
                 log_stds.update(dict.fromkeys(group.names, group.log_std))
         output = paddle.concat([outputs[name] for name in self.agents], axis=1)
@@ -145,12 +187,10 @@ class TeamActorCritic(TeamModel):
             return output
         return output, paddle.concat([log_stds[name] for name in sorted(log_stds)])
 
-    def value(self, obs: Mapping[str, Nest], state: Nest) -> Tensor:
-        """Return each agent's value, ``[B, agents]``; ``state`` is the global one, ``[B, ...]``."""
+    def _value(self, features: list[Tensor], state: Nest) -> Tensor:
         state_code = None if self.state_encoder is None else self.state_encoder(state)
         values: dict[str, Tensor] = {}
-        for group in self.groups:
-            inputs = group.codes(obs)
+        for group, inputs in zip(self.groups, features, strict=True):
             if state_code is not None:
                 for_each = paddle.stack([state_code] * len(group.names), axis=1)
                 inputs = paddle.concat([inputs, for_each], axis=2)
@@ -167,19 +207,30 @@ class _SharedActorCritic(paddle.nn.Layer):
         state_size: int,
         hidden_sizes: Sequence[int],
         initial_log_std: float,
+        lstm_size: int,
         rng: np.random.Generator,
     ) -> None:
         super().__init__()
-        self.names, self.codes = names, codes
-        self.actor = MLP(
-            [codes.size, *hidden_sizes, head.width], "tanh", output_gain=0.01, seed=rng
-        )
-        inputs = codes.size + state_size
+        self.names = names
+        self.codes = codes
+        self.cell = lstm_cell(codes.size, lstm_size, rng) if lstm_size else None
+        features = lstm_size + codes.size
+        self.actor = MLP([features, *hidden_sizes, head.width], "tanh", output_gain=0.01, seed=rng)
+        inputs = features + state_size
         self.critic = MLP([inputs, *hidden_sizes, 1], "tanh", output_gain=1.0, seed=rng)
         self.log_std = None
         if head.continuous_size:
             start = paddle.nn.initializer.Constant(initial_log_std)
             self.log_std = self.create_parameter([head.continuous_size], default_initializer=start)
+
+    def remember(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the LSTM's output beside its input, and the next states: ``[B, agents, ...]``."""
+        cell: paddle.nn.LSTMCell = self.cell
+        size = cell.hidden_size
+        rows = codes.reshape([-1, self.codes.size])
+        output, states = lstm_step(cell, rows, states.reshape([-1, 2 * size]))
+        features = paddle.concat([output.reshape([-1, len(self.names), size]), codes], axis=2)
+        return features, states.reshape([-1, len(self.names), 2 * size])
 
 
 class TeamActorQCritic(TeamModel):

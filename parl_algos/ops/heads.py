@@ -368,6 +368,12 @@ def is_bounded_box(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and ActionScaler(space).bounded
 
 
+def check_bounded_box(space: spaces.Space, algorithm: str) -> None:
+    """Refuse any other action space, in the name of ``algorithm``."""
+    if not is_bounded_box(space):
+        raise refusal(space, algorithm, "continuous actions with finite bounds")
+
+
 def refusal(space: spaces.Space, algorithm: str, needs: str) -> InputError:
     """Return the error of an ``algorithm`` that ``needs`` another kind of action space."""
     action_head(space)  # A space that no algorithm takes gets that error, and no advice.

@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     from parl_algos.run.recipes.rollout import RolloutRecipe
     from parl_algos.run.recipes.sac import CQLRecipe, OACRecipe, SACRecipe
     from parl_algos.run.recipes.td3 import DDPGRecipe, TD3Recipe, TD7Recipe
-    from parl_algos.run.recipes.team import MADDPGRecipe, MAPPORecipe, QMIXRecipe
+    from parl_algos.run.recipes.team import (
+        MADDPGRecipe,
+        MAPPORecipe,
+        QMIXRecipe,
+        TeamReplayRecipe,
+        TeamRolloutRecipe,
+    )
     from parl_algos.run.training import train
 
 __all__ = [
@@ -48,6 +54,8 @@ __all__ = [
     "Setup",
     "TD3Recipe",
     "TD7Recipe",
+    "TeamReplayRecipe",
+    "TeamRolloutRecipe",
     "Tuned",
     "check_device",
     "compare",
@@ -86,6 +94,8 @@ _HOMES = {
     "Setup": "run.recipes.needs",
     "TD3Recipe": "run.recipes.td3",
     "TD7Recipe": "run.recipes.td3",
+    "TeamReplayRecipe": "run.recipes.team",
+    "TeamRolloutRecipe": "run.recipes.team",
     "Tuned": "run.experiments.tune",
     "check_device": "run.device_check",
     "compare": "run.experiments.compare",

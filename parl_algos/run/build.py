@@ -21,7 +21,7 @@ from parl_algos.models import MLP
 from parl_algos.ops.backend import paddle
 from parl_algos.ops.device import place_of
 from parl_algos.run.optimizers import replace_optimizers
-from parl_algos.run.recipes.base import Recipe, check_number_of_agents, common_setting
+from parl_algos.run.recipes.base import Recipe, check_number_of_agents
 from parl_algos.run.store.code_names import is_code
 
 if TYPE_CHECKING:
@@ -42,11 +42,12 @@ _STREAMS = ("model", "agent", "feed", "evaluation", "paddle")
 
 def check_network_fits(recipe: Recipe, observation_space: Space, is_ready: bool) -> None:
     """Refuse a ready network, or a batch for any network, that cannot be held."""
+    settings = vars(recipe)  # Only some recipes have those below.
     parts = leaves(nest_of_space(observation_space))
     widths = list(recipe.hidden_sizes or ()) if is_ready else []
     if is_ready:
         inputs = sum(map(_least_width, parts))
-        lstm = getattr(recipe, "lstm_size", 0) if getattr(recipe, "recurrent", False) else 0
+        lstm = settings.get("lstm_size", 0) if settings.get("recurrent") else 0
         layers = itertools.pairwise([lstm or inputs, *widths])
         weights = sum(first * second for first, second in layers) + 4 * lstm * (inputs + lstm)
         names = f"hidden_sizes={recipe.hidden_sizes}" + (f" and lstm_size={lstm}" if lstm else "")
@@ -54,13 +55,14 @@ def check_network_fits(recipe: Recipe, observation_space: Space, is_ready: bool)
 
     obs_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
     row_bytes = 2 * obs_bytes + sum(widths) * _BYTES_PER_UNIT
-    steps = getattr(recipe, "rollout_steps", 1)
+    steps = settings.get("rollout_steps", 1)
     check_fits_in_ram(
         f"a rollout of rollout_steps={steps} in num_envs={recipe.num_envs}",
         steps * (recipe.num_envs * row_bytes + _BYTES_PER_STEP),
         "lower one of them",
     )
-    rows, n_step = getattr(recipe, "batch_size", 0), getattr(recipe, "n_step", 1)
+    rows = settings.get("batch_size", 0)
+    n_step = settings.get("n_step", 1)
     check_fits_in_ram(
         f"a batch of batch_size={rows}" + (f" and n_step={n_step}" if n_step > 1 else ""),
         rows * (row_bytes + 16 * n_step),
@@ -97,7 +99,7 @@ def build_agent(
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     with former_rule(not recipe.images_by_bounds):
         if model is None:
-            network = recipe.build_model(*spaces, generator(recipe.seed, "model"))
+            network = recipe._build_network(*spaces, generator(recipe.seed, "model"))
         else:
             factory = import_model(model) if isinstance(model, str) else model
             network = _call_factory(factory, spaces)
@@ -109,8 +111,8 @@ def build_agent(
         network.to(device=paddle.get_device())
     if not network.training:
         _set_training(network)
-    if activation := common_setting(recipe, "activation"):
-        _set_activation(network, activation)
+    if recipe.activation:
+        _set_activation(network, recipe.activation)
     agent = recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
     replace_optimizers(agent.alg, recipe)
     return agent

@@ -12,6 +12,7 @@ from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
 from parl_algos.agents.actor import GreedyActor
 from parl_algos.core import Optimizer
+from parl_algos.core.state import held_by
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.registry import our_name_for
@@ -120,9 +121,8 @@ class NewAttributes:
         self._agent = agent
         self._settings = [field.name for field in dataclasses.fields(settings)]
         parts: dict[str, object] = {"run.agent": agent, "run.agent.alg": agent.alg}
-        for name, value in vars(agent.alg).items():
-            if isinstance(value, Optimizer):
-                parts[f"run.agent.alg.{name}"] = value
+        for held in held_by(agent.alg, Optimizer):
+            parts[f"run.agent.alg.{held.path}"] = held.value
         actor = agent.as_actor()
         self._copied_exploration = None
         if isinstance(actor, GreedyActor):

@@ -25,7 +25,7 @@ from parl_algos.ops.backend import paddle
 from parl_algos.run.build import ModelLike, build_agent, generator, import_model
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.policy_gradient import IMPALARecipe
-from parl_algos.run.recipes.replay import MemoryRecipe
+from parl_algos.run.recipes.replay import ReplayRecipe
 
 _USUAL_LAG = 256
 # A checkpoint waits for the chunk under way, and longer ones would save next to nothing.
@@ -83,7 +83,7 @@ def build_with_collectors(
     hosted: Callable[[range], Copies] = functools.partial(Copies, copies)
     collector: Callable[..., Feed] = InStepCollector
     player = functools.partial(Player, functools.partial(_acting_agent, recipe, model), copies)
-    if isinstance(recipe, MemoryRecipe):
+    if isinstance(recipe, ReplayRecipe):
         if recipe.dataset is not None:
             raise InputError(
                 f"a run on a dataset steps no environment; leave out {option('collectors')}"
@@ -115,7 +115,7 @@ def _host(recipe: Recipe, stack: contextlib.ExitStack) -> Host:
     return RayWorker
 
 
-def _chunk(recipe: MemoryRecipe) -> int:
+def _chunk(recipe: ReplayRecipe) -> int:
     """Return the most steps that a collector may play on one set of weights."""
     updates = 2 * recipe.num_envs * recipe.updates_per_step  # The lag that each step adds.
     lag = recipe.max_policy_lag or max(_USUAL_LAG, math.ceil(updates))

@@ -348,7 +348,7 @@ def _play_round(
         lengths = (lengths + 1) * ~step.last
         for i in np.flatnonzero((lengths >= longest) & (shares > 0)).tolist():
             warn("cut", f"An episode was cut after {longest} steps; give it a time limit.")
-            played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i))
+            played.append(Episode(collector.steps, float(returns[i]), int(lengths[i]), i, {}))
             shares[i] = 0
             cut += 1
     for watcher in watchers:

@@ -42,7 +42,6 @@ from parl_algos.run.plan import (
     take_policy,
 )
 from parl_algos.run.progress import Progress
-from parl_algos.run.recipes.base import common_setting
 from parl_algos.run.recipes.needs import check_needs
 from parl_algos.run.request import Request, stored_start
 from parl_algos.run.store.changes import AgentChanges
@@ -79,8 +78,8 @@ def train_one(
         agent, feed = _build(plan, request.model, stack)
         changes = AgentChanges(agent)
         config = _with_model_name(plan.config, request, agent, resumed)
-        if schedule := common_setting(recipe, "lr_schedule"):
-            callbacks = [RateSchedule(agent.alg, schedule), *callbacks]
+        if recipe.schedule:
+            callbacks = [RateSchedule(agent.alg, recipe.schedule), *callbacks]
 
         start = Start()
         if resumed is not None and has_started(resumed):

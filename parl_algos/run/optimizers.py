@@ -1,32 +1,33 @@
 """Give any algorithm's optimisers the rule and the schedule that a run's settings name."""
 
-from collections.abc import Iterator, MutableMapping
-from typing import Any
-
 from parl_algos.core import SGD, AdamW, Optimizer, RMSProp
+from parl_algos.core.state import Held, held_by
 from parl_algos.errors import InputError
 from parl_algos.run.loop import Callback, Run
-from parl_algos.run.recipes.base import Recipe, common_setting
+from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.values import Schedule, schedule_of
 
 _OTHER_THAN_ADAM: dict[str, type[Optimizer]] = {"adamw": AdamW, "rmsprop": RMSProp, "sgd": SGD}
-_DEEPEST_NESTING = 4
 
 
 def replace_optimizers(algorithm: object, recipe: Recipe) -> None:
     """Put the recipe's kind of optimiser in the place of each of the algorithm's."""
-    name = common_setting(recipe, "optimizer")
+    name = recipe.optimizer
     if name == "adam":
         return
+    if name not in _OTHER_THAN_ADAM:
+        raise InputError(
+            f"optimizer must be adam, {', '.join(_OTHER_THAN_ADAM)}, got {name!r}: every run "
+            f"has that setting, so give {type(recipe).__name__}'s own another name"
+        )
     options = {"weight_decay": recipe.weight_decay} if name == "adamw" else {}
     replacements: dict[Optimizer, Optimizer] = {}
-    for holder, key in _places(algorithm, "optimizer"):
-        if isinstance(holder, tuple):
+    for _, old, container, key in _optimizers(algorithm, "optimizer"):
+        if isinstance(container, tuple):
             raise InputError("optimizer cannot replace one that lies in a tuple; use a list")
-        old = holder[key]
         if old not in replacements:
             replacements[old] = _OTHER_THAN_ADAM[name].like(old, **options)
-        holder[key] = replacements[old]
+        container[key] = replacements[old]
 
 
 class RateSchedule(Callback):
@@ -34,7 +35,7 @@ class RateSchedule(Callback):
 
     def __init__(self, algorithm: object, schedule: str | Schedule) -> None:
         self._schedule = schedule_of(schedule)
-        _places(algorithm, "lr_schedule")
+        _optimizers(algorithm, "lr_schedule")
 
     def on_start(self, run: Run) -> None:
         run._changes.ignored.add("lr_factor")
@@ -43,24 +44,15 @@ class RateSchedule(Callback):
     def on_update(self, run: Run) -> None:
         factor = self._schedule(min(run.step / run.settings.steps, 1.0))
         # A callback may have replaced an optimiser.
-        for holder, key in _places(run.agent.alg, "lr_schedule"):
-            holder[key].lr_factor = factor
+        for held in _optimizers(run.agent.alg, "lr_schedule"):
+            held.value.lr_factor = factor
 
 
-def _places(algorithm: object, setting: str) -> list[tuple[Any, Any]]:
-    """Return the container and the key of each optimiser."""
-    places = list(_search(vars(algorithm), 0))
-    if not places:
+def _optimizers(algorithm: object, setting: str) -> list[Held]:
+    found = held_by(algorithm, Optimizer)
+    if not found:
         raise InputError(
             f"{setting} needs an algorithm that keeps a parl_algos.core optimiser, such as Adam, "
             f"in an attribute; {type(algorithm).__name__} has none"
         )
-    return places
-
-
-def _search(holder: MutableMapping | list | tuple, depth: int) -> Iterator[tuple[Any, Any]]:
-    for key, value in holder.items() if isinstance(holder, MutableMapping) else enumerate(holder):
-        if isinstance(value, Optimizer):
-            yield holder, key
-        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST_NESTING:
-            yield from _search(value, depth + 1)
+    return found

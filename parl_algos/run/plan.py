@@ -20,7 +20,7 @@ from parl_algos.errors import InputError
 from parl_algos.run.build import check_model_named
 from parl_algos.run.collectors import share_out
 from parl_algos.run.identity import TASK_KEYS, another_task, other_arguments
-from parl_algos.run.recipes.base import Recipe, common_setting, with_defaults
+from parl_algos.run.recipes.base import Recipe, with_defaults
 from parl_algos.run.recipes.needs import Setup, check_needs
 from parl_algos.run.recipes.registry import find_recipe, same_algorithm
 from parl_algos.run.request import Request
@@ -162,7 +162,7 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
 def _resumed_recipe(request: Request, stored: Recipe, folder: RunFolder) -> Recipe:
     """Return the run's settings under the request's, and refuse any that cannot change."""
     settings = dict(request.settings)
-    if settings.get("lr_schedule") and common_setting(stored, "lr_schedule"):
+    if settings.get("lr_schedule") and stored.lr_schedule:
         settings.pop("lr_decay", None)  # As at the start.
     if any(settings.get(name) for name in OBJECTIVES):
         settings = dict.fromkeys(OBJECTIVES) | settings

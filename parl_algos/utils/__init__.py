@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parl_algos._base.parl_names import lacking as _lacking
+from parl_algos._base.messages import lacking as _lacking
 from parl_algos.memory import ReplayMemory
 from parl_algos.utils import logger, machine_info, summary, tensorboard, visualdl
 from parl_algos.utils.csv_logger import CSVLogger

@@ -12,7 +12,7 @@ from logging import CRITICAL, DEBUG, ERROR, INFO, WARNING
 from pathlib import Path
 from typing import NoReturn
 
-from parl_algos._base.parl_names import lacking as _lacking
+from parl_algos._base.messages import lacking as _lacking
 
 __all__ = [
     "CRITICAL",

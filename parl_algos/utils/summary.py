@@ -1,15 +1,17 @@
 """TensorBoard curves in the folder of ``logger``, which is chosen at first use if none is set."""
 
+import functools
 import os
 import time
 import uuid
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from parl_algos._base.nest import TensorLike
-from parl_algos._base.parl_names import also_named
+from parl_algos.errors import InputTypeError
 from parl_algos.utils import logger
 
 if TYPE_CHECKING:
@@ -19,9 +21,28 @@ if TYPE_CHECKING:
 __all__ = ["add_histogram", "add_scalar", "close", "flush"]
 
 _writers: dict[str, "EventsWriter"] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@also_named(value="scalar_value", step="global_step")
+def _in_visualdl(**ours_by_theirs: str) -> Callable[[_Function], _Function]:
+    """Also take VisualDL's keywords: PARL's ``summary`` is that where it is installed."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def call(*args: object, **kwargs: object) -> object:
+            for theirs in kwargs.keys() & ours_by_theirs.keys():
+                ours = ours_by_theirs[theirs]
+                if ours in kwargs:
+                    raise InputTypeError(f"{theirs} is another name for {ours}; give only one")
+                kwargs[ours] = kwargs.pop(theirs)
+            return function(*args, **kwargs)
+
+        return cast(_Function, call)
+
+    return decorate
+
+
+@_in_visualdl(value="scalar_value", step="global_step")
 def add_scalar(
     tag: str,
     scalar_value: TensorLike,
@@ -34,7 +55,7 @@ def add_scalar(
     _write(scalar(tag, np.asarray(scalar_value).item()), global_step, walltime)
 
 
-@also_named(step="global_step", buckets="bins")
+@_in_visualdl(step="global_step", buckets="bins")
 def add_histogram(
     tag: str,
     values: TensorLike,

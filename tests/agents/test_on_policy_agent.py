@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from parl_algos.agents import OnPolicyAgent, ReinforceAgent
+from parl_algos.agents import ReinforceAgent, RolloutAgent
 from parl_algos.algorithms import A2C, PolicyGradient
 from parl_algos.collect import Collector
 from parl_algos.data import Experience, Trajectory
@@ -49,13 +49,15 @@ class Counting(Known):
 
 
 def spy(algorithm):
-    calls, learn = [], algorithm.learn_from_outputs
+    """Note each batch's policy, values, actions, advantages and returns."""
+    calls, update = [], algorithm.update
 
-    def record(*arguments):
-        calls.append([x.numpy() if isinstance(x, paddle.Tensor) else x for x in arguments])
-        return learn(*arguments)
+    def record(batch):
+        fields = *batch.outputs[:2], batch.action, batch.advantage, batch.returns
+        calls.append([x.numpy() if isinstance(x, paddle.Tensor) else x for x in fields])
+        return update(batch)
 
-    algorithm.learn_from_outputs = record
+    algorithm.update = record
     return calls
 
 
@@ -64,7 +66,7 @@ def spy(algorithm):
     ("truncate", "returns"), [(True, [6.5, 11, 6.5, 11, 6]), (False, [1.5, 1, 1.5, 1, 6])]
 )
 def test_a_time_limit_bootstraps_from_the_final_observation(model, truncate, returns):
-    agent = OnPolicyAgent(A2C(model()), *SPACES, rollout_steps=5, gamma=0.5)
+    agent = RolloutAgent(A2C(model()), *SPACES, rollout_steps=5, gamma=0.5, gae_lambda=1)
     calls = spy(agent.alg)
     collector = Collector(make_env(lambda: Counter([2], truncate)), agent)
     collector.advance(0)
@@ -76,7 +78,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(model, truncate, ret
 
 def test_each_copy_keeps_its_own_recurrent_state():
     lengths = iter([[2], [3]])
-    agent = OnPolicyAgent(A2C(Counting()), *SPACES, rollout_steps=4)
+    agent = RolloutAgent(A2C(Counting()), *SPACES, rollout_steps=4)
     calls = spy(agent.alg)
     Collector(make_env(lambda: Counter(next(lengths)), 2), agent).advance(0)
     assert calls[0][1].reshape(4, 2).T.tolist() == [[0, 10, 0, 10], [0, 10, 20, 0]]
@@ -89,8 +91,8 @@ def test_reusing_the_acting_passes_gives_the_plain_update(env):
         with make_env(env, 3, seed=0) as vector:
             both = vector.single_observation_space, vector.single_action_space
             algorithm = A2C(ActorCritic(*both, seed=0), adam_epsilon=1e-3)
-            agent = OnPolicyAgent(algorithm, *both, rollout_steps=4, normalize_obs=True, seed=0)
-            agent._keeps_graph = keeps_graph
+            agent = RolloutAgent(algorithm, *both, rollout_steps=4, normalize_obs=True, seed=0)
+            agent.as_actor().keeps_passes = keeps_graph
             collector = Collector(vector, agent)
             for _ in range(3):
                 collector.advance(0)
@@ -101,11 +103,13 @@ def test_reusing_the_acting_passes_gives_the_plain_update(env):
         assert_allclose(weights[0][name], weights[1][name], atol=2e-5, err_msg=name)
 
 
-def test_the_learning_rate_decays_with_progress():
-    agent = OnPolicyAgent(A2C(Known()), *SPACES, lr=0.5, lr_decay=True)
-    calls = spy(agent.alg)
-    Collector(make_env(Counter), agent).advance(0.75)
-    assert calls[0][5] == 0.125
+def test_a_step_that_is_no_longer_there_cannot_be_overridden_in_silence():
+    class Changed(A2C):
+        def learn_from_outputs(self, *arguments):
+            raise NotImplementedError
+
+    with pytest.raises(InputTypeError, match="learn_from_outputs, which would never be called"):
+        Changed(Known())
 
 
 def test_one_advantage_normalises_to_zero():
@@ -115,9 +119,7 @@ def test_one_advantage_normalises_to_zero():
 
 def test_actions_are_clipped_only_on_their_way_into_the_environment():
     box = spaces.Box(0, 10, (1,))
-    agent = OnPolicyAgent(
-        A2C(ActorCritic(SPACES[0], box)), SPACES[0], box, rollout_steps=60, seed=0
-    )
+    agent = RolloutAgent(A2C(ActorCritic(SPACES[0], box)), SPACES[0], box, rollout_steps=60, seed=0)
     calls, env = spy(agent.alg), Counter(action_space=box)
     Collector(make_env(lambda: env), agent).advance(0)
     assert np.abs(calls[0][2]).max() > 1
@@ -127,7 +129,7 @@ def test_actions_are_clipped_only_on_their_way_into_the_environment():
 def test_samples_follow_the_policy_and_the_spaces_start():
     model = Known()
     model.logits.set_value(np.float32([-1, 0]))
-    agent = OnPolicyAgent(A2C(model), SPACES[0], spaces.Discrete(2, start=5), seed=0)
+    agent = RolloutAgent(A2C(model), SPACES[0], spaces.Discrete(2, start=5), seed=0)
     assert agent.predict([0, 0]) == 6
     assert np.mean(agent.sample(np.zeros((20_000, 2)))) == pytest.approx(5.731, abs=0.01)
 
@@ -144,7 +146,7 @@ def test_samples_follow_the_policy_and_the_spaces_start():
 )
 def test_predict_names_a_discrete_observation_that_does_not_fit(space, good, bad, message):
     actions = spaces.Discrete(2)
-    agent = OnPolicyAgent(A2C(ActorCritic(space, actions)), space, actions)
+    agent = RolloutAgent(A2C(ActorCritic(space, actions)), space, actions)
     assert np.isin(agent.predict(good), [0, 1]).all()
     with pytest.raises(InputError, match=message):
         agent.predict(bad)
@@ -155,12 +157,12 @@ def test_an_own_model_may_act_outside_a_discrete_space():
         def policy(self, obs):
             return paddle.nn.functional.one_hot(obs % 2, 2)
 
-    agent = OnPolicyAgent(A2C(Parity()), spaces.Discrete(3), spaces.Discrete(2))
+    agent = RolloutAgent(A2C(Parity()), spaces.Discrete(3), spaces.Discrete(2))
     assert agent.predict([6, 7]).tolist() == [0, 1]
 
 
 def test_predict_checks_its_input():
-    agent = OnPolicyAgent(A2C(Known()), *SPACES)
+    agent = RolloutAgent(A2C(Known()), *SPACES)
     with pytest.raises(InputError, match=r"obs must have shape \(2,\).*got \(3,\)"):
         agent.predict([1, 2, 3])
     with pytest.raises(InputError, match="finite"):
@@ -170,11 +172,11 @@ def test_predict_checks_its_input():
     with pytest.raises(InputError, match="not recurrent"):
         agent.predict([1, 2], np.zeros(2))
     with pytest.raises(InputError, match=r"shape \[B, 3\]"):
-        OnPolicyAgent(A2C(Known()), SPACES[0], spaces.Discrete(3)).sample([0, 0])
+        RolloutAgent(A2C(Known()), SPACES[0], spaces.Discrete(3)).sample([0, 0])
 
 
 def test_a_recurrent_state_goes_in_and_out_of_predict():
-    agent = OnPolicyAgent(A2C(RecurrentActorCritic(*SPACES, lstm_size=3, seed=0)), *SPACES)
+    agent = RolloutAgent(A2C(RecurrentActorCritic(*SPACES, lstm_size=3, seed=0)), *SPACES)
     obs = np.float32([[1, 2], [3, 0]])
     _, first = agent.predict(obs[1])
     _, second = agent.predict(obs[1], first)
@@ -187,9 +189,8 @@ def test_a_recurrent_state_goes_in_and_out_of_predict():
 
 
 def reinforce(model, **options):
-    agent = ReinforceAgent(
-        PolicyGradient(model), *SPACES, gamma=0.5, normalize_returns=False, **options
-    )
+    algorithm = PolicyGradient(model, normalize_returns=False, **options)
+    agent = ReinforceAgent(algorithm, *SPACES, gamma=0.5)
     return agent, spy(agent.alg)
 
 
@@ -197,9 +198,8 @@ def test_reinforce_learns_from_whole_episodes_only():
     agent, calls = reinforce(Known(), episodes_per_update=2, baseline=True)
     collector = Collector(make_env(lambda: Counter([3, 1])), agent)
     assert [bool(collector.advance(0)[1]) for _ in range(5)] == [False, False, False, True, False]
-    # Time first: both episodes' first steps, then the rest of the longer one.
-    assert_allclose(calls[0][4], [1.75, 1, 1.5, 1])
-    assert_allclose(calls[0][2], [1.75, 1, 1.5 - 10, 1 - 20])
+    assert_allclose(calls[0][4], [1.75, 1.5, 1, 1])
+    assert_allclose(calls[0][1], [0, 10, 20, 0])
 
 
 def test_reinforce_windows_reset_the_state_and_skip_unfinished_episodes():
@@ -227,17 +227,17 @@ def test_observe_refuses_actions_in_the_environments_units():
         agent.observe(Experience(obs, action, zeros, zeros, obs, zeros > 0))
 
     for space, wild in [(spaces.Box(0, 0.5, (1,)), [[0], [300.0]]), (SPACES[1], [0, 2])]:
-        agent = OnPolicyAgent(A2C(ActorCritic(SPACES[0], space, seed=0)), SPACES[0], space, seed=0)
-        observe(agent, agent.act(obs).copy())
+        agent = RolloutAgent(A2C(ActorCritic(SPACES[0], space, seed=0)), SPACES[0], space, seed=0)
+        observe(agent, agent.act(obs).action.copy())
         with pytest.raises(InputError, match="in the policy's units"):
             observe(agent, np.array(wild))
         if isinstance(space, spaces.Box):
             with pytest.raises(InputError, match="not what to_env made"):
-                observe(agent, agent.to_env(agent.act(obs)))
+                observe(agent, agent.to_env(agent.act(obs).action))
 
 
 def test_the_optimizers_rate_is_the_one_that_is_used():
-    agent = OnPolicyAgent(A2C(Known()), *SPACES, lr=0.5)
+    agent = RolloutAgent(A2C(Known(), lr=0.5), *SPACES, rollout_steps=5)
     assert agent.alg.optimizer.lr == 0.5
     agent.alg.optimizer.lr = 0.25
     Collector(make_env(Counter, seed=0), agent).advance(0.0)
@@ -248,7 +248,9 @@ def test_reinforce_refuses_a_run_in_which_no_episode_ends():
     agent = ReinforceAgent(PolicyGradient(Known(), lr=0.1), *SPACES)
     obs = np.zeros((1, 2), np.float32)
     for _ in range(5000):
-        agent.observe(Experience(obs, np.zeros(1, int), [0.0], [1.0], obs, np.zeros(1, bool)))
+        agent.observe(
+            Experience(obs, np.zeros(1, int), np.zeros(1), np.ones(1), obs, np.zeros(1, bool))
+        )
     assert agent.update(0.4) == {}
     with pytest.raises(InputError, match=r"no episode has ended in 5,000 steps.*time limit"):
         agent.update(0.5)

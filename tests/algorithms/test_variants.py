@@ -49,7 +49,7 @@ def test_oac_shifts_each_rows_mean_by_a_kl_of_delta_toward_the_upper_bound():
     found = algorithm.get_optimistic_exploration_action(paddle.to_tensor(obs))
     assert_allclose(found, expected, atol=1e-4)
     agent = OffPolicyAgent(algorithm, BOX, BOX, warmup_steps=0, seed=0)
-    assert_allclose(agent.act(obs), expected, atol=1e-4)
+    assert_allclose(agent.act(obs).action, expected, atol=1e-4)
     assert_allclose(agent.predict(obs), np.zeros((2, 2)))
 
 

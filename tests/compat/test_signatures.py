@@ -42,8 +42,7 @@ def test_the_same_arguments(parl, module):
     found = [each for file in files for each in definitions(file.read_text(), ours)]
     assert found
     for name, function, definition in found:
-        other_names = getattr(function, "other_names", {})
-        theirs = [other_names.get(each.arg, each.arg) for each in definition.args.args]
+        theirs = [each.arg for each in definition.args.args]
         signature = inspect.signature(function)
         assert list(signature.parameters)[: len(theirs)] == theirs, name
         optional = 0 if name == "MonitorEnv.__init__" else len(definition.args.defaults)  # env=None

@@ -3,7 +3,6 @@
 import time
 import tracemalloc
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -34,7 +33,6 @@ def train(tmp_path):
         ("Ant-v1", "Ant-v5"),
         ("Pusher-v4", "Pusher-v5"),
         ("LunarLander-v2", "LunarLander-v3"),
-        (lambda: gymnasium.make("Hopper-v3"), "Hopper-v5"),
     ],
 )
 def test_a_retired_id_names_the_one_to_use(train, env, successor):

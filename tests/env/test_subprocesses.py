@@ -1,5 +1,4 @@
 import contextlib
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -11,7 +10,7 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import ClosedEnvironmentError
 from numpy.testing import assert_array_equal, assert_equal
 
 from parl_algos import train
@@ -158,23 +157,18 @@ def test_calls_reach_wrappers_and_a_mistaken_one_leaves_the_copies_running():
             env.reset(options={"reset_mask": np.zeros(2, bool)})
         with pytest.raises(InputError, match="own step"):
             env.call("step", 0)
-        with pytest.raises(NoAsyncCallError):
-            env.step_wait()
         assert env.call("double", 3, plus=1) == (7, 7)
-        env.step_async([0, 0])
-        with pytest.raises(AlreadyPendingCallError):
-            env.get_attr("limit")
-        assert env.step_wait(timeout=60)[3].tolist() == [True, False]
+        assert env.step([0, 0])[3].tolist() == [True, False]
     with pytest.raises(ClosedEnvironmentError):
         env.reset()
 
 
-def test_a_wait_can_time_out_and_close_ends_a_stuck_worker():
+def test_an_interrupted_step_ends_a_stuck_worker():
     with make_env(Faulty, env_kwargs={"fault": "hang"}, subprocesses=True) as env:
         env.reset()
-        env.step_async([1])
-        with pytest.raises(multiprocessing.TimeoutError):
-            env.step_wait(timeout=0.05)
+        threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            env.step([1])
     assert not env.processes[0].is_alive()
 
 

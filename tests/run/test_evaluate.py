@@ -6,7 +6,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 import parl_algos
-from parl_algos.agents import OnPolicyAgent
+from parl_algos.agents import RolloutAgent
 from parl_algos.algorithms import A2C
 from parl_algos.data import load_dataset
 from parl_algos.env import make_env
@@ -34,7 +34,7 @@ class Plain:
 def ready(env):
     with make_env(env) as vector:
         both = vector.single_observation_space, vector.single_action_space
-    return OnPolicyAgent(A2C(ActorCritic(*both, seed=0)), *both, seed=0)
+    return RolloutAgent(A2C(ActorCritic(*both, seed=0)), *both, seed=0)
 
 
 def test_short_episodes_do_not_bias_the_mean():

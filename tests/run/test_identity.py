@@ -414,7 +414,7 @@ def first_weights(env, run_dir, **settings):
 def test_init_from_takes_an_agent_that_was_built_by_hand(tmp_path):
     both = Maze().observation_space, Maze().action_space
     algorithm = parl_algos.algorithms.A2C(ActorCritic(*both, seed=5))
-    agent = parl_algos.agents.OnPolicyAgent(algorithm, *both)
+    agent = parl_algos.agents.RolloutAgent(algorithm, *both)
     assert same_weights(first_weights(Maze, tmp_path, init_from=agent), agent.get_weights())
 
 

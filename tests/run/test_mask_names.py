@@ -11,7 +11,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import parl_algos
-from parl_algos.agents import OnPolicyAgent, ReinforceAgent
+from parl_algos.agents import ReinforceAgent, RolloutAgent
 from parl_algos.algorithms import A2C, PolicyGradient
 from parl_algos.collect import Collector
 from parl_algos.data import load_dataset, save_dataset
@@ -271,7 +271,7 @@ def test_agents_that_are_built_by_hand_obey_them_too():
     env = make_env(Chores, 2)
     both = env.single_observation_space, env.single_action_space
     for agent in (
-        OnPolicyAgent(A2C(ActorCritic(*both)), *both),
+        RolloutAgent(A2C(ActorCritic(*both)), *both, rollout_steps=5),
         ReinforceAgent(PolicyGradient(ActorCritic(*both), lr=1e-3), *both),
     ):
         collector = Collector(env, agent)

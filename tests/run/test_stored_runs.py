@@ -13,8 +13,9 @@ from tests.released import stored_runs
 from tests.tasks import Crash, assert_same_state, crash_at, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-# Their statistics now come from the rows that they learn on: relabelled goals count.
-LEARN_BETTER_NOW = ("sac",)
+# Their statistics now come from the rows that they learn on: relabelled goals count, and the
+# blanks of agents that are away do not.
+LEARN_BETTER_NOW = ("sac", "mappo", "maddpg", "maddpg-collectors", "qmix")
 
 
 def size(agent):

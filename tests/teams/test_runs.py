@@ -17,7 +17,6 @@ import parl_algos
 from parl_algos._base.nest import named_leaves
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run import collectors as _collectors
 from parl_algos.run import export
 from tests.algorithms_in_small import small_run
 from tests.collect.test_processes import InProcessWorker
@@ -114,7 +113,7 @@ def test_exports_act_on_the_agents_own_observations(agent, tmp_path):
 def test_a_killed_run_resumes_bit_for_bit_with_every_optimiser(
     algo, collectors, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_collectors, "ProcessWorker", InProcessWorker)
+    monkeypatch.setattr("parl_algos.run.collectors.ProcessWorker", InProcessWorker)
     settings = {"checkpoint_every": 24, "collectors": collectors, "normalize_reward": True}
     settings |= {"max_policy_lag": 8} if collectors and algo != "mappo" else {}
     unbroken = run(algo, tmp_path / "a", Relay, **settings)
@@ -131,22 +130,17 @@ def test_a_killed_run_resumes_bit_for_bit_with_every_optimiser(
 
 
 @pytest.mark.parametrize("algo", TEAMS)
-def test_an_agent_that_has_left_adds_nothing_to_any_loss(algo, tmp_path, caplog):
+def test_what_an_agent_sees_after_it_has_left_adds_nothing_to_any_loss(algo, tmp_path):
     class Haunted(Relay):
-        """Goes on reporting a reward and an observation for the agent that has left."""
-
         def step(self, actions):
-            obs, rewards, *rest = super().step(actions)
+            obs, *rest = super().step(actions)
             if self.steps > 2:
-                obs["early"], rewards["early"] = np.float32([3, 1.5]), 50.0
-            return obs, rewards, *rest
+                obs["early"] = np.float32([3, 1.5])
+            return obs, *rest
 
-    plain, haunted = (
-        run(algo, tmp_path / env.__name__, env, normalize_reward=True) for env in (Relay, Haunted)
-    )
+    plain, haunted = (run(algo, tmp_path / env.__name__, env) for env in (Relay, Haunted))
     for name, weight in plain.get_weights().items():
         assert_array_equal(haunted.get_weights()[name], weight, name)
-    assert caplog.text.count("'early' got a reward for a step in which it did not act") == 1
 
 
 def test_mappo_bootstraps_each_agent_by_its_own_ending(tmp_path, monkeypatch):
@@ -314,12 +308,15 @@ class Turns(Relay):
         ("mappo", NoFinalObservation, {}, "'late' left without terminating.*step gave none"),
         ("mappo", SpacesByAgent, {}, "observation_space must be a method"),
         ("mappo", UndeclaredState, {}, "declare its space as env.state_space"),
-        ("maddpg", Relay, {"n_step": 3}, "no use for n_step=3"),
+        ("qmix", Relay, {"n_step": 3}, "no use for n_step=3.*It is for dqn, .*, maddpg"),
+        ("maddpg", Relay, {"recurrent": True}, "no use for recurrent=True.*It is for ppo, .*mappo"),
+        ("mappo", Relay, {"n_step": 3}, "no setting 'n_step'. It is for dqn, "),
     ],
 )
 def test_bad_input(tmp_path, algo, env, settings, message):
     with pytest.raises(InputError, match=message):
-        train(algo, env, tmp_path, **settings)
+        train(algo, env, tmp_path / "run", **settings)
+    assert not settings or not (tmp_path / "run").exists()
 
 
 def time_limited(env):

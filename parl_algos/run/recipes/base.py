@@ -56,6 +56,7 @@ _OTHER_NAMES = {
 RAW_UNITS = {"normalize_obs": False, "normalize_reward": False}
 """For a recipe that was tuned in the very units of a known task."""
 _ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
+_LR_DECAY_HELP = "Let the learning rate fall linearly to 0."
 _UNUSED = "Not used by this algorithm."
 
 
@@ -152,18 +153,21 @@ def unused(value: object, why: str, *, acts_as_value: bool = True) -> Any:
     """
 
     def nothing_else(name: str, setup: Setup) -> str | None:
+        from parl_algos.run.recipes.registry import algorithms_with
+
         if acts_as_value and setup.asked[name] == value:
             return None
         algorithm = type(setup.recipe).__name__.removesuffix("Recipe")
         asked = option(name, setup.asked[name])
-        return f"would do nothing. {algorithm} {why}, and has no use for {asked}; leave it out."
+        return (
+            f"would do nothing. {algorithm} {why}, and has no use for {asked}; leave it out."
+            f"{algorithms_with(name)}"
+        )
 
     return setting(value, _UNUSED, lambda name, given: given, needs=nothing_else)
 
 
 def _adamw(name: str, setup: Setup) -> str | None:
-    if not _is_common(type(setup.recipe), "optimizer"):
-        return None
     optimizer = setup.recipe.optimizer
     if optimizer == "adamw" or setup.asked[name] == 0:
         return None
@@ -171,14 +175,14 @@ def _adamw(name: str, setup: Setup) -> str | None:
 
 
 def lr_decay_setting() -> Any:
-    """Declare ``lr_decay``, for an algorithm that lowers its own learning rate."""
+    """Declare ``lr_decay``, which is a way to say ``lr_schedule="linear"``."""
 
     def no_other_schedule(name: str, setup: Setup) -> str | None:
-        if not setup.asked[name] or common_setting(setup.recipe, "lr_schedule") in (None, "linear"):
+        if not setup.asked[name] or setup.recipe.lr_schedule in (None, "linear"):
             return None
         return f"and {option('lr_schedule')} both say how the learning rate changes. Keep one."
 
-    return setting(True, "Let the learning rate fall linearly to 0.", needs=no_other_schedule)
+    return setting(True, _LR_DECAY_HELP, needs=no_other_schedule)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -321,6 +325,12 @@ class Recipe:
         """What ``maximize`` or ``minimize`` ask for."""
         return Objective.of(self.maximize, self.minimize)
 
+    @property
+    def schedule(self) -> str | Schedule | None:
+        """What scales every learning rate: ``lr_schedule``, or ``linear`` for ``lr_decay``."""
+        decays = _has_lr_decay(type(self)) and vars(self)["lr_decay"]
+        return self.lr_schedule or ("linear" if decays else None)
+
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""
         raise NotImplementedError(f"{type(self).__name__} does not define build_model")
@@ -355,6 +365,12 @@ class Recipe:
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Raise an ``InputError`` for spaces that the algorithm cannot use."""
+
+    def _build_network(
+        self, observation_space: Space, action_space: Space, rng: Generator
+    ) -> Layer:
+        """Return the network of a run that has none of the user's."""
+        return self.build_model(observation_space, action_space, rng)
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
@@ -391,17 +407,10 @@ def offered_settings(kind: type[Recipe]) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.metadata["help"] != _UNUSED]
 
 
-def common_setting(recipe: Recipe, name: str) -> Any:
-    """Return a setting that a run applies to any algorithm.
-
-    A recipe that declares that name itself gives it a meaning of its own. The run then goes by the
-    default, which changes nothing.
-    """
-    return getattr(recipe if _is_common(type(recipe), name) else Recipe, name)
-
-
-def _is_common(kind: type[Recipe], name: str) -> bool:
-    return next(each for each in kind.__mro__ if name in vars(each)) is Recipe
+def _has_lr_decay(kind: type[Recipe]) -> bool:
+    """A user's own setting of that name is for their algorithm to read."""
+    field = kind.__dataclass_fields__.get("lr_decay")
+    return field is not None and field.metadata["help"] is _LR_DECAY_HELP
 
 
 def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
@@ -409,6 +418,6 @@ def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, 
     settings = default_settings(kind, tasks)
     settings.update(given)
     kind._settle(settings, given)
-    if settings["lr_schedule"] and "lr_decay" in settings and _is_common(kind, "lr_schedule"):
+    if settings["lr_schedule"] and _has_lr_decay(kind):
         settings["lr_decay"] = False
     return kind(**{k: v for k, v in settings.items() if v is not dataclasses.MISSING})

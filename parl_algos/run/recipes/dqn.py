@@ -125,7 +125,6 @@ class DQNRecipe(ReplayRecipe):
             huber=self.huber,
             target_every=self.target_every,
             tau=self.tau,
-            lr_decay=self.lr_decay,
             adam_epsilon=self.adam_epsilon,
             max_grad_norm=self.max_grad_norm,
         )

@@ -167,8 +167,8 @@ def part_of(feature: str, switch: str, example: object) -> Need:
     """
 
     def need(name: str, setup: Setup) -> str | None:
-        default = getattr(type(setup.recipe), switch)
-        if switch in setup.asked or getattr(setup.recipe, switch) != default:
+        default = setup.recipe.__dataclass_fields__[switch].default
+        if switch in setup.asked or vars(setup.recipe)[switch] != default:
             return None
         return (
             f"is for {feature}, which this run does not use. Add {option(switch, example)}, or "
@@ -190,7 +190,7 @@ def no_atari_threads(name: str, setup: Setup) -> str | None:
 
 def stepped_environment(name: str, setup: Setup) -> str | None:
     """Need a run that plays its own steps."""
-    if getattr(setup.recipe, "dataset", None) is None:
+    if vars(setup.recipe).get("dataset") is None:
         return None
     return (
         f"changes the steps that a run plays, and the rows of {option('dataset')} are learned as "
@@ -230,5 +230,19 @@ def same_as_initial_policy(name: str, setup: Setup) -> str | None:
     )
 
 
+def network_with_state(name: str, setup: Setup) -> str | None:
+    """Need a network that is recurrent, whoever built it."""
+    if setup.agent is None or setup.agent.state_size:
+        return None
+    example = "RecurrentActorCritic" if setup.agent.memory is None else "RecurrentNetwork"
+    return (
+        f"gives the ready network an LSTM, but this run's {type(setup.agent.alg.model).__name__} "
+        f"keeps no state. Leave out {option('model')}, or give one with a state_size, such as "
+        f"parl_algos.models.{example}."
+    )
+
+
 SHAPES_NETWORK = (ready_network, same_as_initial_policy)
 """The needs of a setting that only ``build_model`` reads."""
+HAS_LSTM = (network_with_state, same_as_initial_policy)
+SHAPES_LSTM = (*SHAPES_NETWORK, part_of("an LSTM", "recurrent", True))

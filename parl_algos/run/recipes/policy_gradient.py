@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.checks import MOST_EPISODES
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import RAW_UNITS, agent_options, lr_decay_setting, setting
+from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting, unused
 from parl_algos.run.recipes.needs import optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
-from parl_algos.run.recipes.rollout import RolloutRecipe, StochasticRecipe, entropy_setting
+from parl_algos.run.recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos.run.recipes.values import (
     LEARNING_RATES,
     NOT_NEGATIVE,
@@ -24,23 +24,23 @@ from parl_algos.run.recipes.values import (
 )
 
 if TYPE_CHECKING:
-    from gymnasium import Space
     from numpy.random import Generator
     from paddle.nn import Layer
 
-    from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
 
 @register_recipe("reinforce")
 @dataclass(frozen=True, kw_only=True)
-class ReinforceRecipe(StochasticRecipe):
+class ReinforceRecipe(RolloutRecipe):
     """REINFORCE, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {"steps": 200_000, "num_envs": 4},
     }
 
+    rollout_steps: int = unused(1, "learns from whole episodes", acts_as_value=False)
+    gae_lambda: float = unused(1.0, "learns from the returns that it has seen")
     lr: float = setting(2e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
     episodes_per_update: int = setting(
         4, "Finished episodes in one update.", size(MOST_EPISODES), search=(2, 4, 8, 16)
@@ -50,29 +50,22 @@ class ReinforceRecipe(StochasticRecipe):
     )
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 
-    def build_agent(
-        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
-    ) -> PolicyAgent:
-        """Return a :class:`~parl_algos.agents.ReinforceAgent`."""
-        from parl_algos.agents import ReinforceAgent
+    def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return :class:`~parl_algos.algorithms.PolicyGradient` with these settings."""
         from parl_algos.algorithms import PolicyGradient
 
-        return ReinforceAgent(
-            PolicyGradient(model, self.lr),
-            observation_space,
-            action_space,
-            gamma=self.gamma,
+        return PolicyGradient(
+            model,
+            self.lr,
             episodes_per_update=self.episodes_per_update,
             baseline=self.baseline,
             normalize_returns=self.normalize_returns,
-            action_masks=self.action_masks,
-            **agent_options(self, rng),
         )
 
 
 @register_recipe("a2c")
 @dataclass(frozen=True, kw_only=True)
-class A2CRecipe(StochasticRecipe):
+class A2CRecipe(RolloutRecipe):
     """Advantage actor-critic, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -132,31 +125,18 @@ class A2CRecipe(StochasticRecipe):
         False, "Standardise each rollout's advantages.", search=(False, True)
     )
 
-    def build_agent(
-        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
-    ) -> PolicyAgent:
-        """Return an :class:`~parl_algos.agents.OnPolicyAgent` around A2C."""
-        from parl_algos.agents import OnPolicyAgent
+    def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return :class:`~parl_algos.algorithms.A2C` on ``model``, with these settings."""
         from parl_algos.algorithms import A2C
 
-        return OnPolicyAgent(
-            A2C(
-                model,
-                self.vf_loss_coeff,
-                max_grad_norm=self.max_grad_norm,
-                adam_epsilon=self.adam_epsilon,
-            ),
-            observation_space,
-            action_space,
-            rollout_steps=self.rollout_steps,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
+        return A2C(
+            model,
+            self.vf_loss_coeff,
             lr=self.lr,
-            lr_decay=self.lr_decay,
             entropy_coeff=self.entropy_coeff,
             normalize_advantages=self.normalize_advantages,
-            action_masks=self.action_masks,
-            **agent_options(self, rng),
+            max_grad_norm=self.max_grad_norm,
+            adam_epsilon=self.adam_epsilon,
         )
 
 
@@ -232,7 +212,6 @@ class IMPALARecipe(RolloutRecipe):
             clip_rho_threshold=self.clip_rho_threshold,
             clip_pg_rho_threshold=self.clip_pg_rho_threshold,
             lr=self.lr,
-            lr_decay=self.lr_decay,
             entropy_coeff=self.entropy_coeff,
             max_grad_norm=self.max_grad_norm,
             adam_epsilon=self.adam_epsilon,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
     from paddle.nn import Layer
 
-    from parl_algos.algorithms import PPO, RolloutAlgorithm
+    from parl_algos.algorithms import RolloutAlgorithm
 
 
 def _whole_sequences(name: str, setup: Setup) -> str | None:
@@ -40,7 +40,7 @@ def _whole_sequences(name: str, setup: Setup) -> str | None:
             ", or leave it out."
         )
     for limit in ("rollout_steps", "batch_size"):
-        most = getattr(setup.recipe, limit)
+        most = vars(setup.recipe)[limit]
         if setup.asked[name] > most:
             return f"would be cut to {option(limit, most)}. Lower it, or raise {option(limit)}."
     return None
@@ -134,28 +134,26 @@ class PPORecipe(RolloutRecipe):
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
         """Return :class:`~parl_algos.algorithms.PPO` on ``model``, with these settings."""
-        return self._algorithm_class()(
-            model,
-            clip_param=self.clip_param,
-            value_loss_coef=self.vf_loss_coeff,
-            entropy_coef=-self.entropy_coeff,
-            initial_lr=self.lr,
-            eps=self.adam_epsilon,
-            max_grad_norm=self.max_grad_norm,
-            use_clipped_value_loss=self.clip_value_loss,
-            norm_adv=self.normalize_advantages,
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            sequence_length=self.sequence_length,
-            target_kl=self.target_kl,
-            clip_global_norm=True,
-            lr_decay=self.lr_decay,
-            clip_decay=self.clip_decay,
-            recompute_advantages=self.recompute_advantages,
-            seed=int(rng.integers(2**63)),
-        )
-
-    def _algorithm_class(self) -> type[PPO]:
         from parl_algos.algorithms import PPO
 
-        return PPO
+        return PPO(model, **self._ppo_options(rng))
+
+    def _ppo_options(self, rng: Generator) -> dict[str, Any]:
+        return {
+            "clip_param": self.clip_param,
+            "value_loss_coef": self.vf_loss_coeff,
+            "entropy_coef": -self.entropy_coeff,
+            "initial_lr": self.lr,
+            "eps": self.adam_epsilon,
+            "max_grad_norm": self.max_grad_norm,
+            "use_clipped_value_loss": self.clip_value_loss,
+            "norm_adv": self.normalize_advantages,
+            "epochs": self.epochs,
+            "batch_size": self.batch_size,
+            "sequence_length": self.sequence_length,
+            "target_kl": self.target_kl,
+            "clip_global_norm": True,
+            "clip_decay": self.clip_decay,
+            "recompute_advantages": self.recompute_advantages,
+            "seed": int(rng.integers(2**63)),
+        }

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from parl_algos._base.checks import import_named, suggestion
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.run.recipes.base import Recipe
+from parl_algos.run.recipes.base import Recipe, offered_settings
 from parl_algos.run.recipes.needs import check_defaults
 
 _ENTROPY = "with the opposite sign: -0.01 rewards entropy as 0.01 does elsewhere"
@@ -94,6 +94,17 @@ def recipes() -> dict[str, type[Recipe]]:
     return {name: _REGISTERED[name] for name in (*_READY, *_REGISTERED)}
 
 
+def algorithms_with(setting: str) -> str:
+    """Return " It is for a, b.", of the built-in algorithms that have a setting, or nothing."""
+    known = recipes()
+    names = [
+        name
+        for name in _READY
+        if any(each.name == setting for each in offered_settings(known[name]))
+    ]
+    return f" It is for {', '.join(names)}." if names else ""
+
+
 def name_algorithm(algo: str | type[Recipe]) -> str:
     """Return the name that a run stores for ``algo``, which the user gave, so it is imported."""
     found: object
@@ -155,7 +166,7 @@ def read_settings(algo: str, settings: Mapping[str, object]) -> dict[str, Any]:
     """Check and convert some of an algorithm's settings."""
     fields = {field.name: field for field in dataclasses.fields(find_recipe(algo))}
     for name in settings.keys() - fields.keys():
-        hint = our_name_for(name, fields) or suggestion(name, fields)
+        hint = our_name_for(name, fields) or algorithms_with(name) or suggestion(name, fields)
         hint = hint or f" The command `parl-algos train {algo} --help` lists them all."
         raise InputError(f"{algo} has no setting {name!r}.{hint}")
     return {name: fields[name].metadata["read"](name, value) for name, value in settings.items()}
@@ -177,5 +188,10 @@ def _checked(name: str, found: object) -> type[Recipe]:
             raise InputTypeError(
                 f"{found.__name__}.{field.name} must be declared as setting(default, help)"
             )
+    if "build_noise" in dir(found):
+        raise InputTypeError(
+            f"{found.__name__} defines build_noise, which would never be called; name it "
+            "build_exploration"
+        )
     check_defaults(found)
     return found

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from parl_algos._base.checks import LONGEST_EPISODE, MOST_REPEATS
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting
-from parl_algos.run.recipes.needs import Setup, part_of
-from parl_algos.run.recipes.rollout import MASKS_HELP
+from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting, unused
+from parl_algos.run.recipes.needs import HAS_LSTM, SHAPES_LSTM, Setup, part_of
+from parl_algos.run.recipes.rollout import MASKS_HELP, RECURRENT_HELP
 from parl_algos.run.recipes.values import (
     LEARNING_RATES,
     NOT_NEGATIVE,
@@ -49,6 +49,29 @@ def _stepping_run(name: str, setup: Setup) -> str | None:
     )
 
 
+def _own_steps(name: str, setup: Setup) -> str | None:
+    """Need rows that the network itself has played, as they were."""
+    for other in ("dataset", "her_goals"):
+        if setup.asked.get(other):
+            return (
+                f"replays the states that its LSTM had, and the rows of {option(other)} have none. "
+                "Leave one of the two out."
+            )
+    return None
+
+
+def _sequences(name: str, setup: Setup) -> str | None:
+    """Need a recurrent network, and room for a sequence in its batch."""
+    if setup.agent is None:
+        return None
+    if not setup.agent.state_size and "recurrent" not in setup.asked:
+        return f"is for a recurrent network. Add {option('recurrent', True)}, or leave it out."
+    batch_size = vars(setup.recipe)["batch_size"]
+    if name == "sequence_length" and setup.asked[name] > batch_size:
+        return f"would be cut to {option('batch_size', batch_size)}. Lower it, or raise that."
+    return None
+
+
 def _unclipped_rewards(name: str, setup: Setup) -> str | None:
     """Need the rewards as the task paid them."""
     if not (setup.asked[name] and setup.asked.get("clip_rewards")):
@@ -60,8 +83,13 @@ def _unclipped_rewards(name: str, setup: Setup) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MemoryRecipe(Recipe):
-    """The settings of a replay memory, and of learning from one."""
+class ReplayRecipe(Recipe):
+    """The settings of any algorithm that learns from a replay memory.
+
+    A subclass defines :meth:`build_model`, :meth:`build_algorithm` and, usually,
+    :meth:`build_exploration`. With ``recurrent``, that model becomes the heads of a
+    :class:`~parl_algos.models.RecurrentNetwork`.
+    """
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {
@@ -122,6 +150,76 @@ class MemoryRecipe(Recipe):
     strict_rows: bool = setting(
         True, "Refuse a data set, or hindsight, whose rows seem false; without it they are used."
     )
+    action_masks: bool = setting(True, MASKS_HELP)
+    recurrent: bool = setting(False, RECURRENT_HELP, needs=(_own_steps, *HAS_LSTM))
+    lstm_size: int = setting(64, "The width of that LSTM.", count(), needs=SHAPES_LSTM)
+    sequence_length: int = setting(
+        16, "With an LSTM: steps that gradients flow back.", size(LONGEST_EPISODE), needs=_sequences
+    )
+    burn_in: int = setting(
+        8,
+        "With an LSTM: earlier steps that refresh its stored state.",
+        count(0, LONGEST_EPISODE),
+        needs=_sequences,
+    )
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
+        """Return the :class:`~parl_algos.algorithms.ReplayAlgorithm` on ``model``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
+
+    def build_exploration(self) -> Exploration | None:
+        """Return the :class:`~parl_algos.agents.Exploration`, or None to sample from the policy."""
+        return None
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse actions that are neither all discrete nor one bounded ``Box``."""
+        from parl_algos.agents import ReplayAgent
+
+        name = algorithm_name(self)
+        ReplayAgent.check_action_space(action_space, name, several_agents=self._for_teams)
+
+    def build_agent(
+        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
+    ) -> PolicyAgent:
+        """Return a :class:`~parl_algos.agents.ReplayAgent`, as yet without a memory."""
+        from parl_algos.agents import ReplayAgent
+
+        return ReplayAgent(
+            self._build_algorithm(model, action_space, rng),
+            observation_space,
+            action_space,
+            exploration=self.build_exploration(),
+            batch_size=self.batch_size,
+            warmup_steps=self.warmup_steps,
+            uniform_warmup=self.uniform_warmup,
+            updates_per_step=self.updates_per_step,
+            n_step=self.n_step,
+            importance_exponent=self.importance_exponent,
+            sequence_length=self.sequence_length,
+            burn_in=self.burn_in,
+            action_masks=self.action_masks,
+            **agent_options(self, rng),
+        )
+
+    def _build_algorithm(
+        self, model: Layer, action_space: Space, rng: Generator
+    ) -> ReplayAlgorithm:
+        return self.build_algorithm(model, rng)
+
+    def _build_network(
+        self, observation_space: Space, action_space: Space, rng: Generator
+    ) -> Layer:
+        from parl_algos.models import RecurrentNetwork
+
+        if not self.recurrent or self._for_teams:
+            return self.build_model(observation_space, action_space, rng)
+        return RecurrentNetwork(
+            observation_space,
+            lambda features: self.build_model(features, action_space, rng),
+            self.lstm_size,
+            center_frames=vars(self).get("center_frames", False),
+            seed=rng,
+        )
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
@@ -187,75 +285,33 @@ class MemoryRecipe(Recipe):
         return OfflineFeed(agent, checksum_of(rows), former_checksum_of(rows))
 
 
-def replay_options(recipe: MemoryRecipe, rng: Generator) -> dict[str, Any]:
-    """Return the keyword arguments that every replay agent takes."""
-    return {
-        "batch_size": recipe.batch_size,
-        "warmup_steps": recipe.warmup_steps,
-        "uniform_warmup": recipe.uniform_warmup,
-        "updates_per_step": recipe.updates_per_step,
-        "n_step": recipe.n_step,
-        "importance_exponent": recipe.importance_exponent,
-        **agent_options(recipe, rng),
-    }
-
-
 def algorithm_name(recipe: Recipe) -> str:
     """Return what errors call the recipe's algorithm."""
     return type(recipe).__name__.removesuffix("Recipe") or "this algorithm"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayRecipe(MemoryRecipe):
-    """The settings of any algorithm that learns from a replay memory.
+class WithoutLSTM:
+    """Goes first among the bases of a replay recipe that cannot be given a memory."""
 
-    A subclass defines :meth:`build_model`, :meth:`build_algorithm` and, usually,
-    :meth:`build_exploration`.
-    """
-
-    action_masks: bool = setting(True, MASKS_HELP)
-
-    def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
-        """Return the :class:`~parl_algos.algorithms.ReplayAlgorithm` on ``model``."""
-        raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
-
-    def build_exploration(self) -> Exploration | None:
-        """Return the :class:`~parl_algos.agents.Exploration`, or None to sample from the policy."""
-        return None
-
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        """Refuse actions that are neither all discrete nor one bounded ``Box``."""
-        from parl_algos.agents import ReplayAgent
-
-        ReplayAgent.check_action_space(action_space, algorithm_name(self))
-
-    def build_agent(
-        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
-    ) -> PolicyAgent:
-        """Return a :class:`~parl_algos.agents.ReplayAgent`, as yet without a memory."""
-        from parl_algos.agents import ReplayAgent
-
-        return ReplayAgent(
-            self.build_algorithm(model, rng),
-            observation_space,
-            action_space,
-            exploration=self.build_exploration(),
-            action_masks=self.action_masks,
-            **replay_options(self, rng),
-        )
+    recurrent: bool = unused(False, "takes no LSTM")
+    lstm_size: int = unused(64, "takes no LSTM", acts_as_value=False)
+    sequence_length: int = unused(16, "takes no LSTM", acts_as_value=False)
+    burn_in: int = unused(8, "takes no LSTM", acts_as_value=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyRecipe(MemoryRecipe):
+class OffPolicyRecipe(ReplayRecipe):
     """The settings of a continuous actor-critic that learns from a replay memory.
 
-    A subclass defines :meth:`build_algorithm`, and :meth:`build_noise` unless the algorithm
+    A subclass defines :meth:`build_algorithm`, and :meth:`build_exploration` unless the algorithm
     explores by its own ``sample``.
     """
 
     model_options: ClassVar[Mapping[str, Any]] = {}
     """Keyword arguments of the ready :class:`~parl_algos.models.ActorQCritic`."""
 
+    action_masks: bool = unused(True, "has no discrete actions", acts_as_value=False)
     actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE, search=LEARNING_RATES)
     critic_lr: float = setting(1e-3, "The critic's learning rate.", POSITIVE, search=LEARNING_RATES)
 
@@ -263,15 +319,11 @@ class OffPolicyRecipe(MemoryRecipe):
         """Return the :class:`~parl_algos.algorithms.OffPolicyAlgorithm` on ``model``."""
         raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
 
-    def build_noise(self) -> Noise | None:
-        """Return the exploration :class:`~parl_algos.agents.Noise`, or None."""
-        return None
-
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Refuse actions that are not a bounded ``Box``."""
-        from parl_algos.agents import OffPolicyAgent
+        from parl_algos.ops.heads import check_bounded_box
 
-        OffPolicyAgent.check_action_space(action_space, algorithm_name(self))
+        check_bounded_box(action_space, algorithm_name(self))
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return an :class:`~parl_algos.models.ActorQCritic`."""
@@ -282,20 +334,6 @@ class OffPolicyRecipe(MemoryRecipe):
         )
         options = {"any_image_layout": self.any_image_layout, **self.model_options}
         return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
-
-    def build_agent(
-        self, model: Layer, observation_space: Space, action_space: Space, rng: Generator
-    ) -> PolicyAgent:
-        """Return an :class:`~parl_algos.agents.OffPolicyAgent`, as yet without a memory."""
-        from parl_algos.agents import OffPolicyAgent
-
-        return OffPolicyAgent(
-            self.build_algorithm(model, rng),
-            observation_space,
-            action_space,
-            noise=self.build_noise(),
-            **replay_options(self, rng),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -322,7 +360,8 @@ class DeterministicRecipe(OffPolicyRecipe):
     )
     noise_epsilon: float = setting(1.0, "The chance that an action gets its noise.", NOT_NEGATIVE)
 
-    def build_noise(self) -> Noise | None:
+    def build_exploration(self) -> Noise:
+        """Return the noise that the settings describe."""
         from parl_algos.agents import GatedNoise, GaussianNoise, OrnsteinUhlenbeckNoise
 
         ou = OrnsteinUhlenbeckNoise(self.noise_sigma, self.noise_theta)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from parl_algos._base.checks import MOST_COPIES
 from parl_algos._base.messages import option
 from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting
-from parl_algos.run.recipes.needs import SHAPES_NETWORK, Setup, part_of, same_as_initial_policy
+from parl_algos.run.recipes.needs import HAS_LSTM, SHAPES_LSTM, SHAPES_NETWORK, Setup
 from parl_algos.run.recipes.values import ENTROPY_WEIGHTS, SHARE, TRACE_DECAYS, count, size
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from parl_algos.algorithms import RolloutAlgorithm
 
 CENTER_HELP = "Let the ready CNN subtract the game's background."
+RECURRENT_HELP = "Give the ready network an LSTM."
 MASKS_HELP = "Use the action masks that the environment offers."
 
 
@@ -41,36 +42,37 @@ def entropy_setting() -> Any:
     return setting(0.0, meaning, search=ENTROPY_WEIGHTS, needs=not_positive)
 
 
-def _network_with_state(name: str, setup: Setup) -> str | None:
-    if setup.agent is None or setup.agent.as_actor().state_size:
-        return None
-    return (
-        f"gives the ready network an LSTM, but this run's {type(setup.agent.alg.model).__name__} "
-        f"keeps no state. Leave out {option('model')}, or give one with a state_size, such as "
-        "parl_algos.models.RecurrentActorCritic."
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
-class StochasticRecipe(Recipe):
-    """The settings of the ready stochastic policy."""
+class RolloutRecipe(Recipe):
+    """The settings of an algorithm that learns from rollouts.
 
-    recurrent: bool = setting(
-        False,
-        "Give the ready network an LSTM.",
-        needs=(_network_with_state, same_as_initial_policy),
-    )
-    lstm_size: int = setting(
-        64,
-        "The width of that LSTM.",
-        count(),
-        needs=(*SHAPES_NETWORK, part_of("an LSTM", "recurrent", True)),
-    )
+    A subclass defines :meth:`build_algorithm`. The built-in network is an
+    :class:`~parl_algos.models.ActorCritic` or, with ``recurrent``, its recurrent form.
+    """
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "atari": {
+            "center_frames": True,
+            **RAW_UNITS,
+            "clip_rewards": True,
+            "life_ends_return": True,
+        },
+    }
+
+    num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))
+    recurrent: bool = setting(False, RECURRENT_HELP, needs=HAS_LSTM)
+    lstm_size: int = setting(64, "The width of that LSTM.", count(), needs=SHAPES_LSTM)
     center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
     initial_log_std: float = setting(
         0.0, "The ready network's first log standard deviation.", needs=SHAPES_NETWORK
     )
     action_masks: bool = setting(True, MASKS_HELP)
+    rollout_steps: int = setting(
+        128, "Steps of each copy in one update.", count(), search=(32, 128, 256, 512)
+    )
+    gae_lambda: float = setting(
+        0.95, "The decay of the advantage's trace.", SHARE, search=TRACE_DECAYS
+    )
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an action space that has no :class:`~parl_algos.agents.ActionHead`."""
@@ -93,32 +95,6 @@ class StochasticRecipe(Recipe):
             options["lstm_size"] = self.lstm_size
             return RecurrentActorCritic(observation_space, action_space, **options)
         return ActorCritic(observation_space, action_space, **options)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RolloutRecipe(StochasticRecipe):
-    """The settings of an algorithm that learns from rollouts.
-
-    A subclass defines :meth:`build_algorithm`. The ready network is an
-    :class:`~parl_algos.models.ActorCritic` or, with ``recurrent``, its recurrent form.
-    """
-
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "atari": {
-            "center_frames": True,
-            **RAW_UNITS,
-            "clip_rewards": True,
-            "life_ends_return": True,
-        },
-    }
-
-    num_envs: int = setting(8, "Copies of the environment.", size(MOST_COPIES))
-    rollout_steps: int = setting(
-        128, "Steps of each copy in one update.", count(), search=(32, 128, 256, 512)
-    )
-    gae_lambda: float = setting(
-        0.95, "The decay of the advantage's trace.", SHARE, search=TRACE_DECAYS
-    )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
         """Return the :class:`~parl_algos.algorithms.RolloutAlgorithm` on ``model``."""

@@ -10,7 +10,7 @@ from parl_algos._base.messages import option
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.base import setting
 from parl_algos.run.recipes.registry import register_recipe
-from parl_algos.run.recipes.replay import OffPolicyRecipe
+from parl_algos.run.recipes.replay import OffPolicyRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import NOT_NEGATIVE, number, optional
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class OACRecipe(SACRecipe):
 
 @register_recipe("cql")
 @dataclass(frozen=True, kw_only=True)
-class CQLRecipe(SACRecipe):
+class CQLRecipe(WithoutLSTM, SACRecipe):
     """Conservative Q-learning, for bounded continuous actions, from a data set."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

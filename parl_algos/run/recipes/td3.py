@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from parl_algos.run.recipes.base import setting, unused
 from parl_algos.run.recipes.needs import part_of
 from parl_algos.run.recipes.registry import register_recipe
-from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe
+from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class TD3Recipe(TanhActorRecipe):
 
 @register_recipe("td7")
 @dataclass(frozen=True, kw_only=True)
-class TD7Recipe(DeterministicRecipe):
+class TD7Recipe(WithoutLSTM, DeterministicRecipe):
     """TD3 with learned embeddings and priorities, for bounded continuous actions."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

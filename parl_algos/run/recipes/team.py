@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import agent_options, setting, unused
-from parl_algos.run.recipes.needs import SHAPES_NETWORK
+from parl_algos.run.recipes.base import setting, unused
+from parl_algos.run.recipes.needs import SHAPES_NETWORK, same_as_initial_policy
 from parl_algos.run.recipes.ppo import PPORecipe
 from parl_algos.run.recipes.registry import register_recipe
-from parl_algos.run.recipes.replay import MemoryRecipe, algorithm_name, replay_options
-from parl_algos.run.recipes.rollout import MASKS_HELP
+from parl_algos.run.recipes.replay import ReplayRecipe, WithoutLSTM
+from parl_algos.run.recipes.rollout import RolloutRecipe
 from parl_algos.run.recipes.values import LEARNING_RATES, POSITIVE, SHARE, count, optional
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from numpy.random import Generator
     from paddle.nn import Layer
 
-    from parl_algos.agents import Exploration, PolicyAgent
-    from parl_algos.algorithms import PPO, ReplayAlgorithm
+    from parl_algos.agents import Exploration
+    from parl_algos.algorithms import ReplayAlgorithm, RolloutAlgorithm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,50 +36,59 @@ class TeamSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamReplayRecipe(TeamSettings, MemoryRecipe):
-    """The settings of a team that learns from one replay memory."""
+class TeamRolloutRecipe(TeamSettings, RolloutRecipe):
+    """The settings of an algorithm that learns from the rollouts of several agents.
 
-    n_step: int = unused(1, "sums no rewards of several steps")
-    priority_exponent: float = unused(0.0, "samples uniformly")
-    importance_exponent: float = unused(0.4, "samples uniformly", acts_as_value=False)
+    A subclass defines :meth:`build_algorithm`. The built-in network is a
+    :class:`~parl_algos.models.TeamActorCritic`.
+    """
+
+    center_frames: bool = unused(False, "does not centre frames")
+    central_critic: bool = setting(
+        True,
+        "Let each critic see the global state, and not only its agent's observation.",
+        needs=SHAPES_NETWORK,
+    )
+
+    def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
+        """Return a :class:`~parl_algos.models.TeamActorCritic`."""
+        from parl_algos.models import TeamActorCritic
+
+        return TeamActorCritic(
+            observation_space,
+            action_space,
+            (64, 64) if self.hidden_sizes is None else self.hidden_sizes,
+            central_critic=self.central_critic,
+            initial_log_std=self.initial_log_std,
+            lstm_size=self.lstm_size if self.recurrent else None,
+            seed=rng,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamReplayRecipe(TeamSettings, WithoutLSTM, ReplayRecipe):
+    """The settings of an algorithm for several agents that learns from one replay memory.
+
+    A subclass defines :meth:`build_model` and :meth:`build_algorithm`.
+    """
+
     her_goals: int = unused(0, "relabels no goals")
     dataset: str | None = unused(None, "learns only from its own play")
     strict_rows: bool = unused(True, "has no data set or hindsight", acts_as_value=False)
-    action_masks: bool = setting(True, MASKS_HELP)
 
-    def build_algorithm(
+    def build_algorithm(  # type: ignore[override]
         self, model: Layer, action_space: spaces.Dict, rng: Generator
     ) -> ReplayAlgorithm:
-        """Return the algorithm on ``model``."""
+        """Return the algorithm on ``model``, for these actions by agent."""
         raise NotImplementedError(f"{type(self).__name__} does not define build_algorithm")
 
-    def build_exploration(self) -> Exploration | None:
-        """Return the exploration, or None to sample from the policy."""
-        return None
-
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        from parl_algos.agents import TeamReplayAgent
-
-        TeamReplayAgent.check_action_space(action_space, algorithm_name(self))
-
-    def build_agent(
-        self, model: Layer, observation_space: Any, action_space: Any, rng: Generator
-    ) -> PolicyAgent:
-        from parl_algos.agents import TeamReplayAgent
-
-        return TeamReplayAgent(
-            self.build_algorithm(model, action_space, rng),
-            observation_space,
-            action_space,
-            exploration=self.build_exploration(),
-            action_masks=self.action_masks,
-            **replay_options(self, rng),
-        )
+    def _build_algorithm(self, model: Layer, action_space: Any, rng: Generator) -> ReplayAlgorithm:
+        return self.build_algorithm(model, action_space, rng)
 
 
 @register_recipe("mappo")
 @dataclass(frozen=True, kw_only=True)
-class MAPPORecipe(TeamSettings, PPORecipe):
+class MAPPORecipe(TeamRolloutRecipe, PPORecipe):
     """PPO with a central critic, for several agents with any action spaces."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -96,50 +105,15 @@ class MAPPORecipe(TeamSettings, PPORecipe):
         },
     }
 
-    recurrent: bool = unused(False, "has no recurrent network")
-    lstm_size: int = unused(64, "has no recurrent network", acts_as_value=False)
-    sequence_length: int = unused(16, "has no recurrent network", acts_as_value=False)
-    center_frames: bool = unused(False, "does not centre frames")
-    central_critic: bool = setting(
-        True,
-        "Let each critic see the global state, and not only its agent's observation.",
-        needs=SHAPES_NETWORK,
+    normalize_values: bool = setting(
+        True, "Let the critic learn standardised returns.", needs=same_as_initial_policy
     )
 
-    def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
-        """Return the ready :class:`~parl_algos.models.TeamActorCritic`."""
-        from parl_algos.models import TeamActorCritic
-
-        return TeamActorCritic(
-            observation_space,
-            action_space,
-            (64, 64) if self.hidden_sizes is None else self.hidden_sizes,
-            central_critic=self.central_critic,
-            initial_log_std=self.initial_log_std,
-            seed=rng,
-        )
-
-    def build_agent(
-        self, model: Layer, observation_space: Any, action_space: Any, rng: Generator
-    ) -> PolicyAgent:
-        """Return a :class:`~parl_algos.agents.TeamRolloutAgent` around MAPPO."""
-        from parl_algos.agents import TeamRolloutAgent
-
-        return TeamRolloutAgent(
-            self.build_algorithm(model, rng),
-            observation_space,
-            action_space,
-            rollout_steps=self.rollout_steps,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
-            action_masks=self.action_masks,
-            **agent_options(self, rng),
-        )
-
-    def _algorithm_class(self) -> type[PPO]:
+    def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
+        """Return :class:`~parl_algos.algorithms.MAPPO` on ``model``, with these settings."""
         from parl_algos.algorithms import MAPPO
 
-        return MAPPO
+        return MAPPO(model, normalize_values=self.normalize_values, **self._ppo_options(rng))
 
 
 @register_recipe("maddpg")
@@ -178,7 +152,7 @@ class MADDPGRecipe(TeamReplayRecipe):
         sizes = (64, 64) if self.hidden_sizes is None else self.hidden_sizes
         return TeamActorQCritic(observation_space, action_space, sizes, seed=rng)
 
-    def build_algorithm(
+    def build_algorithm(  # type: ignore[override]
         self, model: Layer, action_space: spaces.Dict, rng: Generator
     ) -> ReplayAlgorithm:
         """Return :class:`~parl_algos.algorithms.TeamMADDPG` on ``model``, with these settings."""
@@ -216,6 +190,10 @@ class QMIXRecipe(TeamReplayRecipe):
         "init_from": {"uniform_warmup": False, "epsilon_start": 0.05},
     }
 
+    recurrent: bool = unused(True, "is always recurrent")
+    n_step: int = unused(1, "learns from whole episodes, by td_lambda")
+    priority_exponent: float = unused(0.0, "samples episodes uniformly")
+    importance_exponent: float = unused(0.4, "samples episodes uniformly", acts_as_value=False)
     tau: float = unused(0.005, "copies its target whole, by target_every", acts_as_value=False)
     batch_size: int = setting(32, "Episodes in one update.", count(), search=(16, 32, 64))
     mixer_size: int = setting(
@@ -264,7 +242,7 @@ class QMIXRecipe(TeamReplayRecipe):
             observation_space, action_space, sizes, mixer_size=self.mixer_size, seed=rng
         )
 
-    def build_algorithm(
+    def build_algorithm(  # type: ignore[override]
         self, model: Layer, action_space: spaces.Dict, rng: Generator
     ) -> ReplayAlgorithm:
         """Return :class:`~parl_algos.algorithms.TeamQMIX` on ``model``, with these settings."""

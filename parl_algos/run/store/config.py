@@ -19,6 +19,7 @@ import parl_algos
 from parl_algos._base.checks import check_count, check_version
 from parl_algos._base.files import StrPath, atomic_path
 from parl_algos._base.messages import is_command_line, option
+from parl_algos.data.migrations import OLDER_DEFAULTS
 from parl_algos.env.source import imports_users_code
 from parl_algos.errors import InputError, InputTypeError, UserError
 from parl_algos.run.recipes.base import Recipe
@@ -68,18 +69,10 @@ _JSON_MISTAKES = (
     (r"['\u201c\u201d\u2018\u2019]", 'other quotes than JSON\'s; use "straight double" ones'),
     (r"True|False|None", "a word of Python's; JSON has true, false and null"),
 )
-_OLDER_DEFAULTS = {
-    "center_frames": False,
-    "any_image_layout": False,
-    "images_by_bounds": False,
-    "eval_seed": None,
-    "strict_rows": False,
-}
-"""Each of these settings as it was for the runs that are older than it."""
 NETWORK_SETTINGS = (
     *("center_frames", "any_image_layout", "images_by_bounds"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
-    *("mixer_size", "central_critic", "normalize_reward"),
+    *("mixer_size", "central_critic", "normalize_reward", "normalize_values"),
 )
 
 
@@ -275,7 +268,7 @@ def with_older_defaults(recipe: type[Recipe], stored: Mapping[str, Any]) -> dict
 
 def older_defaults(recipe: type[Recipe]) -> dict[str, Any]:
     """Return what stands for each of a recipe's settings where a run's own file lacks it."""
-    older = dict(_OLDER_DEFAULTS)
+    older = dict(OLDER_DEFAULTS)
     if issubclass(recipe, find_recipe("a2c") | find_recipe("reinforce")):
         older["action_masks"] = False
     return {name: old for name, old in older.items() if hasattr(recipe, name)}

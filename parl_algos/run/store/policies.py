@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import os
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,9 +25,11 @@ from parl_algos._base.state_files import (
     read_header,
     save_state,
 )
-from parl_algos.agents import PolicyAgent, ReinforceAgent
+from parl_algos.agents import PolicyAgent
+from parl_algos.algorithms import ReplayAlgorithm
 from parl_algos.core import Optimizer, TargetNetwork
 from parl_algos.core.agent import AGENT_KIND, AGENT_VERSION, BLUEPRINT_KEY
+from parl_algos.core.state import held_by
 from parl_algos.data.spaces import space_from_json, space_to_json
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
 from parl_algos.ops.backend import paddle
@@ -147,7 +149,7 @@ class StoredPolicy(NamedTuple):
         unlearned = {key: fresh[key] for key in self.left_out if key in fresh}
         state = {**self.agent, "algorithm": {**self.agent["algorithm"], **unlearned}}
         load_all_or_nothing(agent, state, self.path)
-        if self.left_out and _is_ready(agent.alg) and hasattr(agent.alg, "sync_target"):
+        if self.left_out and _is_ready(agent.alg) and isinstance(agent.alg, ReplayAlgorithm):
             agent.alg.sync_target(decay=0)
 
 
@@ -222,8 +224,7 @@ def write_policy_file(agent: PolicyAgent, path: Path) -> None:
     state = agent.state_dict()
     left_out = sorted(_learning_only(agent.alg) & state["algorithm"].keys())
     state["algorithm"] = {k: v for k, v in state["algorithm"].items() if k not in left_out}
-    if isinstance(agent, ReinforceAgent):
-        state.update(running=[], finished=[])
+    state.pop("waiting", None)  # Those are steps of the user's task.
     content = {**agent.blueprint, "agent": state, "left_out": left_out}
     save_state(path, content, kind=_KIND, version=_VERSION)
 
@@ -276,15 +277,10 @@ def _spaces(state: State) -> list[Space]:
 
 def _learning_only(algorithm: object) -> set[str]:
     """Return the keys of optimisers and target networks. A user's own may act on its targets."""
-    kinds: Sequence[type] = [Optimizer, paddle.optimizer.Optimizer]
+    kind = Optimizer | paddle.optimizer.Optimizer
     if _is_ready(algorithm):
-        kinds = [*kinds, TargetNetwork]
-    keys = set()
-    for name, value in vars(algorithm).items():
-        held = {f"{name}.{i}": item for i, item in enumerate(value)} if type(value) is list else {}
-        found = {name: value, **held}
-        keys |= {key.lstrip("_") for key, item in found.items() if isinstance(item, tuple(kinds))}
-    return keys
+        kind |= TargetNetwork
+    return {held.path.lstrip("_") for held in held_by(algorithm, kind)}
 
 
 def _is_ready(algorithm: object) -> bool:
