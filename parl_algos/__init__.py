@@ -36,7 +36,7 @@ _HOMES = {
     "remote_class": "cluster",
     "train": "run",
     "tune": "run",
-    "tune_process": "_base.tuning",
+    "tune_process": "_base.machine",
 }
 _PACKAGES = (
     *("agents", "algorithms", "cluster", "collect", "compat", "core", "data", "env"),

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -19,8 +19,11 @@ _ARRAY = "__array__"
 CHECKPOINT_KIND = "checkpoint"
 CHECKPOINT_VERSION = 3
 
-# An agent's state has this key only once the agent has met a mask.
-_OPTIONAL_KEYS = {"trained_with_masks"}
+_OPTIONAL_KEYS = {
+    *("trained_with_masks", "recurrent_state", "has_episode"),
+    *("waiting", "running", "finished"),
+}
+"""The keys that an agent's state has only at times, or had only in earlier releases."""
 
 
 def save_state(
@@ -157,6 +160,7 @@ def _decode(node: object, file: safe_open) -> Any:
     return array
 
 
+@runtime_checkable
 class Stateful(Protocol):
     """Anything that can be saved and restored."""
 

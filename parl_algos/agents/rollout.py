@@ -296,7 +296,8 @@ class RolloutAgent(PolicyAgent):
             step._replace(extras={name: step.extras[name] for name in names})
             for step in self._steps
         ]
-        return {"extras": names, "columns": leaves(stack_rows(steps))}
+        columns = leaves(stack_rows(steps))
+        return {"extras": names, "columns": {str(i): each for i, each in enumerate(columns)}}
 
     def _restored_steps(self, stored: Mapping[str, Any]) -> list[Experience]:
         obs = self._own_actor.observations.structure
@@ -305,7 +306,8 @@ class RolloutAgent(PolicyAgent):
             if self._team is not None and name.endswith(GLOBAL_STATE):
                 extras[name] = self._team.global_states.structure
         structure = Experience(obs, self._own_actor.head.spec, 0, 0, obs, 0, extras)
-        steps = pack(structure, map(np.array, stored["columns"]))
+        columns = stored["columns"]
+        steps = pack(structure, [np.array(columns[str(i)]) for i in range(len(columns))])
         return [take_rows(steps, t) for t in range(len(steps.last))]
 
 

@@ -62,6 +62,8 @@ class ReplayClient:
     sample_batch = _forwarded(ReplayMemory.sample_batch, samples=True)
     sample_sequences = _forwarded(ReplayMemory.sample_sequences, samples=True)
     sample_episodes = _forwarded(ReplayMemory.sample_episodes, samples=True)
+    sample_with_history = _forwarded(ReplayMemory.sample_with_history, samples=True)
+    add_action_masks = _forwarded(ReplayMemory.add_action_masks)
     make_index = _forwarded(ReplayMemory.make_index, samples=True)
     sample_batch_by_index = _forwarded(ReplayMemory.sample_batch_by_index)
     update_priorities = _forwarded(ReplayMemory.update_priorities)
@@ -69,13 +71,13 @@ class ReplayClient:
     state_dict = _forwarded(ReplayMemory.state_dict)
     load_state_dict = _forwarded(ReplayMemory.load_state_dict)
 
-    def save(self, path: StrPath) -> None:
+    def save(self, pathname: StrPath) -> None:
         """Write the memory, atomically, to a file on the server's machine."""
-        self._call("save", (os.path.abspath(path),), {})
+        self._call("save", (os.path.abspath(pathname),), {})
 
-    def load(self, path: StrPath) -> None:
+    def load(self, pathname: StrPath) -> None:
         """Replace the contents from a file on the server's machine, as the memory does."""
-        self._call("load", (os.path.abspath(path),), {})
+        self._call("load", (os.path.abspath(pathname),), {})
 
     def __len__(self) -> int:
         return self.size()

@@ -10,6 +10,7 @@ from parl_algos._base.checks import check_model_method
 from parl_algos._base.files import StrPath
 from parl_algos._base.state_files import (
     CHECKPOINT_KIND,
+    Stateful,
     load_all_or_nothing,
     load_checkpoint,
     load_state,
@@ -18,7 +19,7 @@ from parl_algos._base.state_files import (
 )
 from parl_algos.core.former_images import Rebuildable, fitted_to
 from parl_algos.core.parl_pickle import is_pickle, load_parl_weights
-from parl_algos.core.state import Stateful, attribute_state, load_attribute_state
+from parl_algos.core.state import attribute_state, load_attribute_state
 from parl_algos.core.weights import get_weights, set_weights
 from parl_algos.errors import InputError, InputTypeError
 

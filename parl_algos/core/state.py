@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from types import UnionType
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from parl_algos._base.checks import suggestion
 from parl_algos._base.nest import State
+from parl_algos._base.state_files import Stateful
 from parl_algos.core.weights import TargetNetwork, assign, get_weights, set_weights
 from parl_algos.errors import InputError
 from parl_algos.ops.device import name_of, use_device
@@ -17,17 +18,6 @@ from parl_algos.ops.private_api import place_of_optimizer
 
 _log = logging.getLogger(__name__)
 _DEEPEST_NESTING = 4
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """What saves and restores itself."""
-
-    def state_dict(self) -> State:
-        """Return arrays and JSON values."""
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore those."""
 
 
 class _Part(NamedTuple):

@@ -82,11 +82,12 @@ def is_placeholder(spec: EnvSpec) -> bool:
 def check_not_retired(env_id: str) -> None:
     """Refuse an id that is absent or a placeholder, if a later version of it exists."""
     spec = gymnasium.registry.get(env_id)
-    if (spec is None or is_placeholder(spec)) and (error := _retirement(env_id)):
+    if (spec is None or is_placeholder(spec)) and (error := retirement(env_id)):
         raise error
 
 
-def _retirement(env_id: str) -> InputError | None:
+def retirement(env_id: str) -> InputError | None:
+    """Return the refusal of an id that cannot be made, if it has a later version."""
     try:
         namespace, name, version = parse_env_id(env_id)
     except gymnasium.error.Error:

@@ -28,7 +28,7 @@ from parl_algos._base.messages import warn
 from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
 from parl_algos.env.draws import Draws
 from parl_algos.env.legacy_gym import adapt_core, as_gymnasium, legacy_gym, restore_numpy_aliases
-from parl_algos.env.registry import check_not_retired, portable, registry_of
+from parl_algos.env.registry import check_not_retired, portable, registry_of, retirement
 from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
 from parl_algos.env.running_statistics import find_running_statistics
 from parl_algos.env.team import TURN_BASED, Team, has_several_agents
@@ -141,14 +141,22 @@ class Source:
         # Gymnasium raises a constructor's TypeError anew, with all the arguments in its text.
         is_repeated = isinstance(error, TypeError) and isinstance(error.__cause__, TypeError)
         reason = str(error.__cause__ if is_repeated else error)
+        entry_point = "" if self.spec is None else str(self.spec.entry_point)
         backend = os.environ.get("MUJOCO_GL")
         if backend and _raised_by_opengl(error):
             return MissingPackageError(
                 f"MuJoCo cannot load with MUJOCO_GL={backend}. Unset it, and a backend is chosen"
             )
+        # An old version says that it is retired in an ImportError that names no module.
+        is_refusal = type(error) is ImportError and error.name is None and error.__cause__ is None
+        if (
+            is_refusal
+            and entry_point.startswith("gymnasium.envs")
+            and (old := retirement(self.name))
+        ):
+            return old
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             missing = getattr(error.__cause__ or error, "name", None) or ""
-            entry_point = str(getattr(self.spec, "entry_point", ""))
             family = next((name for name in _EXTRAS if f"envs.{name}" in entry_point), None)
             extra = "mujoco" if missing == "mujoco" else family
             if missing and extra:

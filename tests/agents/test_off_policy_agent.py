@@ -70,7 +70,7 @@ def test_the_warm_up_is_uniform_and_the_memory_is_in_the_policys_units():
 def test_the_memory_stays_raw_while_the_model_sees_normalised_observations():
     agent, seen = build(warmup_steps=29, normalize_obs=True, batch_size=200), []
     update = agent.alg.update
-    agent.alg.update = lambda batch, weights: (
+    agent.alg.update = lambda batch, weights=None: (
         seen.append(batch.obs.numpy()) or update(batch, weights)
     )
     collect(agent, 30)
@@ -82,7 +82,7 @@ def test_the_memory_stays_raw_while_the_model_sees_normalised_observations():
 def test_n_step_and_priorities_reach_the_algorithm(algorithm):
     agent, seen = build(algorithm, warmup_steps=20, n_step=3, batch_size=64), []
     update = agent.alg.update
-    agent.alg.update = lambda batch, weights: (
+    agent.alg.update = lambda batch, weights=None: (
         seen.append((batch, weights)) or update(batch, weights)
     )
     collect(agent, 30, priority_exponent=0.6)

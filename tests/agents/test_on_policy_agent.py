@@ -210,7 +210,7 @@ def test_reinforce_windows_reset_the_state_and_skip_unfinished_episodes():
     )
     agent, calls = reinforce(Counting(), baseline=True)
     loss = agent.learn(window)["loss"]
-    assert calls[0][3].tolist() == [0, 10, 0, 10]
+    assert calls[0][1].tolist() == [0, 10, 0, 10]
     assert calls[0][4].tolist() == [2, 2, 8, 8]
     assert_allclose(loss, 0.5 * (4 + 64 + 64 + 4) / 4, rtol=1e-6)  # The advantages cancel.
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from parl_algos.agents import PolicyAgent, RolloutAgent
-from parl_algos.algorithms import A2C, PolicyGradient, RolloutAlgorithm, Update
+from parl_algos.algorithms import A2C, DQN, RolloutAlgorithm, Update
 from parl_algos.collect import Collector
 from parl_algos.env import make_env
 from parl_algos.errors import InputTypeError
@@ -119,8 +119,8 @@ def test_a2c_runs_under_the_general_agent():
 
 def test_an_algorithm_of_another_kind_or_a_bare_loss_is_refused():
     both = Counter.observation_space, spaces.Discrete(2)
-    with pytest.raises(InputTypeError, match="must be a RolloutAlgorithm, got PolicyGradient"):
-        RolloutAgent(PolicyGradient(ActorCritic(*both)), *both)
+    with pytest.raises(InputTypeError, match="must be a RolloutAlgorithm, got DQN"):
+        RolloutAgent(DQN(ActorCritic(*both)), *both)
     algorithm = Inspector(ActorCritic(*both), None)
     algorithm.update = lambda batch: {"loss": 1}
     with pytest.raises(InputTypeError, match=r"Inspector\.update must return an Update"):
@@ -134,7 +134,7 @@ def test_an_agent_of_ones_own_has_an_actor_that_normalises_and_samples():
 
     both = Counter.observation_space, spaces.Discrete(2)
     agent = PolicyAgent(Scores(ActorCritic(*both)), *both, normalize_obs=True, seed=0)
-    agent.as_actor().measure(np.float32([[99, 0], [101, 2]]))
+    agent.as_actor().observations.measure(np.float32([[99, 0], [101, 2]]))
     assert agent.as_actor().tensors(np.float32([[100, 2]])).tolist() == [[0, 1]]
     assert (agent.predict([100, 2]), agent.predict([100, 2], action_mask=[1, 0])) == (1, 0)
     assert agent.sample([[100, 2]] * 5000).mean() == pytest.approx(0.731, abs=0.02)

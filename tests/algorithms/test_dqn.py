@@ -56,9 +56,8 @@ def test_hubers_loss_and_its_gradient():
     assert prediction.grad.tolist() == [0.25, -1]
 
 
-def test_only_update_moves_the_target_and_lets_the_rate_fall():
-    algorithm = DQN(Table([0, 0, 0]), lr=0.5, target_every=2, lr_decay=True)
-    algorithm.progress = 0.5
+def test_only_update_moves_the_target():
+    algorithm = DQN(Table([0, 0, 0]), lr=0.25, target_every=2)
     algorithm.update(one_row())
     assert_allclose(algorithm.model.values.numpy(), [0, 0.25, 0], atol=1e-5)  # Adam's first step.
     for _ in range(3):

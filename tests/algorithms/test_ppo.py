@@ -92,13 +92,15 @@ def one_update(progress=0.0, **settings):
     both = env.single_observation_space, env.single_action_space
     algorithm = PPO(ActorCritic(*both, seed=0), **{"batch_size": 16, **settings})
     rates, minimize = [], algorithm.optimizer.minimize
-    algorithm.optimizer.minimize = lambda loss, lr: rates.append(lr) or minimize(loss, lr)
+    algorithm.optimizer.minimize = lambda loss: (
+        rates.append(algorithm.optimizer.lr) or minimize(loss)
+    )
     agent = RolloutAgent(algorithm, *both, rollout_steps=16, seed=0)
     return Collector(env, agent).advance(progress)[1], rates
 
 
-def test_an_update_steps_on_each_minibatch_of_each_epoch_at_the_scheduled_rate():
-    _, rates = one_update(0.75, epochs=3, initial_lr=0.5, lr_decay=True)
+def test_an_update_steps_on_each_minibatch_of_each_epoch():
+    _, rates = one_update(0.75, epochs=3, initial_lr=0.125)
     assert rates == [0.125] * 12
 
 

@@ -87,7 +87,7 @@ def test_remote_class_checks_its_arguments_and_can_be_subclassed():
 
 def test_the_client_has_every_method_of_the_memory():
     public = {name for name in vars(ReplayMemory) if not name.startswith("_")}
-    assert public <= set(vars(ReplayClient))
+    assert public - {"extras"} <= set(vars(ReplayClient))
 
 
 def test_own_code_and_named_files_are_shipped(tmp_path, monkeypatch):

@@ -27,7 +27,12 @@ def test_no_row_joins_two_episodes():
     assert [row.last.tolist() for row in rows] == [[0, 0], [1, 0], [0, 1], [1, 1]]
     assert [row.discount.tolist() for row in rows] == [[1, 1], [0, 1], [1, 1], [0, 1]]
     ended = [episode for step in episodes for episode in step]
-    assert ended == [(3, 2, 2, 0), (6, 3, 3, 1), (7, 2, 2, 0), (8, 1, 1, 1)]
+    assert [episode[:4] for episode in ended] == [
+        (3, 2, 2, 0),
+        (6, 3, 3, 1),
+        (7, 2, 2, 0),
+        (8, 1, 1, 1),
+    ]
 
 
 def test_terminated_and_truncated_at_once_is_terminated():

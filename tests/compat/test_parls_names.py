@@ -2,12 +2,10 @@
 
 import gymnasium
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos.env import is_gym_version_ge
 from parl_algos.env.mujoco_wrappers import get_ob_rms, wrap_rms
-from parl_algos.errors import InputTypeError
 from parl_algos.utils import ReplayMemory
 
 
@@ -58,5 +56,3 @@ def test_a_memory_takes_parls_keyword_and_parls_name_for_its_file(tmp_path):
     memory.save(pathname=tmp_path / "x")
     other.load(pathname=tmp_path / "x.npz")
     assert other.sample_batch(1)[2] == [2]
-    with pytest.raises(InputTypeError, match="pathname is another name for path"):
-        memory.save(path="a", pathname="b")

@@ -121,9 +121,10 @@ def test_a_column_of_masks_reaches_the_memory(tmp_path, has_successors):
     if has_successors:
         columns["next_observations"] = np.roll(columns["observations"], -1, axis=0)
     agent = offline(tmp_path, masked, columns, "dqn")
-    obs, _, _, next_obs, _ = stored(agent)
-    assert agent.trained_with_masks and (obs["action_mask"] == masks).all()
-    assert (next_obs["action_mask"][:2] == masks[1:]).all()
+    extras = agent.memory.sample_sequences(1, 2).extras
+    first = masks.tolist().index(extras["action_mask"][0, 0].tolist())
+    assert agent.trained_with_masks and (extras["action_mask"][0] == masks[first : first + 2]).all()
+    assert (extras["next_action_mask"][0, 0] == masks[first + 1]).all()
 
 
 def test_recorded_masks_are_obeyed_by_the_policy_that_learns_from_them(tmp_path):

@@ -186,15 +186,16 @@ def test_an_activation_that_would_change_nothing_is_refused(tmp_path):
         train("a2c", Counter, tmp_path, hidden_sizes=(), activation="elu")
 
 
-def test_a_recipe_keeps_its_own_meaning_of_such_a_name(tmp_path):
+def test_a_recipe_is_told_of_a_name_that_every_run_has_or_that_none_calls(tmp_path):
     @dataclass(frozen=True, kw_only=True)
     class Mine(recipes()["a2c"]):
         optimizer: str = setting("lion", "Mine.")
-        activation: str = setting("mish", "Mine.")
-        lr_schedule: str = setting("steps", "Mine.")
 
-    own, ready = (
-        train(Mine, Counter, tmp_path / "a", **SHORT),
-        train("a2c", Counter, tmp_path / "b", **SHORT),
-    )
-    assert same_weights(own.get_weights(), ready.get_weights())
+    class Noisy(recipes()["td3"]):
+        def build_noise(self):
+            return None
+
+    with pytest.raises(InputError, match="give Mine's own another name"):
+        train(Mine, Counter, tmp_path, **SHORT)
+    with pytest.raises(TypeError, match="name it build_exploration"):
+        train(Noisy, "Pendulum-v1", tmp_path)

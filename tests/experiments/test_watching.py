@@ -9,7 +9,6 @@ import pytest
 
 import parl_algos
 from parl_algos.cli import main
-from parl_algos.collect import Episode
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run import Callback
 from parl_algos.run.store.metrics import read_events
@@ -68,12 +67,6 @@ def test_collectors_that_run_ahead_keep_infos_through_a_resume(tmp_path):
     train("dqn", Reporting, tmp_path, resume=True)
     assert all(float(row["info/cost"]) % 10 == 3 for row in rows(tmp_path / "metrics.csv"))
     assert len(rows(tmp_path / "metrics.csv")) >= 7
-
-
-def test_an_episode_still_unpacks_into_four():
-    step, episode_return, length, copy = Episode(9, 1.5, 3, 0, {"cost": 2})
-    assert (step, episode_return, length, copy) == (9, 1.5, 3, 0)
-    assert Episode(9, 1.5, 3, 0).info == {}
 
 
 def test_an_unknown_key_warns_once_with_those_that_came(tmp_path, caplog):

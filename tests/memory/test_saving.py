@@ -108,7 +108,7 @@ def test_a_copy_of_a_private_memory_is_independent(duplicate):
     ("damage", "message"),
     [
         (lambda state: state.pop("lanes"), "not what a ReplayMemory saves"),
-        (lambda state: state.update(version=2), "upgrade"),
+        (lambda state: state.update(version=3), "upgrade"),
         (lambda state: state["generator"].update(bit_generator="seed"), "generator"),
         (lambda state: state["lanes"][0]["pools"][0].update(offset=2), "do not match"),
         (lambda state: state["lanes"][0]["parts"][0]["reward"].fill(np.nan), "reward"),

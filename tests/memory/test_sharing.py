@@ -55,7 +55,7 @@ def stop_at_line(count, call):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("_storage.py", "_frames.py", "_priorities.py")):
+        if not frame.f_code.co_filename.endswith(("storage.py", "priorities.py")):
             return None
         if event == "line" and next(lines) == count:
             raise KeyboardInterrupt

@@ -293,8 +293,8 @@ def test_the_goal_of_the_training_copy_stays(tmp_path, is_one_object):
     env = (lambda: only) if is_one_object else make
     agent = train("dqn", env, tmp_path, steps=70, num_envs=1, **SMALL)
     obs, _, _, next_obs, _ = agent.memory.sample_batch_by_index(range(70))
-    assert (obs["observation"]["desired_goal"] == 50).all()
-    assert (next_obs["observation"]["desired_goal"] == 50).all()
+    assert (obs["desired_goal"] == 50).all()
+    assert (next_obs["desired_goal"] == 50).all()
 
 
 def test_an_environment_that_cannot_be_copied_is_given_as_a_function():

@@ -209,9 +209,9 @@ def test_a_copy_of_an_mlp_reads_its_own_weights():
 
 def test_a_subclass_that_replaces_a_method_may_differentiate_twice():
     class Twice(A2C):
-        def learn_from_outputs(self, policy, values, *rest):
+        def _losses(self, distribution, values, *rest):
             values.sum().backward(retain_graph=True)
-            return super().learn_from_outputs(policy, values, *rest)
+            return super()._losses(distribution, values, *rest)
 
     space, losses = spaces.Box(0, 255, (1, 36, 36), np.uint8), []
     for kind in (Twice, A2C):

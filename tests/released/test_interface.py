@@ -36,6 +36,8 @@ CHANGED_DEFAULTS = {
 
 def broken_calls(then, now):
     """Yield the ways in which a call that fitted ``then`` would not fit ``now``."""
+    if GONE & {name for name, _, _ in then} - {name for name, _, _ in now}:
+        return
     by_name = {name: (kind, default) for name, kind, default in now}
     kinds = {kind for _, kind, _ in now}
     for position, (name, kind, default) in enumerate(then):
@@ -43,8 +45,7 @@ def broken_calls(then, now):
             if kind not in kinds:
                 yield f"no longer takes *{name}"
         elif name not in by_name:
-            if name not in GONE:
-                yield f"lost {name}"
+            yield f"lost {name}"
         elif kind != "KEYWORD_ONLY" and now[position][:2] != [name, kind]:
             yield f"moved {name}"
         elif (name, default, by_name[name][1]) in CHANGED_DEFAULTS:

@@ -169,7 +169,7 @@ def make_agent(name, model=None):
     recipe = find_recipe(algo)(normalize_obs=True, hidden_sizes=(16,), **settings)
     agent = build_agent(recipe, model or own, obs_space, action_space)
     agent.trained_with_masks = name.startswith("masked")
-    agent.as_actor().measure(observations(agent, 20))
+    agent.as_actor().observations.measure(observations(agent, 20))
     # A new policy's outputs are near zero, where a wrong scale would not show.
     rng, weights = np.random.default_rng(0), agent.get_weights()
     for key, value in weights.items():

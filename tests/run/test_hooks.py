@@ -178,7 +178,7 @@ def test_no_replayed_sum_spans_the_error_of_an_environment(tmp_path):
     assert saved_step(tmp_path) == 7
     memory = train("dqn", lambda: Failing("step", 7), tmp_path, resume=True).memory
     rows = memory.sample(200, n_step=3, gamma=1.0)
-    obs, next_obs = rows.obs["observation"], rows.next_obs["observation"]
+    obs, next_obs = rows.obs, rows.next_obs
     assert len(memory) == 12
     assert np.array_equal(rows.reward, next_obs[:, 1] - obs[:, 1])
 

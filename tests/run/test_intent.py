@@ -205,7 +205,7 @@ def test_paddles_optimiser_in_a_ready_algorithm_is_refused(tmp_path, algo, name,
 @pytest.mark.parametrize("name", ["_actor_learn", "_critic_learn"])
 def test_an_override_of_parls_steps_is_refused(base, name):
     algorithm = type("Mine", (base,), {name: print})(ActorQCritic(PUSH, PUSH))
-    with pytest.raises(InputTypeError, match=f"Mine defines PARL's {name}"):
+    with pytest.raises(InputTypeError, match=f"Mine defines {name}"):
         algorithm.learn(*[paddle.zeros([2, 1])] * 5)
 
 

@@ -289,8 +289,9 @@ def test_an_observations_own_mask_is_obeyed_on_every_path(tmp_path, algo):
     )
     obs = {"time": np.ones((4, 1), np.float32), "action_masks": np.eye(4, dtype=np.int8)}
     for policy in (agent, parl_algos.load(tmp_path / "policy.safetensors"), started):
-        for choose in (policy.predict, policy.sample, policy.act):
+        for choose in (policy.predict, policy.sample):
             assert choose(obs).tolist() == [0, 1, 2, 3]
+        assert policy.act(obs).action.tolist() == [0, 1, 2, 3]
 
 
 def test_a_bare_predict_gets_masks_and_a_data_set_keeps_them(tmp_path):
@@ -306,8 +307,8 @@ def test_a_bare_predict_gets_masks_and_a_data_set_keeps_them(tmp_path):
 
     save_dataset(path, rows._replace(extras=()))  # Now only the observations hold the masks.
     agent = train("dqn", chores("obs"), tmp_path / "run", dataset=str(path), steps=1)
-    stored = agent.memory.sample_batch_by_index(np.arange(3))
-    assert stored[3]["action_mask"].sum(axis=1).tolist() == [3, 2, 1]
+    (stored,) = agent.memory.sample_episodes(1)
+    assert stored.extras["next_action_mask"].sum(axis=1).tolist() == [3, 2, 1]
 
 
 class Listing(Relay):

@@ -67,7 +67,7 @@ def config_of(run_dir):
         ("impala", CART, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("mappo", RelayWithState, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("td7", PENDULUM, {"tau": 0.005}, "tau=0.005 would do nothing. TD7 .* target_every"),
-        ("maddpg", RelayWithState, {"n_step": 3}, "n_step=3 would do nothing. MADDPG"),
+        ("qmix", RelayWithState, {"n_step": 3}, "n_step=3 would do nothing. QMIX"),
         ("ppo", CART, {"weight_decay": 0.1, "seeds": [0, 1]}, "needs optimizer='adamw'"),
     ],
 )
@@ -230,6 +230,7 @@ def test_every_setting_changes_the_agent_or_its_feed_or_is_refused(tmp_path, mon
     if algo == "cql":  # It plays no steps, and its memory is the data set.
         names -= {"num_envs", "memory_size"}
     names -= {"strict_rows"}  # It acts only on rows that are false, which have tests of their own.
+    names -= {"lr_decay"}  # The run applies it, as it does lr_schedule.
     ignored = []
     for name in sorted(names):
         try:

@@ -37,7 +37,12 @@ def test_a_run_of_version_1_opens_and_goes_on_as_it_did_then(tmp_path, algo, env
     run_dir = shutil.copytree(FIXTURES / "runs-v1" / algo, tmp_path / "run")
     agent = parl_algos.load(run_dir)
     assert size(agent) == pytest.approx(stored, abs=1e-4)
-    assert_same_state(agent.state_dict(), RunFolder(run_dir).load_latest()["agent"])
+    state, then = agent.state_dict(), RunFolder(run_dir).load_latest()["agent"]
+    if algo == "reinforce":  # Its unfinished episodes are now steps that wait.
+        episodes = [*then.pop("running"), *then.pop("finished")]
+        present = state.pop("waiting")["columns"]["7"]
+        assert present.sum() == sum(len(columns[0]) for columns in episodes if columns)
+    assert_same_state(state, then)
     curve = (run_dir / "metrics.csv").read_text()
     agent = parl_algos.train(algo, env, run_dir=run_dir, resume=True, steps=128, progress=False)
     assert size(agent) == pytest.approx(resumed, abs=3e-4)

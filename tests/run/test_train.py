@@ -312,9 +312,10 @@ def test_a_new_total_rescales_the_schedule(tmp_path):
 
     class Spy(Callback):
         def on_start(self, run):
-            minimize = run.agent.alg.optimizer.minimize
-            run.agent.alg.optimizer.minimize = lambda loss, lr: (
-                rates.append(lr) or minimize(loss, lr)
+            optimizer = run.agent.alg.optimizer
+            minimize = optimizer.minimize
+            optimizer.minimize = lambda loss: (
+                rates.append(optimizer.lr * optimizer.lr_factor) or minimize(loss)
             )
 
     train("a2c", "CartPole-v1", tmp_path, steps=80, lr=0.5, callbacks=[Spy()])

@@ -190,7 +190,7 @@ def inputs_for(space, seen, asked, model=None, normalize_obs=True):
     actor = PolicyAgent(
         algorithm, space, spaces.Discrete(2), normalize_obs=normalize_obs
     ).as_actor()
-    actor.measure(seen)
+    actor.observations.measure(seen)
     return actor.tensors(asked)
 
 
@@ -294,7 +294,7 @@ def test_an_export_standardises_as_predict_does(tmp_path):
     low = np.float64([0, -np.inf, -np.inf, -np.inf])
     both = spaces.Box(low, np.where(low, np.inf, 1), dtype=np.float64), spaces.Box(-1, 1, (1,))
     agent = parl_algos.agents.RolloutAgent(PPO(ActorCritic(*both)), *both, normalize_obs=True)
-    agent.as_actor().measure(np.float64([[0, 0.1, 1e9, -1], [1, 0.1, 1e9 + 1, 1]]))
+    agent.as_actor().observations.measure(np.float64([[0, 0.1, 1e9, -1], [1, 0.1, 1e9 + 1, 1]]))
     obs = np.float64([[1, 0.1, 1e9, 0], [0, 0.3, 1e9 + 0.5, 90], [0, 0, 1e9 + 1, -1e4]])
     (path,) = export(agent, tmp_path / "policy.onnx")
     (actions,) = onnxruntime.InferenceSession(path).run(None, {"obs": obs})

@@ -49,7 +49,7 @@ def test_targets_are_lambda_returns_that_end_with_the_episode(td_lambda, targets
     actions = spaces.Dict(only=spaces.Discrete(1))
     algorithm = TeamQMIX(model, actions, td_lambda=td_lambda, gamma=0.5)
     ones = paddle.ones([6, 1])
-    extras = dict.fromkeys(["state", "next_state", "present", "next_present"], ones)
+    extras = dict.fromkeys(["global_state", "next_global_state", "present", "next_present"], ones)
     batch = Experience(
         obs={"only": paddle.to_tensor([1.0, 2, 4, 3, 8, 8])},
         action={"only": paddle.zeros([6], "int64")},

@@ -200,7 +200,7 @@ class Scouting:
 
 QUICK = {
     "mappo": {"steps": 1500, "num_envs": 8, "rollout_steps": 8, "epochs": 3, "lr": 0.01},
-    "maddpg": {"steps": 1000, "batch_size": 64, "updates_per_step": 0.15, "actor_lr": 0.01},
+    "maddpg": {"steps": 1000, "batch_size": 64, "updates_per_step": 0.25},
     "qmix": {"steps": 1500, "updates_per_step": 0.1, "lr": 0.01, "target_every": 10},
 }
 
@@ -214,7 +214,7 @@ def scout_is_right(agent, base):
 @pytest.mark.parametrize("algo", QUICK)
 @pytest.mark.parametrize("task", [{"delay": 1, "base": 0}, {"delay": 0, "base": 1000}], ids=str)
 def test_a_scout_that_leaves_is_credited_and_reads_its_own_units(tmp_path, algo, task):
-    agent = train(algo, Scouting, tmp_path, env_kwargs=task, hidden_sizes=16, **QUICK[algo])
+    agent = train(algo, Scouting, tmp_path, env_kwargs=task, **QUICK[algo])
     assert scout_is_right(agent, task["base"])
     state = agent.state_dict()
     for statistics in (state["observations"], state["global_states"]):
@@ -222,7 +222,7 @@ def test_a_scout_that_leaves_is_credited_and_reads_its_own_units(tmp_path, algo,
 
 
 def test_maddpg_learns_with_priorities_and_n_step_returns(tmp_path):
-    settings = {**QUICK["maddpg"], "n_step": 2, "priority_exponent": 0.6, "hidden_sizes": 16}
+    settings = {**QUICK["maddpg"], "n_step": 2, "priority_exponent": 0.6}
     agent = train("maddpg", Scouting, tmp_path, **settings)
     assert scout_is_right(agent, 0)
     assert agent.memory.sample(64).extras["weight"].min() < 0.9
