@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+from parl_algos._base.attributes import module_of, name_of_code
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError, MissingPackageError
 
 MOST_COPIES = 2**20
@@ -68,8 +69,8 @@ def check_version(what: str, found: object, newest: int) -> None:
 def has_method(model: object, name: str) -> bool:
     """Say whether ``model`` defines a method. Paddle's base ``forward``, which raises, is none."""
     method = getattr(model, name, None)
-    is_paddles = str(getattr(method, "__module__", "")).startswith("paddle.")
-    is_placeholder = is_paddles and getattr(method, "__qualname__", "") == "Layer.forward"
+    is_paddles = module_of(method).startswith("paddle.")
+    is_placeholder = is_paddles and name_of_code(method) == "Layer.forward"
     return callable(method) and not is_placeholder
 
 

@@ -153,7 +153,7 @@ def default_threads() -> int:
     """Return the user's ``OMP_NUM_THREADS``, or else the cores that this process may use."""
     if _USER_THREADS.isdigit() and int(_USER_THREADS) > 0:
         return int(_USER_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     cores = cores or 1
     return min(cores, core_limit() or cores)
 
@@ -219,7 +219,7 @@ def deferred_signals(on_first: Callable[[int], object]) -> Iterator[None]:
 
     in_main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         numbers.append(signal.SIGHUP)  # A terminal that closes, unless under nohup.
     before = {number: signal.signal(number, handle) for number in numbers if in_main}
     try:
@@ -227,3 +227,9 @@ def deferred_signals(on_first: Callable[[int], object]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def after_fork(renew: Callable[[], object]) -> None:
+    """Have a forked child call ``renew``: the thread that holds a lock does not exist there."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=renew)

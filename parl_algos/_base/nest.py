@@ -37,7 +37,7 @@ def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """Apply ``function`` to each leaf of ``nest`` and to what ``others`` hold in its place."""
     if isinstance(nest, tuple):
         items = [map_nest(function, *group) for group in zip(nest, *others, strict=True)]
-        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+        return type(nest)(*items) if fields_of(nest) else tuple(items)
     if isinstance(nest, Mapping):
         return {
             key: map_nest(function, nest[key], *(other[key] for other in others))
@@ -49,7 +49,7 @@ def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
 def named_leaves(nest: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each leaf with its path, such as ``obs.goal`` or ``obs.0``."""
     if isinstance(nest, tuple):
-        children = list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+        children = list(zip(fields_of(nest) or range(len(nest)), nest, strict=True))
     elif isinstance(nest, Mapping):
         children = [(key, nest[key]) for key in sorted(nest)]
     else:
@@ -85,3 +85,8 @@ def join_rows(nests: Iterable[Nest]) -> Any:
 def stack_rows(nests: Iterable[Nest]) -> Any:
     """Stack the arrays that several nests hold in each place, along a new first axis."""
     return map_nest(lambda *parts: np.stack(parts), *nests)
+
+
+def fields_of(nest: tuple) -> tuple[str, ...] | None:
+    """Return the names of a named tuple's items, and None for a plain tuple."""
+    return getattr(nest, "_fields", None)

@@ -20,6 +20,7 @@ from typing import Any, Protocol, TypedDict
 
 import cloudpickle
 
+from parl_algos._base.attributes import close_if_possible
 from parl_algos._base.messages import held_back, warn
 from parl_algos.errors import InputTypeError
 
@@ -94,8 +95,7 @@ class Server:
         return None
 
     def close(self) -> None:
-        if hasattr(self._target, "close"):
-            self._target.close()
+        close_if_possible(self._target)
 
 
 def stop_workers(workers: Sequence[Worker]) -> None:

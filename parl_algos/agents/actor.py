@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 from paddle import Tensor
 
+from parl_algos._base.machine import after_fork
 from parl_algos._base.nest import Nest, State, leaves, named_leaves, pack
 from parl_algos.agents.exploration import Exploration
 from parl_algos.agents.observations import Observations, check_names_differ
@@ -31,8 +31,7 @@ from parl_algos.ops.tensors import read, read_along, remember, to_host
 
 _LOCKS: "weakref.WeakKeyDictionary[paddle.nn.Layer, threading.RLock]" = weakref.WeakKeyDictionary()
 
-if hasattr(os, "register_at_fork"):  # The thread that holds a lock does not exist in the child.
-    os.register_at_fork(after_in_child=_LOCKS.clear)
+after_fork(_LOCKS.clear)
 
 
 def mode_lock(model: paddle.nn.Layer) -> "threading.RLock":

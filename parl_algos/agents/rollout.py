@@ -212,7 +212,8 @@ class RolloutAgent(PolicyAgent):
         size = sum(math.prod(part.shape) for part in actor.observations.parts)
         passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
         turns_may_wait = self._team is not None or self._episodes is not None
-        actor.extras = (RECURRENT_STATE, "next_state")
+        # Whole episodes bootstrap from no successor.
+        actor.extras = (RECURRENT_STATE,) if self._episodes else (RECURRENT_STATE, "next_state")
         if self._lagged:
             actor.extras += ("log_prob",)
         elif turns_may_wait or not passes_are_costly:

@@ -8,7 +8,7 @@ import paddle
 from gymnasium import Space
 from paddle import Tensor
 
-from parl_algos._base.checks import check_number
+from parl_algos._base.checks import check_number, has_method
 from parl_algos._base.nest import Nest, Seed, TensorLike, leaves, map_nest
 from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
@@ -39,7 +39,7 @@ def check_optimizers(algorithm: object, *names: str) -> None:
 def check_never_called(algorithm: object, *names: str) -> None:
     """Refuse a subclass that overrides a step which its parent does not have."""
     for name in names:
-        if hasattr(algorithm, name):
+        if has_method(algorithm, name):
             raise InputTypeError(
                 f"{type(algorithm).__name__} defines {name}, which would never be called. Override "
                 "update(batch) instead, or learn() if your own loop calls that."

@@ -54,7 +54,7 @@ class TD7(OffPolicyAlgorithm):
         seed: Seed = None,
     ) -> None:
         super().__init__(model, gamma, 1.0, actor_lr, critic_lr, seed=seed)
-        if not (hasattr(model, "embeddings") and hasattr(model, "fixed_embeddings")):
+        if not {"embeddings", "fixed_embeddings"} <= dict(model.named_children()).keys():
             raise InputTypeError("TD7 needs a model with embeddings and fixed_embeddings")
         self.embedding_optimizer = Adam(
             model.embeddings.parameters(),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.workers import CREATE, request
 from parl_algos.cluster.session import IN_ACTOR, connected_ray, outcome, start_actor
@@ -111,7 +112,7 @@ class _RemoteClass:
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Arrive in an actor as the plain class: by its name if it has one, and else by value."""
         module, name = self._original.__module__, self._original.__qualname__
-        if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
+        if module != "__main__" and own_attributes(sys.modules.get(module)).get(name) is self:
             return pkgutil.resolve_name, (f"{module}:{name}",)
         return _itself, (self._original,)
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.workers import ONE_THREAD, Server, WorkerDiedError, result, surroundings
 from parl_algos.cluster.private_cluster import has_local_node, import_ray, private_ray
 from parl_algos.errors import InputError, InputTypeError
@@ -73,7 +74,7 @@ def gather(files: Sequence[Path], target: Path) -> bool:
 
 def _own_code() -> Iterator[tuple[Path, Path]]:
     """Yield the modules, and imported packages, in the working folder and beside the script."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    script = own_attributes(sys.modules.get("__main__")).get("__file__")
     for root in [Path.cwd(), *([Path(script).resolve().parent] if script else [])]:
         if root == _PACKAGE or root.is_relative_to(Path(sys.prefix).resolve() / "lib"):
             continue
@@ -84,7 +85,7 @@ def _own_code() -> Iterator[tuple[Path, Path]]:
 
 
 def _is_imported_package(folder: Path) -> bool:
-    homes = getattr(sys.modules.get(folder.name), "__path__", ())
+    homes = own_attributes(sys.modules.get(folder.name)).get("__path__", ())
     return folder != _PACKAGE and any(Path(home).resolve() == folder for home in homes)
 
 

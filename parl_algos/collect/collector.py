@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from parl_algos._base.attributes import declared
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, map_nest, named_leaves
 from parl_algos.agents import ReplayAgent
@@ -44,6 +45,14 @@ class Acts(Protocol):
 
     def to_env(self, action: Nest) -> Nest:
         """Map them to the environment's units."""
+
+
+class _MaskUse(NamedTuple):
+    """The attributes of a ``PolicyAgent`` that any other may have too, and their defaults."""
+
+    action_masks: bool = False
+    needs_next_mask: bool = False
+    reads_any_mask_name: bool = True
 
 
 class Feed(Protocol):
@@ -165,8 +174,7 @@ class Collector:
         self._agent: Any = agent
         self._seed = seed
         self._clip_rewards, self._life_ends_return = clip_rewards, life_ends_return
-        self._uses_masks = getattr(agent, "action_masks", False)
-        self._needs_next_mask = getattr(agent, "needs_next_mask", False)
+        self._needs_next_mask = declared(agent, _MaskUse).needs_next_mask
         self._obs: Nest | None = None
         self._mask: np.ndarray | None = None
         self._returns: np.ndarray = np.zeros(env.num_envs)
@@ -262,10 +270,10 @@ class Collector:
             self._lives[:] = info["lives"] if has_lives(info) else 0
 
     def _find_masks(self) -> None:
-        if not self._uses_masks:
+        use = declared(self._agent, _MaskUse)
+        if not use.action_masks:
             return
-        any_name = getattr(self._agent, "reads_any_mask_name", True)
-        options = {"final": self._needs_next_mask, "any_name": any_name}
+        options = {"final": use.needs_next_mask, "any_name": use.reads_any_mask_name}
         if isinstance(self._checked_env, CheckedVectorEnv):
             self._mask = self._checked_env.report_action_masks(**options)
         else:

@@ -13,7 +13,8 @@ from typing import Any
 from unittest import mock
 
 import parl_algos
-from parl_algos._base.checks import require
+from parl_algos._base.attributes import own_attributes
+from parl_algos._base.checks import has_method, require
 from parl_algos.compat.aliases import is_parl_alias
 from parl_algos.errors import InputError, MissingPackageError
 from parl_algos.utils.machine_info import get_ip_address
@@ -35,10 +36,10 @@ def load_parl() -> ModuleType:
             "load_parl() cannot be used under `parl-algos run`, where `import parl` gives "
             "parl-algos; start this program with python"
         )
-    if not hasattr(sys.modules.get("parl"), "Model"):
+    if not has_method(sys.modules.get("parl"), "Model"):
         _import_parl()
     for name, module in list(sys.modules.items()):
-        if name.startswith("parl.") and "get_ip_address" in getattr(module, "__dict__", ()):
+        if name.startswith("parl.") and "get_ip_address" in own_attributes(module):
             vars(module)["get_ip_address"] = get_ip_address
     parl = sys.modules["parl"]
     # Only Agent's isinstance check reads this name.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from parl_algos._base.checks import check_model_method
+from parl_algos._base.checks import check_model_method, has_method
 from parl_algos._base.files import StrPath
 from parl_algos._base.state_files import (
     CHECKPOINT_KIND,
@@ -46,7 +46,7 @@ class Agent(Rebuildable):
     blueprint: dict[str, Any] | None = None
 
     def __init__(self, algorithm: Any) -> None:
-        if not callable(getattr(algorithm, "learn", None)):
+        if not has_method(algorithm, "learn"):
             raise InputTypeError(f"algorithm must be an Algorithm, got {type(algorithm).__name__}")
         self.alg = algorithm
         self.training = True

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from parl_algos._base.nest import Nest
-from parl_algos.data.spaces import map_space, parts_of
+from parl_algos.data.spaces import map_space, parts_of, start_of
 from parl_algos.errors import InputError, InputTypeError
 
 MASK = "action_mask"
@@ -191,6 +191,6 @@ def sample_legal(space: spaces.Space, mask: np.ndarray) -> Nest:
         if not legal:
             return leaf.sample()
         chosen = np.array([leaf.np_random.choice(options) for options in legal])
-        return (chosen.reshape(leaf.shape or ()) + getattr(leaf, "start", 0)).astype(leaf.dtype)
+        return (chosen.reshape(leaf.shape or ()) + start_of(leaf)).astype(leaf.dtype)
 
     return map_space(draw, space)

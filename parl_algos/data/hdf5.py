@@ -74,7 +74,7 @@ def member(group: "Group", name: str) -> "Group | Dataset":
 def find_arrays(group: "Group", name: str, depth: int = 0) -> Unread:
     """Return an unread array, or a dict or tuple of them for a group."""
     node = member(group, name)
-    if not hasattr(node, "keys"):
+    if not isinstance(node, Mapping):
         return node
     if depth > _DEEPEST_NEST:
         raise DamagedFileError(f"{name} is nested without end")
@@ -141,7 +141,7 @@ def read_minari(file: "File", folder: Path) -> Experience:
 
     def unread(name: str) -> dict[str, Any]:
         group = member(file, name)
-        require_columns(group if hasattr(group, "keys") else {}, _COLUMNS, name)
+        require_columns(group if isinstance(group, Mapping) else {}, _COLUMNS, name)
         columns = {key: _with_images(find_arrays(group, key), spaces.get(key)) for key in _COLUMNS}
         return {**columns, **_unread_masks(group)}
 
@@ -195,7 +195,7 @@ def _episode(columns: dict[str, Any], model: Experience | None) -> Experience:
 def _unread_masks(episode: "Group") -> dict[str, Unread]:
     """Return the masks in an episode's infos, if there is one for each observation."""
     infos: Any = member(episode, "infos") if "infos" in episode else None
-    for name in MASKS if hasattr(infos, "keys") else ():
+    for name in MASKS if isinstance(infos, Mapping) else ():
         if name in infos and len(member(infos, name)) == len(member(episode, "rewards")) + 1:
             return {"action_mask": member(infos, name)}
     return {}

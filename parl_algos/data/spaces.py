@@ -125,7 +125,7 @@ def is_image(space: Any) -> bool:
 
 def check_space(name: str, space: Any) -> None:
     """Refuse what is no space of Gymnasium or gym, or is one beyond the limits."""
-    if not isinstance(space, Space) and not hasattr(space, "sample"):
+    if not is_space(space):
         raise InputError(f"the environment must set {name} to a Gymnasium space, got {space!r:.80}")
     leaves = list(_leaves(name, space))
     numbers = sum(math.prod(getattr(leaf, "shape", None) or ()) for leaf in leaves)
@@ -268,3 +268,13 @@ def _bound_from_json(value: float | str | list, shape: tuple[int, ...], dtype: s
         numbers = [float(each) if isinstance(each, str) else each for each in value]
         return np.array(numbers, dtype).reshape(shape)
     return np.full(shape, float(value) if isinstance(value, str) else value, dtype)
+
+
+def is_space(value: object) -> bool:
+    """Say whether ``value`` is a space, of Gymnasium or of legacy gym."""
+    return isinstance(value, Space) or hasattr(value, "sample")
+
+
+def start_of(space: object) -> Any:
+    """Return a discrete space's first value, or first values. Older spaces begin at 0."""
+    return getattr(space, "start", 0)

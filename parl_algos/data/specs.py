@@ -10,8 +10,8 @@ from gymnasium import Space
 from numpy.typing import ArrayLike, DTypeLike
 
 from parl_algos._base.checks import check_count
-from parl_algos._base.nest import Seed, map_nest, named_leaves
-from parl_algos.data.spaces import kind_of, map_space
+from parl_algos._base.nest import Seed, fields_of, map_nest, named_leaves
+from parl_algos.data.spaces import is_space, kind_of, map_space, start_of
 from parl_algos.errors import InputError, InputTypeError, UserError
 
 Shape: TypeAlias = int | Iterable[int]
@@ -131,8 +131,8 @@ def spec_from_space(space: Space) -> Any:
 
 
 def _leaf_spec(space: Any) -> BoundedArraySpec:
-    kind = kind_of(space) if hasattr(space, "sample") else None
-    start = getattr(space, "start", 0)
+    kind = kind_of(space) if is_space(space) else None
+    start = start_of(space)
     if kind == "Box":
         return BoundedArraySpec(space.shape, space.dtype, space.low, space.high)
     if kind == "Discrete":
@@ -295,8 +295,8 @@ def select(name: str, value: object, spec: SpecNest, *, prune: bool) -> Any:
     if isinstance(spec, tuple):
         if prune and not spec and isinstance(value, Mapping):
             return ()
-        fields = getattr(spec, "_fields", None)
-        renamed = fields is not None and getattr(value, "_fields", fields) != fields
+        fields = fields_of(spec)
+        renamed = fields and isinstance(value, tuple) and fields_of(value) not in (None, fields)
         if not isinstance(value, tuple) or len(value) != len(spec) or renamed:
             raise InputTypeError(f"{name} must be {_describe(spec)}, got {_describe(value)}")
         items = [

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from parl_algos._base.nest import Nest
 from parl_algos.data.experience import Experience
-from parl_algos.data.spaces import map_space, parts_of
+from parl_algos.data.spaces import map_space, parts_of, start_of
 
 AGENTS = "agents"
 """Each agent's own observation, by name. That of an agent which is away is blank."""
@@ -89,6 +89,6 @@ def blank(space: Space) -> Nest:
     def leaf(part: Any) -> np.ndarray:
         if isinstance(part, spaces.Box):
             return np.zeros(part.shape, part.dtype).clip(part.low, part.high)
-        return np.zeros(part.shape, part.dtype) + getattr(part, "start", 0)
+        return np.zeros(part.shape, part.dtype) + start_of(part)
 
     return map_space(leaf, space)

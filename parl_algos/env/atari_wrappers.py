@@ -13,7 +13,7 @@ from parl_algos._base.checks import check_count
 from parl_algos._base.nest import NestLike
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.env.infos import EitherEnv, Info, Options
-from parl_algos.env.legacy_gym import ForwardingWrapper, as_gymnasium, layers
+from parl_algos.env.legacy_gym import ForwardingWrapper, as_gymnasium, core_of, is_game, layers
 from parl_algos.errors import InputError
 
 __all__ = ["MonitorEnv", "get_wrapper_by_cls", "wrap_deepmind"]
@@ -50,8 +50,8 @@ def wrap_deepmind(
     dim, test_episodes = check_count("dim", dim), check_count("test_episodes", test_episodes)
     if obs_format not in ("NHWC", "NCHW"):
         raise InputError(f"obs_format must be 'NHWC' or 'NCHW', got {obs_format!r}")
-    game = getattr(env, "unwrapped", env)
-    if not hasattr(game, "ale") or env.observation_space.shape[2:] != (3,):
+    game = core_of(env)
+    if not is_game(env) or env.observation_space.shape[2:] != (3,):
         raise InputError(
             f"env must be an Atari game with colour screens, such as "
             f"gym.make('PongNoFrameskip-v4'), got {env}"

@@ -17,6 +17,7 @@ import gymnasium
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.nest import Nest, NestLike
 from parl_algos.env.infos import Info, Options
 from parl_algos.env.legacy_gym import all_layers
@@ -163,7 +164,7 @@ def _generators_of(env: gymnasium.Env) -> list[AnyGenerator]:
 
 
 def _attributes(owner: object) -> list[object]:
-    return list(getattr(owner, "__dict__", {}).values())
+    return list(own_attributes(owner).values())
 
 
 def _origin(generator: Any) -> object:

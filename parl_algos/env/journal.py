@@ -16,6 +16,7 @@ from parl_algos._base.nest import Nest, NestLike, State, leaves
 from parl_algos.data.spaces import as_sample, parts_of, stack_samples
 from parl_algos.env.draws import OwnDraws
 from parl_algos.env.infos import Info, Options
+from parl_algos.env.legacy_gym import is_game
 
 #: The key, in ``reset``'s options, of the journals to replay; in its info, of the outcome.
 REPLAY = "parl_algos_replay"
@@ -137,7 +138,7 @@ class Journal(gymnasium.Wrapper):
             spaces.flatdim(env.observation_space)
         except (NotImplementedError, ValueError):  # Spaces of no fixed size do not fit in arrays.
             self._limit = 0
-        if hasattr(env.unwrapped, "ale"):  # The emulator has state that outlives a reset.
+        if is_game(env):  # The emulator has state that outlives a reset.
             self._limit = 0
 
     def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Nest, Info]:
@@ -195,8 +196,12 @@ class Journal(gymnasium.Wrapper):
         return _same(end, journal["end"])
 
     def _generator_state(self) -> State | None:
-        generator = getattr(self.np_random, "bit_generator", None)
-        return None if generator is None else generator.state
+        generator = self.np_random
+        return (
+            dict(generator.bit_generator.state)
+            if isinstance(generator, np.random.Generator)
+            else None
+        )
 
     def _batched(self, obs: Nest) -> Nest:
         return stack_samples(self.observation_space, [obs])

@@ -1,5 +1,6 @@
 """The one adapter from gym 0.23 to 0.26, and from older forms of ``reset`` and ``step``."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,8 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
+from parl_algos._base.attributes import close_if_possible, own_attributes
+from parl_algos._base.checks import has_method
 from parl_algos._base.nest import Nest, NestLike
-from parl_algos.data.spaces import check_space, kind_of, map_space, parts_of
+from parl_algos.data.spaces import check_space, kind_of, map_space, parts_of, start_of
 from parl_algos.env.infos import EitherEnv, Info, Options
 from parl_algos.errors import InputTypeError
 
@@ -140,7 +143,7 @@ def _convert_leaf(space: Any) -> gymnasium.Space:
     if kind == "Box":
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
     if kind == "Discrete":
-        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        return spaces.Discrete(space.n, start=start_of(space))
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(space.nvec, space.dtype)
     if kind == "MultiBinary":
@@ -170,9 +173,9 @@ class LegacyGymAdapter(gymnasium.Env):
             "render_modes": list(old.get("render_modes") or old.get("render.modes") or ()),
             "render_fps": old.get("render_fps") or old.get("video.frames_per_second"),
         }
-        self.render_mode = getattr(env, "render_mode", None)
+        self.render_mode = render_mode_of(env)
         for mark in ("ale", "mujoco_renderer"):  # By these we tell Atari and MuJoCo.
-            if hasattr(self._core, mark):
+            with contextlib.suppress(AttributeError):
                 setattr(self, mark, getattr(self._core, mark))
         self._reset_takes_seed = all(accepts(layer.reset, "seed") for layer in self._layers)
 
@@ -197,31 +200,45 @@ class LegacyGymAdapter(gymnasium.Env):
         return as_five_values(self.legacy.step(action))
 
     def render(self) -> Any:
-        if getattr(self._core, "render_mode", None) is None and accepts(self._core.render, "mode"):
+        if render_mode_of(self._core) is None and accepts(self._core.render, "mode"):
             return self.legacy.render(mode=self.render_mode or "human")
-        if self.render_mode != getattr(self._core, "render_mode", None):
+        if self.render_mode != render_mode_of(self._core):
             self._core.render_mode = self.render_mode
         frame = self.legacy.render()
         return frame[-1] if isinstance(frame, list) else frame  # 0.25 gives all since the last.
 
     def close(self) -> None:
-        if hasattr(self.legacy, "close"):
-            self.legacy.close()
+        close_if_possible(self.legacy)
 
     def _seed(self, seed: int) -> None:
         """Seed by the older means, as far as ``reset`` will not."""
         own = getattr(type(self._core), "seed", None)
         if callable(own) and own.__module__ not in _STOCK_SEED:
-            (self.legacy if hasattr(self.legacy, "seed") else self._core).seed(seed)
+            (self.legacy if has_method(self.legacy, "seed") else self._core).seed(seed)
         elif not self._reset_takes_seed:
             gym = legacy_gym() or gymnasium
             self.np_random = gym.utils.seeding.np_random(seed)[0]
 
 
+def core_of(env: Any) -> Any:
+    """Return the environment inside any wrappers. One of the user's own need not say so."""
+    return getattr(env, "unwrapped", env)
+
+
+def is_game(env: object) -> bool:
+    """Say whether an environment, or a vector of them, runs on the Atari emulator."""
+    return hasattr(core_of(env), "ale")
+
+
+def render_mode_of(env: object) -> str | None:
+    """Return the mode in which an environment renders. Older ones have none."""
+    return getattr(env, "render_mode", None)
+
+
 def layers(env: object) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and last the environment itself."""
     yield env
-    if getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
+    if core_of(env) is not env and hasattr(env, "env"):
         yield from layers(env.env)
 
 
@@ -276,7 +293,7 @@ class ForwardingWrapper(gymnasium.Wrapper):
 def _owner(env: object, name: str) -> object:
     """Return the outermost layer that itself has ``name``, or else the innermost."""
     for layer in layers(env):
-        if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name):
+        if name in own_attributes(layer) or hasattr(type(layer), name):
             break
     return layer
 

@@ -16,6 +16,7 @@ from parl_algos.env.atari import AtariGames, with_fixed_frameskip
 from parl_algos.env.boundary import Boundary
 from parl_algos.env.draws import Draws, OwnDraws
 from parl_algos.env.journal import Journal
+from parl_algos.env.legacy_gym import is_game
 from parl_algos.env.masks import ActionMasks
 from parl_algos.env.render import check_frame
 from parl_algos.env.source import EnvLike, Source, check_env_kwargs, resolve
@@ -120,7 +121,7 @@ def is_atari(env: EnvLike, env_kwargs: Mapping[str, Any] | None = None) -> bool:
         if source.spec is not None:
             return str(source.spec.entry_point).startswith("ale_py.")
         with contextlib.closing(source.build(check_env_kwargs(env_kwargs))) as made:
-            return hasattr(made.unwrapped, "ale")
+            return is_game(made)
     except UserError:
         return False
 

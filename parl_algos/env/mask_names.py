@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.checks import has_method
 from parl_algos._base.messages import option
 from parl_algos.data.actions import MASK, MaskLayout
 from parl_algos.env.boundary import brief
@@ -74,13 +75,17 @@ class Place(NamedTuple):
         """Return a key that sorts the plainest offer first. Equal ones keep their order."""
         return (False, 0) if self.is_original() else (True, _RANKS[self.name])
 
+    def member(self) -> Any:
+        """Return the owner's attribute or method as it is now, or None."""
+        return getattr(self.owner, self.name, None)
+
     def value(self, obs: object, info: object) -> object:
         """Return what is here now, or None."""
         if self.owner is None:
             holder = info if self.kind == "info" else obs
             return holder.get(self.name) if isinstance(holder, Mapping) else None
         try:
-            value: Any = getattr(self.owner, self.name, None)
+            value = self.member()
             return value() if self.kind == "method" else value
         except NotImplementedError:  # A base class may declare what only some tasks offer.
             return None
@@ -98,7 +103,7 @@ def keys_of(obs: object, info: object) -> list[Place]:
 def attributes_of(owner: object) -> list[Place]:
     """Return the attributes, properties and methods of one layer that may give a mask."""
     names = set(NAMES.intersection(dir(owner)))
-    if callable(getattr(owner, MASK_METHOD, None)):  # A proxy may forward what dir does not show.
+    if has_method(owner, MASK_METHOD):  # A proxy may forward what dir does not show.
         names.add(MASK_METHOD)
     places = [Place(_kind_of(owner, name), name, owner) for name in names]
     return [place for place in places if place.name not in _DOUBTFUL or place.kind == "method"]
@@ -107,7 +112,7 @@ def attributes_of(owner: object) -> list[Place]:
 def _kind_of(owner: object, name: str) -> str:
     if isinstance(getattr(type(owner), name, None), property):
         return "property"
-    return "method" if callable(getattr(owner, name, None)) else "attribute"
+    return "method" if has_method(owner, name) else "attribute"
 
 
 def can_ask(place: Place, *arguments: object) -> bool:
@@ -115,7 +120,7 @@ def can_ask(place: Place, *arguments: object) -> bool:
     if place.kind != "method":
         return not arguments
     try:
-        inspect.signature(getattr(place.owner, place.name)).bind(*arguments)
+        inspect.signature(place.member()).bind(*arguments)
     except TypeError:
         return False
     except ValueError:  # A compiled function may have no signature.

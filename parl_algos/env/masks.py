@@ -1,15 +1,16 @@
 """Follow one copy's action masks, wherever it offers them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.messages import option
 from parl_algos.data.actions import MASK, NEXT_MASK, MaskLayout, choice_sizes
-from parl_algos.data.spaces import kind_of, parts_of
+from parl_algos.data.spaces import kind_of, parts_of, start_of
 from parl_algos.env.boundary import Boundary
 from parl_algos.env.infos import Info
 from parl_algos.env.legacy_gym import all_layers, layers
@@ -77,7 +78,7 @@ class MaskReader:
     def refuse_late_mask(self, obs: object, info: Info, step: int) -> None:
         """Where :meth:`find` has found none: raise if there is one now."""
         # This runs for every step of a task without masks, so it looks closer only if it must.
-        if step == 0 and any(not NAMES.isdisjoint(_own_names(each)) for each in self._owners):
+        if step == 0 and any(not NAMES.isdisjoint(own_attributes(each)) for each in self._owners):
             self._attributes = self._list_attributes()
         has_key = not NAMES.isdisjoint(info) or (type(obs) is dict and not NAMES.isdisjoint(obs))
         if (has_key or self._attributes) and (place := self._search(obs, info)):
@@ -147,7 +148,7 @@ def _renumbers_actions(wrapper: Any) -> bool:
         return choice_sizes(space) != choice_sizes(wrapper.env.action_space)
     twin = object.__new__(type(wrapper))  # So that the wrapper remembers none of these actions.
     vars(twin).update(vars(wrapper))
-    actions = np.arange(space.n) + getattr(space, "start", 0)
+    actions = np.arange(space.n) + start_of(space)
     return not all(np.array_equal(twin.action(action), action) for action in actions)
 
 
@@ -155,10 +156,6 @@ def _masks_in_space(layer: Any) -> set[tuple[str, object]]:
     """Return the key and the shape of each mask in a layer's observations."""
     parts = parts_of(layer.observation_space) or {}
     return {(key, part.shape) for key, part in parts.items() if key in FLAG_NAMES}
-
-
-def _own_names(layer: object) -> Mapping[str, object]:
-    return getattr(layer, "__dict__", {})
 
 
 class ActionMasks(gymnasium.Wrapper):

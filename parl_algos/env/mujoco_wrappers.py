@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from parl_algos._base.checks import check_number
+from parl_algos._base.checks import check_number, has_method
 from parl_algos._base.nest import NestLike
 from parl_algos.env.compat_wrappers import CompatWrapper
 from parl_algos.env.infos import EitherEnv
@@ -42,9 +42,9 @@ def wrap_rms(
     return wrapped
 
 
-def get_ob_rms(env: EitherEnv) -> RunningMeanStd | None:
+def get_ob_rms(env: Any) -> RunningMeanStd | None:
     """Return the observations' statistics, or None if ``env`` is not from :func:`wrap_rms`."""
-    return env.get_ob_rms() if hasattr(env, "get_ob_rms") else None
+    return env.get_ob_rms() if has_method(env, "get_ob_rms") else None
 
 
 class _Normalized(CompatWrapper):

@@ -14,6 +14,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from parl_algos._base.attributes import module_of
 from parl_algos.env.legacy_gym import legacy_gym
 from parl_algos.errors import InputError
 
@@ -68,7 +69,7 @@ def register_missing(wanted: list[Registration]) -> None:
 
 def _loaded_module(spec: EnvSpec) -> str | None:
     entry = spec.entry_point
-    module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+    module = entry.partition(":")[0] if isinstance(entry, str) else module_of(entry)
     while module and module not in sys.modules:
         module = module.rpartition(".")[0]
     return module or None
@@ -76,7 +77,7 @@ def _loaded_module(spec: EnvSpec) -> str | None:
 
 def is_placeholder(spec: EnvSpec) -> bool:
     """Gymnasium keeps some old ids only to raise an error, from a function of its own."""
-    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
+    return module_of(spec.entry_point) == "gymnasium.envs"
 
 
 def check_not_retired(env_id: str) -> None:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from parl_algos._base.attributes import own_attributes
+from parl_algos._base.checks import has_method
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, leaves
 from parl_algos.data.spaces import kind_of, map_space
@@ -65,8 +67,8 @@ def find_running_statistics(env: Any) -> Finding | None:
     while env is not None and id(env) not in seen:
         for layer in all_layers(env):
             seen.add(id(layer))
-            env = getattr(layer, "__dict__", {}).get("env")
-            if hasattr(env, "step") and (subject := _what_it_learns(layer)):
+            env = own_attributes(layer).get("env")
+            if has_method(env, "step") and (subject := _what_it_learns(layer)):
                 return Finding(type(layer).__name__, subject)
         # The innermost layer may be no wrapper, and yet pass its calls on to an `env` of its own.
     return None
@@ -110,7 +112,7 @@ def _has_telling_name(wrapper: Any) -> bool:
 def _state(wrapper: Any) -> list[tuple[str, object]]:
     """Return the wrapper's attributes, and those of the objects that it holds."""
     own = [item for item in _attributes(wrapper).items() if item[1] is not wrapper.env]
-    return own + [item for _, value in own for item in getattr(value, "__dict__", {}).items()]
+    return own + [item for _, value in own for item in own_attributes(value).items()]
 
 
 def _attributes(wrapper: Any) -> dict[str, object]:

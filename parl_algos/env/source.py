@@ -23,7 +23,8 @@ from gymnasium.envs.registration import (
     parse_env_id,
 )
 
-from parl_algos._base.checks import import_named, require, suggestion
+from parl_algos._base.attributes import name_of_code
+from parl_algos._base.checks import has_method, import_named, require, suggestion
 from parl_algos._base.messages import warn
 from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
 from parl_algos.env.draws import Draws
@@ -156,7 +157,8 @@ class Source:
         ):
             return old
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
-            missing = getattr(error.__cause__ or error, "name", None) or ""
+            cause = error.__cause__ or error
+            missing = cause.name if isinstance(cause, ImportError) else None
             family = next((name for name in _EXTRAS if f"envs.{name}" in entry_point), None)
             extra = "mujoco" if missing == "mujoco" else family
             if missing and extra:
@@ -223,7 +225,7 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
         return Source(name, functools.partial(_make_legacy, module_name, name))
     if _is_in_pettingzoo(name):
         return Source(env, functools.partial(_make_parallel, module_name, name))
-    if callable(getattr(module, name, None)):
+    if has_method(module, name):
         return Source(env, getattr(module, name))
     if module is None and (source := _parallel_env_of(name)):
         return source
@@ -254,9 +256,9 @@ def _parallel_env_of(name: str) -> Source | None:
         newest = f"{package}.{others[-1]}"
         raise InputError(f"there is no environment {name!r}. Did you mean {newest!r}?")
     module = _import(name, name)
-    if callable(getattr(module, "parallel_env", None)):
+    if has_method(module, "parallel_env"):
         return Source(name, module.parallel_env)
-    if callable(getattr(module, "env", None)):
+    if has_method(module, "env"):
         raise InputError(TURN_BASED.format(name))
     return None
 
@@ -284,7 +286,7 @@ def _make_parallel(module_name: str, name: str, /, **env_kwargs: object) -> obje
 
 def _other_versions(package: str, stem: str) -> list[str]:
     """Return a package's modules such as ``stem_v4``, unless it has ``stem`` itself."""
-    folders = getattr(_import(package, package), "__path__", [])
+    folders = vars(_import(package, package)).get("__path__", [])
     modules = sorted(module.name for module in pkgutil.iter_modules(folders))
     versioned = re.compile(re.escape(re.sub(r"_v\d+$", "", stem)) + r"_v\d+")
     return [] if stem in modules else [name for name in modules if versioned.fullmatch(name)]
@@ -293,7 +295,7 @@ def _other_versions(package: str, stem: str) -> list[str]:
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     # Not its repr, which shows a partial's arguments. A study stores its errors.
     function = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
-    name = getattr(function, "__name__", type(function).__name__)
+    name = name_of_code(function).rpartition(".")[2]
     try:
         inspect.signature(wrapper).bind(env)
     except TypeError as error:
@@ -311,7 +313,7 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
             f"the wrapper {name} failed on this environment of several agents ({error!r:.200}); it "
             "must take a PettingZoo parallel environment, which Gymnasium's wrappers do not"
         ) from error
-    if not hasattr(wrapped, "step"):
+    if not has_method(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
     return wrapped
 

@@ -8,6 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from parl_algos._base.attributes import close_if_possible
+from parl_algos._base.checks import has_method
 from parl_algos._base.nest import Nest
 from parl_algos.data.actions import MASK, MaskLayout
 from parl_algos.data.spaces import check_space
@@ -23,7 +25,7 @@ from parl_algos.data.teams import (
 )
 from parl_algos.env.boundary import brief
 from parl_algos.env.infos import Info, Options
-from parl_algos.env.legacy_gym import convert_space
+from parl_algos.env.legacy_gym import convert_space, core_of, render_mode_of
 from parl_algos.env.mask_names import Place, as_flags, attributes_of, can_ask, is_offer, keys_of
 from parl_algos.errors import InputError
 
@@ -36,7 +38,7 @@ TURN_BASED = (
 
 def has_several_agents(env: object) -> bool:
     """Say whether ``env`` is of PettingZoo, where each agent's space comes from a method."""
-    return not isinstance(env, type) and callable(getattr(env, "action_space", None))
+    return not isinstance(env, type) and has_method(env, "action_space")
 
 
 class Team(gymnasium.Env):
@@ -47,9 +49,9 @@ class Team(gymnasium.Env):
     """
 
     def __init__(self, env: Any) -> None:
-        if hasattr(type(env), "agent_iter"):
+        if has_method(type(env), "agent_iter"):
             raise InputError(TURN_BASED.format(type(env.unwrapped).__name__))
-        if not callable(getattr(env, "observation_space", None)):
+        if not has_method(env, "observation_space"):
             raise InputError(
                 "with several agents, observation_space must be a method that takes an agent, as "
                 f"action_space is, got {brief(getattr(env, 'observation_space', None))}"
@@ -76,7 +78,7 @@ class Team(gymnasium.Env):
     @property
     def render_mode(self) -> str | None:  # type: ignore[override]
         """That of the environment."""
-        return getattr(self._core, "render_mode", None)
+        return render_mode_of(self._core)
 
     @render_mode.setter
     def render_mode(self, mode: str | None) -> None:
@@ -84,7 +86,7 @@ class Team(gymnasium.Env):
 
     @property
     def _core(self) -> Any:
-        return getattr(self.parallel_env, "unwrapped", self.parallel_env)
+        return core_of(self.parallel_env)
 
     def __str__(self) -> str:
         return str(self.metadata.get("name", type(self._core).__name__))
@@ -133,8 +135,7 @@ class Team(gymnasium.Env):
 
     def close(self) -> None:
         """Close the environment."""
-        if hasattr(self.parallel_env, "close"):
-            self.parallel_env.close()
+        close_if_possible(self.parallel_env)
 
     def _by_agent(self, method: str, result: Any, *fields: str) -> list[Mapping[Any, Any]]:
         """Check that a result is a dict of declared agents for each of ``fields``."""
@@ -270,7 +271,7 @@ class Team(gymnasium.Env):
 def _value_for_agent(place: Place, id: object) -> object:
     """Ask a method that takes an agent, or look the agent up in a dict by agent."""
     if can_ask(place, id):
-        return getattr(place.owner, place.name)(id)
+        return place.member()(id)
     by_agent = place.value(None, None) if can_ask(place) else None
     return by_agent.get(id) if isinstance(by_agent, Mapping) else by_agent
 
@@ -293,7 +294,7 @@ def _checked(space: gymnasium.Space) -> gymnasium.Space:
 
 def _state_space(env: Any) -> gymnasium.Space | None:
     """Return the space of ``env.state()``, or None if the environment has no such method."""
-    if not callable(getattr(env, "state", None)):
+    if not has_method(env, "state"):
         return None
     env.reset(seed=0, options=None)
     try:
@@ -302,7 +303,7 @@ def _state_space(env: Any) -> gymnasium.Space | None:
         return None
     except TypeError:
         # PettingZoo's wrappers call state() even on a game that keeps data under that name.
-        game = getattr(env, "unwrapped", env)
+        game = core_of(env)
         if hasattr(game, "state") and not callable(game.state):
             return None
         raise

@@ -13,14 +13,14 @@ import psutil
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import create_empty_array, iterate
 
-from parl_algos._base.checks import check_count, check_version
+from parl_algos._base.checks import check_count, check_version, has_method
 from parl_algos._base.machine import check_fits_in_ram
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, NestLike, State
 from parl_algos.data.spaces import stack_samples, subspaces
 from parl_algos.env.infos import Info, Options, batch_infos, snapshot
 from parl_algos.env.journal import REPLAY
-from parl_algos.env.legacy_gym import layers
+from parl_algos.env.legacy_gym import all_layers, core_of
 from parl_algos.errors import InputError, InputTypeError
 
 # After this many copies, their memory tells what the rest will take.
@@ -58,6 +58,11 @@ def open_copies(factories: Sequence[Callable[[], gymnasium.Env]]) -> list[gymnas
     return copies
 
 
+def local_copies(vector: object) -> list[gymnasium.Env]:
+    """Return the copies that a vector environment steps in this process, if it says so."""
+    return getattr(vector, "envs", [])
+
+
 def spare_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env | Callable[[], gymnasium.Env]:
     """Return a function that gives a further copy in this process, which ends with ``vector``.
 
@@ -65,7 +70,7 @@ def spare_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env | Callable[[
     """
     if not hasattr(vector, "env_fns"):
         raise InputError("hindsight needs a goal environment, and an Atari game is none")
-    in_process = getattr(vector, "envs", [])
+    in_process = local_copies(vector)
     try:
         spare = vector.env_fns[0]()
     except Exception:
@@ -86,9 +91,8 @@ def is_same_env(first: gymnasium.Env, second: gymnasium.Env) -> bool:
 def innermost(env: gymnasium.Env) -> object:
     """Return the user's own object, beneath all wrappers and adapters."""
     if hasattr(env.unwrapped, "parallel_env"):
-        adapted = env.unwrapped.parallel_env
-        return getattr(adapted, "unwrapped", adapted)
-    return list(layers(getattr(env.unwrapped, "legacy", env.unwrapped)))[-1]
+        return core_of(env.unwrapped.parallel_env)
+    return list(all_layers(env.unwrapped))[-1]
 
 
 def _open_another(factory: Callable[[], gymnasium.Env], opened: int) -> gymnasium.Env:
@@ -299,8 +303,8 @@ def _close_if_alive(reference: "weakref.ref[ResumableVectorEnv]") -> None:
 
 def call_copies(env: gymnasium.vector.VectorEnv, method: str, *arguments: object) -> list[Any]:
     """Call a method of each copy's wrappers. Atari and foreign vectors have none."""
-    if isinstance(env, ResumableVectorEnv) and hasattr(env, "call"):
-        return list(env.call(method, *arguments))
+    if isinstance(env, ResumableVectorEnv) and has_method(env, "call"):
+        return list(env.call(method, *arguments))  # type: ignore[attr-defined]
     return []
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parl_algos._base.machine import Regions, nameless_file
+from parl_algos._base.machine import Regions, after_fork, nameless_file
 from parl_algos.errors import InputError
 
 if sys.platform != "win32":
@@ -135,5 +135,4 @@ def _reopen_locks() -> None:
         lock.reopen()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reopen_locks)
+after_fork(_reopen_locks)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from parl_algos._base.checks import has_method
 from parl_algos._base.messages import option
 from parl_algos.env.legacy_gym import all_layers
 from parl_algos.errors import InputError
@@ -94,7 +95,7 @@ class GoalFunction:
     ) -> None:
         self.name = name
         layers = list(all_layers(env))
-        holder = next((layer for layer in layers if hasattr(layer, name)), None)
+        holder = next((layer for layer in layers if has_method(layer, name)), None)
         self._method: Any = getattr(holder, name, None)
         if self._method is None:
             raise NotImplementedError

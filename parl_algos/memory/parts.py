@@ -107,8 +107,7 @@ class MemoryParts:
             part["obs"].append(obs)
             part["next_obs"].append(next_obs)
         part["action"] = [column[slots] for column in storage.columns]
-        for name in ("reward", "discount", "first", "last"):
-            part[name] = getattr(storage, name)[slots]
+        part |= {name: column[slots] for name, column in storage.scalars.items()}
         return part
 
     def summary(self) -> State:

@@ -18,6 +18,7 @@ from parl_algos.data import Experience, load_dataset
 from parl_algos.data.actions import MASK
 from parl_algos.data.convert import check_gamma
 from parl_algos.data.experience import RECURRENT_STATE
+from parl_algos.data.spaces import is_space
 from parl_algos.data.specs import (
     FLAG,
     SCALAR,
@@ -58,7 +59,7 @@ def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
         return dim
     if isinstance(dim, tuple | list | np.ndarray):
         return ArraySpec([check_count(name, size) for size in dim])
-    if hasattr(dim, "sample"):
+    if is_space(dim):
         raise InputTypeError(f"{name} is the space {dim}; pass spec_from_space(space) instead")
     size = check_count(name, dim, 0 if zero_is_discrete else 1)
     return ArraySpec(size) if size else ArraySpec((), np.int32)

@@ -94,7 +94,7 @@ def describe(storage: Storage, priorities: Priorities | None, *, copy: bool) -> 
         return view
 
     def part(span: slice) -> State:
-        columns = {name: getattr(storage, name) for name in ("reward", "discount", "first", "last")}
+        columns = dict(storage.scalars)
         if priorities is not None:
             columns["priority"] = priorities.values
         return {

@@ -315,6 +315,12 @@ class Storage:
         # `first` says that a row begins an episode, also once the row before it is gone.
         self.first = column(FLAG)
         self.last = column(FLAG)
+        self.scalars = {
+            "reward": self.reward,
+            "discount": self.discount,
+            "first": self.first,
+            "last": self.last,
+        }
         self.clearings = arena.zeros(1, (), np.int64)  # Tells an index that it is out of date.
         row_bytes = sum(_bytes(spec) for _, spec in layout.frames) + 32
         self.block_rows = max(_BLOCK_BYTES // row_bytes, 1)

@@ -134,5 +134,7 @@ def keeping_passes(model: ActorCritic, is_first: bool) -> Iterator[None]:
 
 
 def _cnns(model: ActorCritic) -> list[NatureCNN]:
-    parts = getattr(model.encoder, "parts", ())
-    return [part.cnn for part in parts if type(getattr(part, "cnn", None)) is NatureCNN]
+    if not isinstance(model.encoder, ObservationEncoder):
+        return []
+    images = [model.encoder.parts[i] for i in model.encoder.image_parts]
+    return [image.cnn for image in images if type(image.cnn) is NatureCNN]

@@ -81,7 +81,7 @@ class ObservationEncoder(paddle.nn.Layer, Rebuildable):
 
     def forward(self, obs: Nest) -> Tensor:
         """Map a ``[B, ...]`` tensor, or a tuple or dict of them, to float32 ``[B, size]``."""
-        if self._is_vector and getattr(obs, "dtype", None) == paddle.float32:
+        if self._is_vector and isinstance(obs, Tensor) and obs.dtype == paddle.float32:
             return obs
         codes = [part(leaf) for part, leaf in zip(self.parts, leaves(obs), strict=True)]
         return codes[0] if len(codes) == 1 else paddle.concat(codes, axis=1)

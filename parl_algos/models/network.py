@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.attributes import declared
 from parl_algos._base.nest import Nest, map_nest
 from parl_algos.ops import Policy
 from parl_algos.ops.private_api import to_tensor
@@ -31,8 +32,7 @@ class Traits(NamedTuple):
 
 def traits_of(model: paddle.nn.Layer) -> Traits:
     """Return what ``model`` says of itself. It may be any Paddle layer."""
-    defaults = Traits._field_defaults.items()
-    return Traits._make(getattr(model, name, default) for name, default in defaults)
+    return declared(model, Traits)
 
 
 class PolicyNetwork(Protocol):

@@ -53,8 +53,8 @@ def _import_paddle() -> None:
     logging.root.handlers[:] = root_handlers
     logging.root.setLevel(root_level)
     for logger in list(logging.root.manager.loggerDict.values()):
-        for each in getattr(logger, "handlers", ()):
-            if getattr(each, "stream", None) is chatter:
+        for each in logger.handlers if isinstance(logger, logging.Logger) else ():
+            if isinstance(each, logging.StreamHandler) and each.stream is chatter:
                 each.setStream(sys.stderr)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Paddle installs a crash report in its place.

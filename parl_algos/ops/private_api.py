@@ -4,6 +4,7 @@ Private signatures change between releases, so they are used only on the series 
 compare them on.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -99,9 +100,8 @@ def place_of_optimizer(optimizer: paddle.optimizer.Optimizer) -> "Place":
 
 def set_matrix_threads(count: int) -> None:
     """Set the threads of Paddle's matrix products. Without the hook they stay as they are."""
-    core = getattr(getattr(paddle, "base", None), "core", None)
-    if core is not None and hasattr(core, "set_num_threads"):
-        core.set_num_threads(count)
+    with contextlib.suppress(AttributeError):
+        paddle.base.core.set_num_threads(count)
 
 
 def buffer_table(layer: paddle.nn.Layer) -> dict[str, Tensor | None]:

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from parl_algos._base.messages import once_each
 from parl_algos.agents import PolicyAgent
+from parl_algos.algorithms import ReplayAlgorithm
 from parl_algos.core import kernel_status, use_kernels
 from parl_algos.env import make_env
 from parl_algos.ops.device import resolve_device, training_modes, use_device
@@ -117,7 +118,7 @@ def _train(recipe: Recipe, case: _Case, device: str) -> tuple[np.ndarray, float]
 
 def _parameters(agent: PolicyAgent) -> np.ndarray:
     networks = [agent.alg.model]
-    if hasattr(agent.alg, "target_model"):
+    if isinstance(agent.alg, ReplayAlgorithm):
         networks.append(agent.alg.target_model)
     return np.stack(
         [np.concatenate([p.numpy().ravel() for p in each.parameters()]) for each in networks]

@@ -11,7 +11,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
-from parl_algos._base.checks import LONGEST_EPISODE, MOST_EPISODES, check_count, check_size
+from parl_algos._base.checks import (
+    LONGEST_EPISODE,
+    MOST_EPISODES,
+    check_count,
+    check_size,
+    has_method,
+)
 from parl_algos._base.files import StrPath
 from parl_algos._base.machine import default_threads
 from parl_algos._base.messages import once_each, option, warn
@@ -24,6 +30,7 @@ from parl_algos.data.actions import MASK, MaskLayout, choice_sizes
 from parl_algos.data.spaces import nest_of_space
 from parl_algos.data.teams import AGENT_RETURNS, is_team
 from parl_algos.env import is_atari, make_env
+from parl_algos.env.legacy_gym import is_game
 from parl_algos.env.mask_names import MASK_METHOD
 from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers
 from parl_algos.env.vector import OneCopyError, ResumableVectorEnv, call_copies
@@ -80,7 +87,7 @@ class Player:
         elif deterministic is None:
             deterministic = not on_atari
         self._method = "predict" if deterministic else "sample"
-        if not callable(getattr(agent, self._method, None)):
+        if not has_method(agent, self._method):
             raise InputTypeError(
                 f"{type(agent).__name__} has no sample method; pass {option('deterministic', True)}"
             )
@@ -95,7 +102,8 @@ class Player:
             self.action_masks = agent.action_masks or agent.trained_with_masks
             self.reads_any_mask_name = agent.reads_any_mask_name
         else:
-            self._mask_keyword = _mask_keyword(getattr(agent, self._method))
+            self._choose = self._agent.predict if deterministic else self._agent.sample
+            self._mask_keyword = _mask_keyword(self._choose)
             self.action_masks = records or self._mask_keyword is not None
 
     def act(self, obs: Nest, action_mask: np.ndarray | None = None) -> Nest:
@@ -142,13 +150,12 @@ class Player:
         return np.ones((self._copies, self._mask_size), bool)
 
     def _act_one_by_one(self, obs: Nest, masks: np.ndarray | None) -> Nest:
-        choose = getattr(self._agent, self._method)
         actions = []
         for copy in range(self._copies):
             mask = {}
             if masks is not None and self._mask_keyword is not None:
                 mask = {self._mask_keyword: masks[copy].copy()}
-            actions.append(choose(take_rows(obs, copy), **mask))
+            actions.append(self._choose(take_rows(obs, copy), **mask))
         return map_nest(_stack_actions, self._action_spaces, *actions)
 
 
@@ -230,7 +237,7 @@ def evaluate(
     copies = min(episodes, _USUAL_COPIES if num_envs is None else check_count("num_envs", num_envs))
     if deterministic is not None:
         deterministic = flag("deterministic", deterministic)
-    if not callable(getattr(agent, "predict", None)):
+    if not has_method(agent, "predict"):
         raise InputTypeError(f"agent must have a predict method, got {type(agent).__name__}")
     config = (agent.run_config if isinstance(agent, PolicyAgent) else None) or {}
     log_info = names("log_info", config.get("log_info", ()) if log_info is None else log_info)
@@ -252,7 +259,7 @@ def evaluate(
             if config and wrappers is None:
                 check_has_wrappers(env, config)
             vector = env
-            on_atari = hasattr(env.unwrapped, "ale")
+            on_atari = is_game(env)
         else:
             playing = as_in_run(agent, env, env_kwargs, wrappers)
             played = stack.enter_context(playing)

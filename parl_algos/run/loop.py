@@ -228,15 +228,16 @@ def _defines(callback: Callback, hook: str) -> bool:
 def call_hooks(hook: str, callbacks: Sequence[Callback], run: Run) -> None:
     """Call one hook of each callback. The error of a user's keeps no other from being called."""
     for callback in callbacks:
+        method = getattr(callback, hook)
         if isinstance(callback, BuiltInCallback):
-            getattr(callback, hook)(run)
+            method(run)
             continue
         # No checkpoint of a step comes before its on_update.
         if hook != "on_update" and _defines(callback, hook):
             run._hook_ran_since_save = True
         try:
             try:
-                result = getattr(callback, hook)(run)
+                result = method(run)
             finally:
                 run._new_attributes.check()
         except BaseException as error:

@@ -13,6 +13,7 @@ from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
 from parl_algos.env.legacy_gym import all_layers
 from parl_algos.env.source import EnvLike, Source, WrapperLike, check_env_kwargs, resolve, wrap
+from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 from parl_algos.run.identity import TaskCode
 from parl_algos.run.request import Request
@@ -72,7 +73,7 @@ def as_in_run(
 
 def check_has_wrappers(vector: VectorEnv, config: Mapping[str, Any]) -> None:
     """Refuse copies of the run's own environment that visibly lack the run's wrappers."""
-    copies = getattr(vector, "envs", None)
+    copies = local_copies(vector)
     if not copies or not config.get("wrappers"):
         return
     is_own = is_same_environment(config["env"], name_made(copies[0]))

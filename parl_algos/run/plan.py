@@ -169,7 +169,7 @@ def _resumed_recipe(request: Request, stored: Recipe, folder: RunFolder) -> Reci
     for field in dataclasses.fields(stored):
         if field.name not in settings or field.metadata["resumable"] or field.name in OBJECTIVES:
             continue
-        before = getattr(stored, field.name)
+        before = vars(stored)[field.name]
         given = settings[field.name]
         is_users_code = callable(given) and is_code(str(before))  # It is compared with the task.
         if before != given and not is_users_code:

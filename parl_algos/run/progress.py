@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from parl_algos._base.messages import option
 from parl_algos.run.loop import BuiltInCallback, Run
+from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.store.code_names import as_argument
 from parl_algos.run.store.config import Config
 from parl_algos.run.store.tables import describe_scores
@@ -130,7 +131,7 @@ class Progress(BuiltInCallback):
 
 
 def _no_update(run: Run) -> str:
-    warmup_steps = getattr(run.settings, "warmup_steps", 0)
+    warmup_steps = run.settings.warmup_steps if isinstance(run.settings, ReplayRecipe) else 0
     if warmup_steps >= run.step:
         return f"Nothing was learned: updates begin after {option('warmup_steps', warmup_steps)}."
     return (

@@ -20,9 +20,9 @@ from parl_algos.data.spaces import nest_of_space, parts_of, space_to_json
 from parl_algos.data.teams import is_team
 from parl_algos.env import make_env
 from parl_algos.env.atari import find_game, lacks_version
-from parl_algos.env.legacy_gym import all_layers
+from parl_algos.env.legacy_gym import all_layers, is_game
 from parl_algos.env.source import EnvLike, Source, WrapperLike, imports_users_code, resolve, wrap
-from parl_algos.env.vector import innermost, is_same_env
+from parl_algos.env.vector import innermost, is_same_env, local_copies
 from parl_algos.errors import InputError, UserError
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.store.code_names import as_argument, is_code, may_be_same, name_code
@@ -208,8 +208,8 @@ def describe_task(env: EnvLike, environment: Environment) -> Task:
     if not isinstance(source, Source):
         return Task(str(env), ["atari"])
     with contextlib.closing(source.build(env_kwargs)) as trial:
-        name, inner = name_env(env, trial), trial.unwrapped
-        if hasattr(inner, "ale"):
+        name = name_env(env, trial)
+        if is_game(trial):
             if (trial.observation_space.shape or ())[:2] == _ATARI_SCREEN:
                 _log.warning(
                     "This game gives single raw screens, in which no motion shows. Its bare name, "
@@ -266,7 +266,7 @@ def check_can_evaluate(
             f"evaluation needs a copy of {source.name} beside those that train, and making it "
             f"failed ({type(error).__name__}: {error}). {remedy}."
         ) from error
-    if not any(is_same_env(extra, copy) for copy in getattr(training, "envs", ())):
+    if not any(is_same_env(extra, copy) for copy in local_copies(training)):
         extra.close()
         check_can_play(trained, (extra.observation_space, extra.action_space))
     elif recipe.eval_every < recipe.steps:  # One evaluation at the very end disturbs nothing.

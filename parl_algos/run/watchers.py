@@ -15,6 +15,7 @@ from parl_algos._base.checks import require
 from parl_algos._base.files import StrPath, atomic_path, check_output
 from parl_algos._base.nest import map_nest
 from parl_algos.data import Experience, save_dataset
+from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 
 _GIF_FPS, _GIF_FRAMES, _GIF_SIDE, _GIF_COLORS, _PALETTE_FRAMES = 30, 2000, 320, 128, 32
@@ -56,7 +57,7 @@ class Video(contextlib.ExitStack):
 
 def _first_frame(env: VectorEnv) -> np.ndarray:
     # Drawing the other copies too would take many times as long.
-    copies = getattr(env, "envs", None)
+    copies = local_copies(env)
     frames = [copies[0].render()] if copies else env.render()
     frame = np.asarray(frames[0] if frames is not None else None)
     if frame.shape[2:] != (3,):

@@ -86,7 +86,7 @@ def auto_set_dir(action: str | None = None) -> str:
     If it holds files already, ``action="k"`` adds to them. Any other action, PARL's ``"d"`` too,
     leaves them alone and takes a new folder, with the time in its name.
     """
-    script = getattr(sys.modules["__main__"], "__file__", None) or "main"
+    script = vars(sys.modules["__main__"]).get("__file__") or "main"
     folder = base = Path("train_log", Path(script).stem)
     attempt = 0
     while action != "k" and folder.is_dir() and any(folder.iterdir()):

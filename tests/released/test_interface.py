@@ -36,7 +36,9 @@ CHANGED_DEFAULTS = {
 
 def broken_calls(then, now):
     """Yield the ways in which a call that fitted ``then`` would not fit ``now``."""
-    if GONE & {name for name, _, _ in then} - {name for name, _, _ in now}:
+    names = {name for name, _, _ in then}
+    was_left_to_subclasses = names == {"self", "args", "kwargs"}
+    if was_left_to_subclasses or GONE & names - {name for name, _, _ in now}:
         return
     by_name = {name: (kind, default) for name, kind, default in now}
     kinds = {kind for _, kind, _ in now}
@@ -61,7 +63,7 @@ def broken_calls(then, now):
 def breaks(path, then, now):
     for fault in broken_calls(then.get("parameters", []), now.get("parameters", [])):
         yield f"{path} {fault}"
-    for base in (set(then.get("bases", ())) & SHOWN) - set(now.get("bases", ())) - GONE:
+    for base in (set(then.get("bases", ())) & SHOWN) - {path, *now.get("bases", ())} - GONE:
         yield f"{path} is no longer a {base}"
     if then.get("fields") != now.get("fields") and path not in GONE:
         yield f"{path} unpacks differently"

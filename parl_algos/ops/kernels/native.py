@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.machine import is_tuned
+from parl_algos._base.machine import after_fork, is_tuned
 from parl_algos.ops.device import is_on_device
 from parl_algos.ops.kernels import build
 from parl_algos.ops.kernels.build import whole_library
@@ -195,8 +194,7 @@ class _Loader:
 
 
 _loader = _Loader()
-if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not live on in a child.
-    os.register_at_fork(after_in_child=lambda: setattr(_loader, "lock", threading.Lock()))
+after_fork(lambda: setattr(_loader, "lock", threading.Lock()))
 
 
 def native_for(tensor: Tensor) -> Native | None:

@@ -48,5 +48,5 @@ def wanted_gradients(tensors: list[Tensor]) -> list[int]:
     """Return 1 for each tensor that needs a gradient and 0 for any other; or [] if none does."""
     if not paddle.is_grad_enabled():
         return []
-    wanted = [0 if getattr(tensor, "stop_gradient", True) else 1 for tensor in tensors]
+    wanted = [int(isinstance(tensor, Tensor) and not tensor.stop_gradient) for tensor in tensors]
     return wanted if 1 in wanted else []

@@ -313,7 +313,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = field.metadata["read"](field.name, getattr(self, field.name))
+            value = field.metadata["read"](field.name, vars(self)[field.name])
             object.__setattr__(self, field.name, value)
         column = self.objective.column
         if column.startswith("info/"):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.checks import import_named, suggestion
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError, InputTypeError
@@ -151,7 +152,7 @@ def known_recipe(algo: str) -> type[Recipe] | None:
     if algo in _NAMED_BY_MODULE:
         return _NAMED_BY_MODULE[algo]
     module, _, name = algo.partition(":")
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    found = own_attributes(sys.modules.get(module)).get(name)
     return found if isinstance(found, type) and issubclass(found, Recipe) else None
 
 

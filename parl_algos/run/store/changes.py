@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.messages import option
 from parl_algos._base.nest import State
 from parl_algos.agents import PolicyAgent
@@ -189,7 +190,7 @@ def _is_too_long(value: Any) -> bool:
 
 
 def _is_dataclass_instance(value: object) -> bool:
-    return dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return dataclasses.is_dataclass(type(value)) and bool(own_attributes(value))
 
 
 def _is_scalar(value: object) -> bool:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from parl_algos._base.attributes import module_of, name_of_code
+
 _PREFIX = "<code"
 
 
@@ -107,10 +109,10 @@ def _split(name: str) -> tuple[str, str]:
 def _describe(code: object, made: object) -> str:
     if isinstance(code, functools.partial):
         return f"{_describe(code.func, made)}(...)"
-    name = getattr(code, "__qualname__", None) or type(code).__qualname__
+    name = name_of_code(code)
     if name.endswith("<lambda>") and made is not None:
         return made if isinstance(made, str) else _describe(type(made), None)
-    return f"{getattr(code, '__module__', None) or type(code).__module__}:{name}"
+    return f"{module_of(code)}:{name}"
 
 
 def _spell(value: object) -> str:

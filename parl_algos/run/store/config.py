@@ -167,7 +167,7 @@ class Config:
 
     def content(self) -> dict[str, Any]:
         """Return the file's content, in JSON values."""
-        about = {name: getattr(self, name) for name in ABOUT if name in vars(self)}
+        about = {name: vars(self)[name] for name in ABOUT if name in vars(self)}
         about = {k: v for k, v in about.items() if v or k not in _LEFT_OUT_IF_EMPTY}
         content = {"format_version": VERSION, **about, **self._settings(), "versions": versions()}
         return as_json(content)
@@ -217,7 +217,7 @@ class Config:
         return as_json({"env": self.env, "env_kwargs": self.env_kwargs, **fixed})
 
     def _settings(self) -> dict[str, Any]:
-        values = {f.name: getattr(self.recipe, f.name) for f in dataclasses.fields(self.recipe)}
+        values = {f.name: vars(self.recipe)[f.name] for f in dataclasses.fields(self.recipe)}
         return {name: name_code(v) if callable(v) else v for name, v in values.items()}
 
 
@@ -271,14 +271,16 @@ def older_defaults(recipe: type[Recipe]) -> dict[str, Any]:
     older = dict(OLDER_DEFAULTS)
     if issubclass(recipe, find_recipe("a2c") | find_recipe("reinforce")):
         older["action_masks"] = False
-    return {name: old for name, old in older.items() if hasattr(recipe, name)}
+    return {name: old for name, old in older.items() if name in recipe.__dataclass_fields__}
 
 
 def network_settings(algo: str, content: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with which ``algo`` can use the weights of a run with this config."""
     recipe = find_recipe(algo)
     content = {**older_defaults(recipe), **content}
-    shared = [name for name in NETWORK_SETTINGS if name in content and hasattr(recipe, name)]
+    shared = [
+        name for name in NETWORK_SETTINGS if name in content and name in recipe.__dataclass_fields__
+    ]
     return read_settings(algo, {name: content[name] for name in shared})
 
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from parl_algos._base.attributes import own_attributes
 from parl_algos.core import Agent
 from parl_algos.ops.backend import paddle
 
@@ -327,6 +328,6 @@ def _is_library(module_name: str) -> bool:
     package = module_name.partition(".")[0]
     if package == "__main__":
         return False
-    path = PurePath(getattr(sys.modules.get(module_name), "__file__", None) or "")
+    path = PurePath(own_attributes(sys.modules.get(module_name)).get("__file__") or "")
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_installed or package == "parl_algos" or package in sys.stdlib_module_names

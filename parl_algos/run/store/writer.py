@@ -106,10 +106,9 @@ class StoredMemory:
 
 def _has_plain_state(memory: ReplayMemory) -> bool:
     """Say whether parts hold all of its state. A user's subclass may keep more."""
-    return all(
-        getattr(type(memory), name, None) is getattr(ReplayMemory, name)
-        for name in ("state_dict", "load_state_dict")
-    )
+    kind = type(memory)
+    saves_plainly = kind.state_dict is ReplayMemory.state_dict
+    return saves_plainly and kind.load_state_dict is ReplayMemory.load_state_dict
 
 
 class RunWriter(contextlib.ExitStack):
