@@ -27,6 +27,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
 def test_the_python_of_a_page_runs(page, tmp_path):
     if page.stem == "export" and sys.version_info >= (3, 13):
@@ -40,8 +41,9 @@ def test_every_command_in_the_docs_parses():
     text = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", "")
     commands = re.findall(r"^(?:\.venv/bin/)?parl-algos (.*)$", text, re.MULTILINE)
     assert len(commands) > 10
+    parser = build_parser()
     for command in commands:
-        build_parser().parse_args(shlex.split(command, comments=True))
+        parser.parse_args(shlex.split(command, comments=True))
 
 
 def test_the_results_page_gives_what_the_files_of_its_runs_hold():

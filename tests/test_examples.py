@@ -15,6 +15,7 @@ def run(tmp_path, script, flags, code=0):
     return done
 
 
+@pytest.mark.slow
 def test_a2c_atari_trains_and_resumes_its_own_game(tmp_path):
     first = run(tmp_path, "a2c_atari.py", "--env Breakout --steps 80 --seed 2 --run-dir r")
     assert "80/80" in first.stderr
@@ -24,6 +25,7 @@ def test_a2c_atari_trains_and_resumes_its_own_game(tmp_path):
     assert (config["env"], config["seed"], config["steps"]) == ("Breakout", 2, 160)
 
 
+@pytest.mark.slow
 def test_a2c_atari_explains_a_mistake(tmp_path):
     for flags in ("--env pnog", "--stepz 5"):
         assert run(tmp_path, "a2c_atari.py", flags, code=2).stderr.count("\n") == 1
@@ -50,6 +52,7 @@ def test_dqn_atari(tmp_path):
     assert "mean return" in run(tmp_path, "dqn_atari.py", "--steps 16 --episodes 1").stdout
 
 
+@pytest.mark.slow
 def test_her_bit_flipping(tmp_path):
     assert "of 200 goals" in run(tmp_path, "her_bit_flipping.py", "--steps 1100").stdout
 

@@ -124,7 +124,8 @@ class OrnsteinUhlenbeckNoise(Noise):
     """
 
     def __init__(self, sigma: float = 0.2, theta: float = 0.15) -> None:
-        self._kicks, self._theta = GaussianNoise(sigma), check_number("theta", theta, 0, 1)
+        self._kicks = GaussianNoise(sigma)
+        self._theta = check_number("theta", theta, 0, 1)
         self._x: np.ndarray = np.zeros((0, 0), np.float32)
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -156,7 +157,8 @@ class GatedNoise(Noise):
     """
 
     def __init__(self, noise: Noise, epsilon: float) -> None:
-        self._noise, self._epsilon = noise, check_number("epsilon", epsilon, 0)
+        self._noise = noise
+        self._epsilon = check_number("epsilon", epsilon, 0)
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         """Return float32 noise of ``shape``, with one gate for each row."""

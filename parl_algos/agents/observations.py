@@ -34,7 +34,9 @@ class Part:
     """
 
     def __init__(self, name: str, space: spaces.Space, keep_uint8: bool) -> None:
-        self.name, self.space, self.shape = name, space, tuple(space.shape or ())
+        self.name = name
+        self.space = space
+        self.shape = tuple(space.shape or ())
         discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.dtype = "int64" if discrete else "uint8" if space.dtype == np.uint8 else "float32"
         self.model_dtype = "float32" if self.dtype == "uint8" and not keep_uint8 else self.dtype

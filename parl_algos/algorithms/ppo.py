@@ -72,7 +72,7 @@ class PPO(RolloutAlgorithm):
         use_clipped_value_loss: Whether the value, too, is clipped, by ``clip_param``.
         norm_adv: Whether to standardise each minibatch's advantages.
         continuous_action: Whether the model gives PARL's ``(mean, std)``. Otherwise a pair is a
-            mean and a log standard deviation, as it always is from the ready models.
+            mean and a log standard deviation, as it always is from the built-in models.
         epochs: The passes over each rollout.
         batch_size: The rows of one minibatch.
         sequence_length: For a recurrent model, the steps that gradients flow back through.

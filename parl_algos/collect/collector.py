@@ -173,7 +173,8 @@ class Collector:
         self.failed_between_updates = False
         self._agent: Any = agent
         self._seed = seed
-        self._clip_rewards, self._life_ends_return = clip_rewards, life_ends_return
+        self._clip_rewards = clip_rewards
+        self._life_ends_return = life_ends_return
         self._needs_next_mask = declared(agent, _MaskUse).needs_next_mask
         self._obs: Nest | None = None
         self._mask: np.ndarray | None = None
@@ -201,7 +202,8 @@ class Collector:
         next_obs = _successors(self._obs, over, info)
         episodes = self._score(reward, over, info)
         if self._mask is not None:
-            extras[MASK], self._mask = self._mask, info[MASK]
+            extras[MASK] = self._mask
+            self._mask = info[MASK]
             if self._needs_next_mask:
                 extras[NEXT_MASK] = info[NEXT_MASK]
         if self._life_ends_return and has_lives(info):
@@ -265,7 +267,9 @@ class Collector:
             seed = int(np.random.SeedSequence([seed, self.steps]).generate_state(1)[0])
         obs, info = self._checked_env.reset(seed=seed)
         self._find_masks()
-        self._obs, self._returns[:], self._lengths[:] = obs, 0, 0
+        self._obs = obs
+        self._returns[:] = 0
+        self._lengths[:] = 0
         if self._life_ends_return:
             self._lives[:] = info["lives"] if has_lives(info) else 0
 
@@ -297,12 +301,14 @@ class Collector:
         first_step = self.steps - len(reward) + 1
         episodes = []
         for copy in np.flatnonzero(over).tolist():
-            score, length = float(self._returns[copy]), int(self._lengths[copy])
+            score = float(self._returns[copy])
+            length = int(self._lengths[copy])
             its_info = final_info(info, copy)
             if self._mask is not None:  # The environment did not give these.
                 its_info = {k: v for k, v in its_info.items() if k not in (MASK, NEXT_MASK)}
             episodes.append(Episode(first_step + copy, score, length, copy, its_info))
-        self._returns[over], self._lengths[over] = 0, 0
+        self._returns[over] = 0
+        self._lengths[over] = 0
         return episodes
 
     def _lost_a_life(self, lives: np.ndarray, over: np.ndarray) -> np.ndarray:

@@ -47,12 +47,14 @@ class Group:
     """
 
     def __init__(self, host: Host, index: int, copies: range, factory: Callable[..., Any]) -> None:
-        self.copies, self.rows = copies, slice(copies.start, copies.stop)
+        self.copies = copies
+        self.rows = slice(copies.start, copies.stop)
         self.worker: Worker | None = None
         self._host = host
         self._name = f"collector {index} (copies {copies[0]} to {copies[-1]})"
         self._creation = request(CREATE, factory, copies, what="env or model")
-        self._deaths, self._cause = 0, ""
+        self._deaths = 0
+        self._cause = ""
         self._answered: list[float] = []
 
     def send(self, message: bytes) -> None:
@@ -69,7 +71,8 @@ class Group:
                     f"crash or run out of memory: try it without {option('collectors')}. The last "
                     "checkpoint, if any, is whole."
                 )
-            self.worker, self._answered = self._host(), []
+            self.worker = self._host()
+            self._answered = []
             self.worker.send(self._creation)
         self.worker.send(message)
 
@@ -85,7 +88,8 @@ class Group:
         except WorkerDiedError as death:
             healthy = self._answered and self._answered[1] - self._answered[0] >= _HEALTHY_SECONDS
             self._deaths = 1 if healthy else self._deaths + 1
-            self.worker, self._cause = None, str(death)
+            self.worker = None
+            self._cause = str(death)
             _log.warning("The %s died (%s); the episodes under way are lost.", self._name, death)
             raise
         self._answered[1] = time.monotonic()
@@ -174,7 +178,8 @@ class HostedVectorEnv(ResumableVectorEnv):
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups, self.num_envs = groups, groups[-1].copies.stop
+        self.groups = groups
+        self.num_envs = groups[-1].copies.stop
         found = call_with_retries(groups, [request("spaces")] * len(groups))
         check_same_spaces({g.copies.start: own for g, own in zip(groups, found, strict=True)})
         self.single_observation_space, self.single_action_space = found[0]

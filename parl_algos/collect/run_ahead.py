@@ -112,9 +112,12 @@ class RunAheadCollector:
     def __init__(
         self, env: HostedVectorEnv, agent: PolicyAgent, *, chunk: int, seed: int, **options: object
     ) -> None:
-        self.env, self.steps = env, 0
+        self.env = env
+        self.steps = 0
         self.failed_between_updates = False
-        self._agent, self._chunk, self._options = agent, chunk, options
+        self._agent = agent
+        self._chunk = chunk
+        self._options = options
         self._queues = [_Queue(group, [seed, i]) for i, group in enumerate(env.groups)]
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
@@ -133,7 +136,8 @@ class RunAheadCollector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that place. A collector that cannot starts new episodes."""
         check_version("the collectors' state", state["version"], _VERSION)
-        obs, action = nest_of_space(self._agent.observation_space), self._agent.as_actor().head.spec
+        obs = nest_of_space(self._agent.observation_space)
+        action = self._agent.as_actor().head.spec
         messages = []
         for queue, saved in zip(self._queues, state["collectors"], strict=True):
             extras = dict.fromkeys(saved.get("extras", ())) or ()
@@ -165,7 +169,8 @@ class RunAheadCollector:
 
     def _next_steps(self) -> tuple[list[Experience], list[Episode]]:
         """Take one step from each queue; return those, and the episodes that they ended."""
-        steps, episodes = [], []
+        steps = []
+        episodes = []
         for queue in self._queues:
             step, ended = queue.steps.popleft()
             steps.append(step)
@@ -221,7 +226,9 @@ class _Queue:
     """The steps that one collector has played and the learner has yet to use."""
 
     def __init__(self, group: Group, seed: list[int]) -> None:
-        self.group, self.seed, self.asked = group, seed, False
+        self.group = group
+        self.seed = seed
+        self.asked = False
         self.steps: collections.deque[Step] = collections.deque()
         self._failure: Exception | None = None
 

@@ -22,7 +22,8 @@ def use_kernels(model: paddle.nn.Layer, threads: int | None = None) -> Iterator[
 
     Inside the block, the kernels share their work among ``threads`` cores, and every plain
     ``paddle.nn.Linear``, ``Conv2D`` and ``Sequential`` of the process runs on them. Outside it,
-    only the ready networks, losses and optimiser do, on one core. Results change only by rounding.
+    only the built-in networks, losses and optimiser do, on one core. Results change only by
+    rounding.
 
     Args:
         model: The network. If it is on another device than the CPU, no kernels are built.

@@ -30,7 +30,7 @@ MAX_PARTS = 10_000
 MAX_NUMBERS = 2**26
 """Numbers in one observation or action."""
 MAX_OPTIONS = 2**24
-"""Options of all discrete actions, or of all observations that a ready network makes one-hot."""
+"""Options of all discrete actions, or of all observations that a built-in network makes one-hot."""
 
 
 def kind_of(space: object) -> str | None:
@@ -138,7 +138,7 @@ def check_space(name: str, space: Any) -> None:
 
 
 def check_one_hot_width(observation_space: Space) -> None:
-    """Refuse discrete observations whose one-hot codes no ready network could take."""
+    """Refuse discrete observations whose one-hot codes no built-in network could take."""
     leaves = list(_leaves("observation_space", observation_space))
     _check_options("observation_space", leaves, "use a Box, or a network of your own")
 

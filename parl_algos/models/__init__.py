@@ -1,4 +1,4 @@
-"""Ready networks, and the tuned layers that they are made of."""
+"""Built-in networks, and the tuned layers that they are made of."""
 
 import parl_algos.ops.backend  # noqa: F401
 from parl_algos.models.actor_critic import ActorCritic

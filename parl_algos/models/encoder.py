@@ -88,7 +88,7 @@ class ObservationEncoder(paddle.nn.Layer, Rebuildable):
 
 
 def warn_of_large_flat_inputs(model: paddle.nn.Layer) -> None:
-    """Say so if a ready encoder inside ``model`` flattens what may well be an image."""
+    """Say so if a built-in encoder inside ``model`` flattens what may well be an image."""
     largest = max((each.size for each in model.sublayers() if isinstance(each, _Flat)), default=0)
     if largest >= _LARGE_FLAT_INPUT:
         _log.warning(

@@ -1,4 +1,4 @@
-"""The ready network of DQN."""
+"""The built-in network of DQN."""
 
 from collections.abc import Sequence
 

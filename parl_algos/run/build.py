@@ -40,12 +40,12 @@ ModelLike: TypeAlias = Union["Layer", str, Callable[..., "Layer"]]
 _STREAMS = ("model", "agent", "feed", "evaluation", "paddle")
 
 
-def check_network_fits(recipe: Recipe, observation_space: Space, is_ready: bool) -> None:
-    """Refuse a ready network, or a batch for any network, that cannot be held."""
+def check_network_fits(recipe: Recipe, observation_space: Space, is_built_in: bool) -> None:
+    """Refuse a built-in network, or a batch for any network, that cannot be held."""
     settings = vars(recipe)  # Only some recipes have those below.
     parts = leaves(nest_of_space(observation_space))
-    widths = list(recipe.hidden_sizes or ()) if is_ready else []
-    if is_ready:
+    widths = list(recipe.hidden_sizes or ()) if is_built_in else []
+    if is_built_in:
         inputs = sum(map(_least_width, parts))
         lstm = settings.get("lstm_size", 0) if settings.get("recurrent") else 0
         layers = itertools.pairwise([lstm or inputs, *widths])
@@ -71,7 +71,7 @@ def check_network_fits(recipe: Recipe, observation_space: Space, is_ready: bool)
 
 
 def _least_width(space: Space) -> int:
-    """Return the fewest numbers that the ready encoder makes of one part of an observation."""
+    """Return the fewest numbers that the built-in encoder makes of one part of an observation."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -88,14 +88,14 @@ def generator(seed: int, stream: str) -> np.random.Generator:
 def build_agent(
     recipe: Recipe, model: ModelLike | None, observation_space: Space, action_space: Space
 ) -> PolicyAgent:
-    """Build the agent on Paddle's current device, around the user's model or the ready one."""
+    """Build the agent on Paddle's current device, around the user's model or the built-in one."""
     spaces = observation_space, action_space
     check_number_of_agents(recipe, observation_space)
     recipe.check_spaces(*spaces)
     space_to_json(observation_space)  # Refuses the spaces that a run could not save.
     if model is None:
         check_one_hot_width(observation_space)
-    check_network_fits(recipe, observation_space, is_ready=model is None)
+    check_network_fits(recipe, observation_space, is_built_in=model is None)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     with former_rule(not recipe.images_by_bounds):
         if model is None:
@@ -124,7 +124,7 @@ def _set_activation(network: "Layer", activation: str) -> None:
     if not stacks:
         raise InputError(
             f"activation={activation!r} is for the hidden layers of a parl_algos.models.MLP, and "
-            "this network has none; leave it out, or give a ready network some hidden_sizes"
+            "this network has none; leave it out, or give a built-in network some hidden_sizes"
         )
     for stack in stacks:
         stack.set_activation(activation)

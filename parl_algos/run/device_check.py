@@ -74,7 +74,7 @@ class DeviceCheck(NamedTuple):
 
 
 def check_device(device: str = "auto") -> Iterator[DeviceCheck]:
-    """Train each kind of ready network on ``device`` and on the CPU, from the same seed.
+    """Train each kind of built-in network on ``device`` and on the CPU, from the same seed.
 
     On the CPU itself, the kernels are compared with plain Paddle. Without the kernels there is
     nothing to compare, and nothing is yielded.

@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from gymnasium import Space
@@ -102,7 +102,7 @@ class Player:
             self.action_masks = agent.action_masks or agent.trained_with_masks
             self.reads_any_mask_name = agent.reads_any_mask_name
         else:
-            self._choose = self._agent.predict if deterministic else self._agent.sample
+            self._choose = cast(Any, agent).sample if self._method == "sample" else agent.predict
             self._mask_keyword = _mask_keyword(self._choose)
             self.action_masks = records or self._mask_keyword is not None
 
@@ -208,7 +208,7 @@ def evaluate(
             deterministic, ``sample``) maps one observation to one action.
         env: An id or a factory, or a vector environment from ``make_env``, which is left open.
         episodes: How many to play.
-        seed: Seeds the environment and a ready agent's sampling.
+        seed: Seeds the environment and a built-in agent's sampling.
         deterministic: Whether to ``predict`` or to ``sample``. By default ``predict``, but on
             Atari a policy samples, and DQN takes a random action at one step in a hundred.
         env_kwargs: For the environment's constructor. On the environment of the agent's run, they

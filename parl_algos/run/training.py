@@ -61,7 +61,7 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
             :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
             its registered name.
         env: An id or a factory, as :func:`~parl_algos.env.make_env` takes it.
-        model: In place of the ready network: a Paddle layer, or a class or function (or its
+        model: In place of the built-in network: a Paddle layer, or a class or function (or its
             ``"module:name"``) that takes ``(observation_space, action_space)`` or nothing. Only
             the second kind gets its first weights from the run's seed.
         env_kwargs: For the environment's constructor: numbers, strings, lists, tuples and dicts.

@@ -98,6 +98,7 @@ def test_epsilon_falls_over_its_steps_and_explores_only_legal_actions():
         assert np.mean(action == 2) == pytest.approx(epsilon / 2, abs=0.02)
 
 
+@pytest.mark.slow
 @each_space
 @pytest.mark.parametrize(
     ("algo", "settings"),

@@ -100,6 +100,7 @@ def test_other_actions_are_refused_with_a_remedy(tmp_path, space, advice):
         train("dqn", lambda: Counter(action_space=space), tmp_path)
 
 
+@pytest.mark.slow
 def test_it_learns_under_masks_and_from_its_own_records(tmp_path):
     # Random legal play earns 5 on average, and the best order 6.67.
     env = functools.partial(Jobs, "obs")

@@ -157,6 +157,7 @@ def test_the_default_recipe_learns_cartpole_and_logs_its_diagnostics(tmp_path):
         assert f"loss/{name}".encode() in logged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recurrent", "low", "high"), [(True, 0.9, 1), (False, 0.4, 0.6)])
 def test_only_the_lstm_remembers_the_cue(tmp_path, recurrent, low, high):
     agent = train("ppo", Cue, tmp_path, steps=6000, recurrent=recurrent)

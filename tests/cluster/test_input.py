@@ -52,6 +52,7 @@ def test_a_cluster_needs_collectors():
         train("a2c", "CartPole-v1", cluster="local")
 
 
+@pytest.mark.slow
 def test_an_address_in_a_file_must_be_named_again():
     settings = {"run_dir": "run", "progress": False, "eval_every": 0, "collectors": 1}
     train("a2c", "CartPole-v1", steps=40, **settings)

@@ -148,6 +148,7 @@ def test_spawned_workers_get_the_same_imports(tmp_path):
     assert run(tmp_path, code).stdout == "gymnasium\n"
 
 
+@pytest.mark.slow
 def test_an_installed_gym_is_used_only_when_asked_for(tmp_path):
     code, options = "import gym; print(gym.__name__)", {"executable": gym_python("0.26.2")}
     assert run(tmp_path, code, **options).stdout == "gymnasium\n"

@@ -152,6 +152,7 @@ class Late(Spoilable):
         return obs[:1] if is_wrong else obs, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", [{}, {"subprocesses": True}, {"collectors": 2}])
 def test_a_late_fault_names_its_copy_and_warnings_reach_this_process(train, caplog, tmp_path, host):
     seeds = []
@@ -194,6 +195,7 @@ class Talkative(Spoilable):
         return *result, self.np_random.choice(odd_infos())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", [{}, {"subprocesses": True}, {"collectors": 1}])
 def test_an_info_may_hold_anything(train, host):
     assert train(Talkative, steps=200, life_ends_return=True, **host)

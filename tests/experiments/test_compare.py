@@ -193,6 +193,7 @@ def test_runs_are_found_at_any_depth_among_links_and_other_files(runs, tmp_path)
     assert [(g["runs"], g["mean"]) for g in compare(top)] == [(1, 4), (1, 3), (1, 2), (1, 1)]
 
 
+@pytest.mark.slow
 def test_the_work_is_linear_in_the_runs(runs, tmp_path, capsys):
     def calls_for(count):
         for number in range(count):

@@ -198,7 +198,10 @@ def test_the_default_space_leaves_out_what_is_given(tune, trials, algo, env, giv
         ({"space": {"hidden_sizes": ("32", "64")}}, "ambiguous"),
         ({"space": {"normalize_obs": ["speed", "fuel"]}}, "ambiguous"),
         ({"space": {"lr": [0.1, 0.2]}, "lr": 0.3}, "lr=0.3 holds it fixed"),
-        ({"space": {"hidden_sizes": [[4], [8]]}, "model": ActorCritic}, "shapes the ready network"),
+        (
+            {"space": {"hidden_sizes": [[4], [8]]}, "model": ActorCritic},
+            "shapes the built-in network",
+        ),
         ({"space": {"weight_decay": [0.1, 0.2]}}, "adamw"),
         ({"space": {"lstm_size": [8, 16]}}, "recurrent"),
         ({"space": {"eval_seed": [1, 2]}}, "cannot be tuned"),

@@ -36,6 +36,7 @@ def column(path, index):
     return [float(line.split(",")[index]) for line in path.read_text().splitlines()[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [{}, {"subprocesses": True}, {"collectors": 1}])
 def test_wrappers_apply_in_order_and_in_evaluation(tmp_path, where):
     wrappers = [Doubled, plus_one]
@@ -45,6 +46,7 @@ def test_wrappers_apply_in_order_and_in_evaluation(tmp_path, where):
     assert parl_algos.evaluate(agent, Counter, wrappers=wrappers[::-1])["mean_return"] == 3 * 4
 
 
+@pytest.mark.slow
 def test_a_runs_wrappers_are_named_again_and_never_imported_by_its_file(tmp_path, capsys):
     flag = ["--wrapper", "gymnasium.wrappers:TimeAwareObservation"]
     command = ["train", "a2c", "CartPole-v1", "--run-dir", str(tmp_path), "--no-progress"]
@@ -116,6 +118,7 @@ def test_each_rule_takes_the_steps_worked_by_hand():
     assert_allclose(steps_on_a_plane(AdamW, weight_decay=0.5), [matrix, 0.8], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_each_choice_changes_a_run_and_resumes_exactly(tmp_path, algo):
     env, settings = small_run(algo, tmp_path)

@@ -45,6 +45,7 @@ def scalars(folder):
     return {(e.step, v.tag): v.simple_value for e, _ in events for v in e.summary.value}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [{}, {"subprocesses": True}, {"collectors": 2}])
 def test_last_infos_reach_the_table_tensorboard_and_callbacks(tmp_path, where):
     seen = []
@@ -60,6 +61,7 @@ def test_last_infos_reach_the_table_tensorboard_and_callbacks(tmp_path, where):
     assert (found[24, "info/cost"], found[24, "episode/success_rate"]) == (18, 0.5)
 
 
+@pytest.mark.slow
 def test_collectors_that_run_ahead_keep_infos_through_a_resume(tmp_path):
     settings = {"steps": 24, "num_envs": 1, "collectors": 1, "checkpoint_every": 7}
     with pytest.raises(Crash):

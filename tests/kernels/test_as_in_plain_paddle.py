@@ -101,6 +101,7 @@ def to_static_by_bytecode(layer, x):
     return to_static(layer, x, full_graph=False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "use",

@@ -160,6 +160,7 @@ def test_an_environment_without_goals_is_refused_before_training(tmp_path, algo,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_hindsight_solves_what_plain_replay_does_not(tmp_path):
     def solved(her_goals):
         options = {"steps": 6000, "warmup_steps": 200, "hidden_sizes": 64, "batch_size": 64}

@@ -25,6 +25,7 @@ def git(*words):
     return subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_what_has_since_been_rewritten_still_runs(release, tmp_path):
     changed = git("diff", "--name-only", "--diff-filter=MD", "--no-renames", release, "--")

@@ -40,6 +40,7 @@ def assert_as_unbroken(run_dir, unbroken):
         assert curve(run_dir, name) == curve(unbroken.run_dir, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [200, 300, 1000])
 @pytest.mark.parametrize("other_seed", [0, 1])
 def test_another_runs_checkpoint_is_named_and_neither_used_nor_deleted(

@@ -142,6 +142,7 @@ def play(name):
         return [env.step(np.array([2 + step % 2]))[0] for step in range(30)][-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "meant", "warns"),
     [
@@ -160,6 +161,7 @@ def test_an_atari_id_plays_what_it_means(caplog, name, meant, warns):
     assert not np.array_equal(play("ALE/Pong-v5"), play("pong"))
 
 
+@pytest.mark.slow
 def test_raw_screens_warn_and_an_older_run_on_them_goes_on(tmp_path, caplog):
     train("a2c", lambda: gymnasium.make("ALE/Pong-v5"), tmp_path, num_envs=1, steps=5)
     assert "single raw screens" in caplog.text

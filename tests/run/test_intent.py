@@ -71,6 +71,7 @@ def test_a_simulator_that_opens_only_once(tmp_path, caplog):
     assert "one copy is evaluated" in caplog.text
 
 
+@pytest.mark.slow
 def test_reinforce_warns_of_an_endless_episode_and_then_stops(tmp_path, caplog):
     agent = train(
         "reinforce", lambda: Counter([-1]), tmp_path, num_envs=1, steps=2100, normalize_reward=False

@@ -41,6 +41,7 @@ def test_an_absurd_size_is_named(tmp_path, capsys, arguments, named):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_copies_are_held_against_the_memory_that_the_first_ones_take(tmp_path):
     class Heavy(Counter):
         def __init__(self):

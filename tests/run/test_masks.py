@@ -39,6 +39,7 @@ def test_every_space_can_be_masked(tmp_path, name):
     assert train("ppo", env, tmp_path, eval_every=50, **PPO).trained_with_masks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [{"collectors": 2}, {"subprocesses": True}])
 @pytest.mark.parametrize(
     "env",
@@ -147,6 +148,7 @@ def test_a_bad_mask_is_named(tmp_path, mask, step, message):
         train("ppo", lambda: Spoiled(mask, step), tmp_path, **PPO)
 
 
+@pytest.mark.slow
 def test_a_collector_names_the_copy_by_its_number_in_the_run(tmp_path):
     class SpoiledBySeed(Spoiled):
         def reset(self, *, seed=None, options=None):

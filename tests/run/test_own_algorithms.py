@@ -19,6 +19,7 @@ ROLLOUT = {"rollout_steps": 8, "num_envs": 2}
 IN_OBS = functools.partial(Jobs, "obs", limit=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
@@ -72,6 +73,7 @@ def test_a_recorded_masked_run_is_a_data_set_with_masks(tmp_path):
     assert set(offline.alg.latest().extras["next_action_mask"].numpy().sum(1)) == {2, 3, 4}
 
 
+@pytest.mark.slow
 def test_the_command_line_runs_it_and_imports_it_only_when_told(tmp_path):
     def command(*words, status=0):
         return python("-m", "parl_algos", *words, cwd=tmp_path, status=status)

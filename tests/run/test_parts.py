@@ -337,6 +337,7 @@ def test_a_memory_size_that_was_edited_before_a_resume_keeps_the_newest_rows(run
     assert rewards(resume(run_dir, 170).memory) == rewards(agent.memory)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_across_the_wrap_lose_no_run(tmp_path):
     command = [sys.executable, killed_at_random.__file__, tmp_path, "0"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -136,6 +136,7 @@ def as_inputs(obs, space):
     return {"": np.array([obs], dtype)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_environment_trains_resumes_evaluates_and_exports(tmp_path, caplog, seed):
     algo = ["a2c", "ppo", "reinforce", "sac"][seed % 4]
@@ -209,6 +210,7 @@ def random_defect(rng, space):
     return at, lambda result: result.update({field: change(result[field])}), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_defect_is_named_by_check_and_by_train(tmp_path, seed):
     rng = np.random.default_rng([seed, 1])

@@ -68,7 +68,9 @@ def test_it_learns_what_it_must_remember_and_guesses_without_a_memory(tmp_path, 
     assert scores[1] == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("algo", [*TASKS, "ddpg", "oac"])
+@pytest.mark.parametrize(
+    "algo", [*TASKS, *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddpg", "oac"))]
+)
 def test_it_resumes_bit_for_bit_and_exports(tmp_path, algo):
     settings = {"rollout_steps": 4, "epochs": 1, "sequence_length": 2}
     if algo != "mappo":

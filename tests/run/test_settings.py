@@ -42,7 +42,7 @@ def config_of(run_dir):
         ("ppo", CART, {"weight_decay": 0.1}, "weight_decay=0.1 needs optimizer='adamw'"),
         ("sac", PENDULUM, {"weight_decay": 0.01}, "weight_decay=0.01 needs optimizer='adamw'"),
         ("dqn", CART, {"weight_decay": 0.1, "optimizer": "sgd"}, "sgd does not decay"),
-        ("ppo", CART, {"model": ActorCritic, "hidden_sizes": 8}, "hidden_sizes.* ready network"),
+        ("ppo", CART, {"model": ActorCritic, "hidden_sizes": 8}, "hidden_sizes.* built-in network"),
         ("td3", PENDULUM, {"model": ActorQCritic, "hidden_sizes": (256, 256)}, "hidden_sizes"),
         ("ppo", CART, {"model": RecurrentActorCritic, "lstm_size": 8}, "lstm_size=8 shapes"),
         ("ppo", CART, {"model": ActorCritic, "center_frames": True}, "center_frames=True shapes"),
@@ -203,6 +203,7 @@ class Built(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_setting_changes_the_agent_or_its_feed_or_is_refused(tmp_path, monkeypatch, algo):
     kind = recipes()[algo]

@@ -64,6 +64,7 @@ class WithDropout(ActorCritic):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
     [
@@ -108,6 +109,7 @@ def test_a_crashed_run_resumes_to_the_bits_of_an_unbroken_one(tmp_path, algo, en
         assert curve(tmp_path / "whole", name) == curve(tmp_path / "broken", name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
     [
@@ -396,6 +398,7 @@ def test_a_run_leaves_paddles_generator_as_it_was(tmp_path):
     assert paddle.rand([3]).tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algo", "steps"), [("a2c", 12_000), ("reinforce", 4000)])
 def test_only_the_lstm_remembers_a_cue(tmp_path, algo, steps):
     def accuracy(recurrent):
@@ -408,6 +411,7 @@ def test_only_the_lstm_remembers_a_cue(tmp_path, algo, steps):
     assert 0.4 < accuracy(False) < 0.6
 
 
+@pytest.mark.slow
 def test_atari_centres_frames_unless_it_follows_a_run_that_did_not(tmp_path):
     def centres(name, **settings):
         agent = train("a2c", "pong", tmp_path / name, num_envs=2, steps=10, **settings)

@@ -82,6 +82,7 @@ def test_predict_acts_for_the_agents_that_it_is_given(agent):
         agent.predict(obs["late"])
 
 
+@pytest.mark.slow
 def test_exports_act_on_the_agents_own_observations(agent, tmp_path):
     rng = np.random.default_rng(0)
     obs = {n: rng.uniform(1, 3, (5, 4 if n == "late" else 2)).astype("float32") for n in RETURNS}

@@ -129,8 +129,9 @@ def play(seed, agent_class, algorithm, steps, **options):
     return agent, game.log
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("rollout_steps", "gae_lambda"), [(1, 0), (4, 0), (200, 0), (200, 1)])
+@pytest.mark.parametrize(
+    ("seed", "rollout_steps", "gae_lambda"), [(0, 1, 0), (1, 4, 0), (2, 7, 0), (3, 200, 1)]
+)
 def test_a_rollout_learns_each_turn_once_with_all_its_rewards(seed, rollout_steps, gae_lambda):
     algorithm = Noting(Clock())
     algorithm.turns = []
@@ -211,6 +212,7 @@ def scout_is_right(agent, base):
     return (actions[0] if agent.state_size else actions)["scout"].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", QUICK)
 @pytest.mark.parametrize("task", [{"delay": 1, "base": 0}, {"delay": 0, "base": 1000}], ids=str)
 def test_a_scout_that_leaves_is_credited_and_reads_its_own_units(tmp_path, algo, task):

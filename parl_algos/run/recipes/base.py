@@ -280,13 +280,13 @@ class Recipe:
     )
     activation: str | None = setting(
         None,
-        f"Of the ready network's hidden layers: {', '.join(_ACTIVATIONS)}.",
+        f"Of the built-in network's hidden layers: {', '.join(_ACTIVATIONS)}.",
         optional(choice(*_ACTIVATIONS), "auto"),
         needs=same_as_initial_policy,
     )
     hidden_sizes: tuple[int, ...] | None = setting(
         None,
-        "Hidden layers of the ready network, such as 64,64.",
+        "Hidden layers of the built-in network, such as 64,64.",
         optional(sizes, "auto"),
         needs=SHAPES_NETWORK,
     )
@@ -332,7 +332,7 @@ class Recipe:
         return self.lr_schedule or ("linear" if decays else None)
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
-        """Return the ready network for one copy's spaces, with weights drawn from ``rng``."""
+        """Return the built-in network for one copy's spaces, with weights drawn from ``rng``."""
         raise NotImplementedError(f"{type(self).__name__} does not define build_model")
 
     def build_agent(
@@ -378,7 +378,7 @@ class Recipe:
 
 
 def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
-    """Return the keyword arguments that every ready agent takes."""
+    """Return the keyword arguments that every built-in agent takes."""
     return {
         "normalize_obs": recipe.normalize_obs,
         "normalize_reward": recipe.normalize_reward,

@@ -69,7 +69,7 @@ class DQNRecipe(ReplayRecipe):
     }
 
     double_q: bool = setting(True, "Let the model choose the action that the target values.")
-    dueling: bool = setting(True, "Give the ready network a dueling head.", needs=SHAPES_NETWORK)
+    dueling: bool = setting(True, "Give the built-in network a dueling head.", needs=SHAPES_NETWORK)
     center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
     huber: bool = setting(True, "Use Huber's loss in the place of the squared error.")
     lr: float = setting(1e-3, "The learning rate.", POSITIVE, search=LEARNING_RATES)
@@ -101,7 +101,7 @@ class DQNRecipe(ReplayRecipe):
             raise refusal(action_space, "DQN", "one Discrete action")
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
-        """Return the ready :class:`~parl_algos.models.QNetwork`."""
+        """Return the built-in :class:`~parl_algos.models.QNetwork`."""
         from parl_algos.models import QNetwork
 
         return QNetwork(

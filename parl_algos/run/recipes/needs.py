@@ -77,7 +77,7 @@ class Setup:
     Attributes:
         recipe: All of its settings.
         asked: The settings that the user chose, with the values as they were given.
-        has_own_model: Whether ``model`` takes the place of the ready network.
+        has_own_model: Whether ``model`` takes the place of the built-in network.
         steps_in_threads: Whether the environment is an Atari game, whose copies are threads.
         initial_config: The config of the policy in ``init_from``; empty without one.
         agent: None in the first check, before anything is built, and the agent in the second.
@@ -205,12 +205,12 @@ def optimizer_with_epsilon(name: str, setup: Setup) -> str | None:
     return f"means nothing to {option('optimizer', 'sgd')}, which has no epsilon. Leave one out."
 
 
-def ready_network(name: str, setup: Setup) -> str | None:
+def built_in_network(name: str, setup: Setup) -> str | None:
     """Need the network that the recipe builds."""
     if not setup.has_own_model:
         return None
     return (
-        f"shapes the ready network, and {option('model')} takes that network's place. Build it "
+        f"shapes the built-in network, and {option('model')} takes that network's place. Build it "
         "into your model, and leave it out here."
     )
 
@@ -223,7 +223,9 @@ def same_as_initial_policy(name: str, setup: Setup) -> str | None:
     if trained_with == setup.asked[name]:
         return None
     if name == "hidden_sizes" and trained_with is None:
-        return None  # It may spell out the ready sizes. Loading the weights compares their shapes.
+        return (
+            None  # It may spell out the built-in sizes. Loading the weights compares their shapes.
+        )
     return (
         f"does not fit {option('init_from')}, whose network has {option(name, trained_with)} and "
         "is taken over as it is. Leave one of the two out."
@@ -234,15 +236,16 @@ def network_with_state(name: str, setup: Setup) -> str | None:
     """Need a network that is recurrent, whoever built it."""
     if setup.agent is None or setup.agent.state_size:
         return None
+    model = type(setup.agent.alg.model).__name__
     example = "RecurrentActorCritic" if setup.agent.memory is None else "RecurrentNetwork"
     return (
-        f"gives the ready network an LSTM, but this run's {type(setup.agent.alg.model).__name__} "
+        f"gives the built-in network an LSTM, but this run's {model} "
         f"keeps no state. Leave out {option('model')}, or give one with a state_size, such as "
         f"parl_algos.models.{example}."
     )
 
 
-SHAPES_NETWORK = (ready_network, same_as_initial_policy)
+SHAPES_NETWORK = (built_in_network, same_as_initial_policy)
 """The needs of a setting that only ``build_model`` reads."""
 HAS_LSTM = (network_with_state, same_as_initial_policy)
 SHAPES_LSTM = (*SHAPES_NETWORK, part_of("an LSTM", "recurrent", True))

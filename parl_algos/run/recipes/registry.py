@@ -89,7 +89,7 @@ def register_recipe(name: str) -> Callable[[_RecipeClass], _RecipeClass]:
 
 
 def recipes() -> dict[str, type[Recipe]]:
-    """Return every registered recipe by name, the ready ones first."""
+    """Return every registered recipe by name, the built-in ones first."""
     for module in _BUILT_IN_MODULES:
         importlib.import_module(f"parl_algos.run.recipes.{module}")
     return {name: _REGISTERED[name] for name in (*_READY, *_REGISTERED)}

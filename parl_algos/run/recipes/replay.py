@@ -309,7 +309,7 @@ class OffPolicyRecipe(ReplayRecipe):
     """
 
     model_options: ClassVar[Mapping[str, Any]] = {}
-    """Keyword arguments of the ready :class:`~parl_algos.models.ActorQCritic`."""
+    """Keyword arguments of the built-in :class:`~parl_algos.models.ActorQCritic`."""
 
     action_masks: bool = unused(True, "has no discrete actions", acts_as_value=False)
     actor_lr: float = setting(1e-3, "The actor's learning rate.", POSITIVE, search=LEARNING_RATES)

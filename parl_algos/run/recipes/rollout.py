@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
-CENTER_HELP = "Let the ready CNN subtract the game's background."
-RECURRENT_HELP = "Give the ready network an LSTM."
+CENTER_HELP = "Let the built-in CNN subtract the game's background."
+RECURRENT_HELP = "Give the built-in network an LSTM."
 MASKS_HELP = "Use the action masks that the environment offers."
 
 
@@ -64,7 +64,7 @@ class RolloutRecipe(Recipe):
     lstm_size: int = setting(64, "The width of that LSTM.", count(), needs=SHAPES_LSTM)
     center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
     initial_log_std: float = setting(
-        0.0, "The ready network's first log standard deviation.", needs=SHAPES_NETWORK
+        0.0, "The built-in network's first log standard deviation.", needs=SHAPES_NETWORK
     )
     action_masks: bool = setting(True, MASKS_HELP)
     rollout_steps: int = setting(

@@ -105,7 +105,7 @@ class TD7Recipe(WithoutLSTM, DeterministicRecipe):
     target_every: int = setting(250, "Updates between renewals of targets and embeddings.", count())
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
-        """Return the ready :class:`~parl_algos.models.EmbeddingActorQCritic`."""
+        """Return the built-in :class:`~parl_algos.models.EmbeddingActorQCritic`."""
         from parl_algos.models import EmbeddingActorQCritic
 
         sizes = (256, 256) if self.hidden_sizes is None else self.hidden_sizes

@@ -146,7 +146,7 @@ class MADDPGRecipe(TeamReplayRecipe):
     )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
-        """Return the ready :class:`~parl_algos.models.TeamActorQCritic`."""
+        """Return the built-in :class:`~parl_algos.models.TeamActorQCritic`."""
         from parl_algos.models import TeamActorQCritic
 
         sizes = (64, 64) if self.hidden_sizes is None else self.hidden_sizes
@@ -197,7 +197,7 @@ class QMIXRecipe(TeamReplayRecipe):
     tau: float = unused(0.005, "copies its target whole, by target_every", acts_as_value=False)
     batch_size: int = setting(32, "Episodes in one update.", count(), search=(16, 32, 64))
     mixer_size: int = setting(
-        32, "The width of the ready mixer.", count(1, 4096), needs=SHAPES_NETWORK
+        32, "The width of the built-in mixer.", count(1, 4096), needs=SHAPES_NETWORK
     )
     double_q: bool = setting(True, "Let the model choose the actions that the target values.")
     td_lambda: float = setting(
@@ -234,7 +234,7 @@ class QMIXRecipe(TeamReplayRecipe):
                 )
 
     def build_model(self, observation_space: Space, action_space: Any, rng: Generator) -> Layer:
-        """Return the ready :class:`~parl_algos.models.TeamQNetwork`."""
+        """Return the built-in :class:`~parl_algos.models.TeamQNetwork`."""
         from parl_algos.models import TeamQNetwork
 
         sizes = (64,) if self.hidden_sizes is None else self.hidden_sizes

@@ -149,7 +149,7 @@ class StoredPolicy(NamedTuple):
         unlearned = {key: fresh[key] for key in self.left_out if key in fresh}
         state = {**self.agent, "algorithm": {**self.agent["algorithm"], **unlearned}}
         load_all_or_nothing(agent, state, self.path)
-        if self.left_out and _is_ready(agent.alg) and isinstance(agent.alg, ReplayAlgorithm):
+        if self.left_out and _is_built_in(agent.alg) and isinstance(agent.alg, ReplayAlgorithm):
             agent.alg.sync_target(decay=0)
 
 
@@ -278,10 +278,10 @@ def _spaces(state: State) -> list[Space]:
 def _learning_only(algorithm: object) -> set[str]:
     """Return the keys of optimisers and target networks. A user's own may act on its targets."""
     kind = Optimizer | paddle.optimizer.Optimizer
-    if _is_ready(algorithm):
+    if _is_built_in(algorithm):
         kind |= TargetNetwork
     return {held.path.lstrip("_") for held in held_by(algorithm, kind)}
 
 
-def _is_ready(algorithm: object) -> bool:
+def _is_built_in(algorithm: object) -> bool:
     return type(algorithm).__module__.startswith("parl_algos.")

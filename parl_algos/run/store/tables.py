@@ -1,11 +1,10 @@
 """Read a run's tables back, even after a spreadsheet has saved them."""
 
-import codecs
+import contextlib
 import csv
+import json
 import math
-import os
 import re
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +53,7 @@ def read_curve(path: Path, column: str, *, may_lack: bool = False) -> tuple[np.n
 
     If the column ``may_lack`` values, rows in which it is empty or not finite are left out.
     """
-    steps, values = _read_plain(path, column, may_lack) or _read_edited(path, column, may_lack)
+    steps, values = _read_columns(path, column, may_lack)
     order = np.argsort(steps, kind="stable")
     return np.asarray(steps, np.float64)[order], np.asarray(values, np.float64)[order]
 
@@ -94,42 +93,18 @@ def read_scores(evaluations: Path, column: str) -> list[tuple[int, float]]:
     return [(int(step), float(value)) for step, value in values.items()]
 
 
-def _read_plain(path: Path, column: str, may_lack: bool) -> _Columns | None:
-    """Read a table as a run writes it, without holding its text. Return None for any other."""
-    steps, values = array("d"), array("d")
-    try:
-        with path.open(encoding="utf-8", newline="") as file:
-            rows = csv.reader(file, strict=True)
-            names = next(rows)
-            [step_index], [value_index] = _positions(names, "step"), _positions(names, column)
-            for row in rows:
-                if len(row) != len(names):
-                    if len(row) > len(names) or file.read(1) or _ends_with_newline(path):
-                        return None
-                    break  # The run is writing this line.
-                text = row[value_index]
-                if may_lack and text in _NO_VALUE:
-                    continue
-                steps.append(int(row[step_index]))
-                values.append(float(text))
-    except (OSError, ValueError, OverflowError, StopIteration, csv.Error):
-        return None
-    return (steps, values) if np.isfinite(values).all() and min(steps, default=0) >= 0 else None
-
-
-def _ends_with_newline(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() in b"\r\n"
-
-
-def _read_edited(path: Path, column: str, may_lack: bool) -> _Columns:
+def _read_columns(path: Path, column: str, may_lack: bool) -> _Columns:
     lines = _read_lines(path) if path.exists() else []
     if not any(line.strip() for line in lines):
         return [], []
     header = _find_header(path, lines, column)
-    rows = list(_read_rows(path, lines, header, column))
-    rows = [row for row in rows if not (may_lack and row.value.lower() in _NO_VALUE)]
+    found = _read_rows(path, lines, header, column)
+    rows = [row for row in found if not (may_lack and row.value.lower() in _NO_VALUE)]
+    if header.delimiter == ",":
+        with contextlib.suppress(ValueError, OverflowError):  # As a run writes its numbers.
+            plain = np.array([(int(row.step), float(row.value)) for row in rows], np.float64)
+            if rows and np.isfinite(plain).all() and plain[:, 0].min() >= 0:
+                return plain[:, 0].tolist(), plain[:, 1].tolist()
     mark = _decimal_mark([row.value for row in rows])
     steps: list[float] = []
     values: list[float] = []
@@ -158,8 +133,7 @@ def _read_lines(path: Path, most_bytes: int = -1) -> list[str]:
             data = file.read(most_bytes)
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text.rstrip("\0").splitlines(keepends=True)  # A power cut can leave zeros at the end.
 
 
