@@ -169,6 +169,8 @@ class PolicyAgent(Agent):
 
     def to_env(self, action: Nest) -> Any:
         """Map a batch of the policy's actions to the environment's units, clipped to its bounds."""
+        if isinstance(action, PolicyStep):
+            raise InputTypeError("to_env takes actions, got a PolicyStep; pass its .action")
         return self._own_actor.head.to_env(action)
 
     def observe(self, step: Experience, first_copy: int = 0) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import paddle
 from gymnasium import Space
 from paddle import Tensor
@@ -17,7 +16,7 @@ from parl_algos.errors import InputTypeError
 from parl_algos.models import RecurrentNetwork
 from parl_algos.models.network import PolicyNetwork, forward
 from parl_algos.ops import Policy, td_target
-from parl_algos.ops.device import has_accelerator, place_of
+from parl_algos.ops.device import has_accelerator, place_of, seeded_generator
 from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on
 
 # PARL's algorithms are made of these steps, and ours are not.
@@ -209,8 +208,3 @@ def as_transitions(
     terminal = as_rows("terminal", terminal, rows, place=place)
     reward = as_rows("reward", reward, rows, place=place)
     return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)
-
-
-def seeded_generator(seed: Seed) -> np.random.Generator:
-    """Return the generator of ``seed`` or, without one, of a draw from Paddle's generator."""
-    return np.random.default_rng(paddle.randint(2**31 - 1).item() if seed is None else seed)

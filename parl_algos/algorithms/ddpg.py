@@ -9,6 +9,7 @@ from parl_algos._base.checks import check_number
 from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
 from parl_algos.data import Experience
+from parl_algos.errors import InputTypeError
 from parl_algos.ops import mean_squared_error
 
 
@@ -49,7 +50,13 @@ class DDPG(OffPolicyAlgorithm):
     def _critic_loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         with paddle.no_grad():
             next_action = self.target_model.policy(batch.next_obs)
-            target = self.td_target(batch, self.target_model.value(batch.next_obs, next_action))
+            next_q = self.target_model.value(batch.next_obs, next_action)
+            if isinstance(next_q, tuple):
+                raise InputTypeError(
+                    "DDPG needs model.value(obs, action) to return one tensor, got several; an "
+                    "ActorQCritic needs critics=1"
+                )
+            target = self.td_target(batch, next_q)
         q = self.model.value(batch.obs, batch.action)
         return mean_squared_error(q, target, weights), target - q.detach().flatten()
 

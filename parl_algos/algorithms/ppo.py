@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, Seed, TensorLike
-from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers, seeded_generator
+from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers
 from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.core import Adam
 from parl_algos.errors import InputError
@@ -23,6 +23,7 @@ from parl_algos.ops import (
     policy_distribution,
     standardize,
 )
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.tensors import as_rows, as_tensor, read, read_along
 
 # An update stops at this multiple of the target, as in Spinning Up and Stable-Baselines3.

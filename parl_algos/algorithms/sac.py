@@ -117,5 +117,8 @@ class SAC(OffPolicyAlgorithm):
     def _mean_and_log_std(self, obs: Any) -> Any:
         policy = self.model.policy(for_model(self.model, obs))
         if isinstance(policy, Tensor):
-            raise InputError("SAC needs model.policy(obs) to return a mean and a log deviation")
+            raise InputError(
+                "SAC needs model.policy(obs) to return a mean and a log deviation; an ActorQCritic "
+                "needs stochastic=True"
+            )
         return policy

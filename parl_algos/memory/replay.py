@@ -65,6 +65,22 @@ def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
     return ArraySpec(size) if size else ArraySpec((), np.int32)
 
 
+def _as_columns(extras: object) -> dict[str, SpecNest]:
+    if not (isinstance(extras, Mapping) and all(isinstance(name, str) for name in extras)):
+        raise InputTypeError(
+            f"extras must be a dict of shapes or specs by name, got {extras!r:.80}"
+        )
+    columns = {name: as_spec(f"extras[{name!r}]", dim) for name, dim in extras.items()}
+    for name, spec in columns.items():
+        if name in ("index", "weight"):
+            raise InputError(f"extras cannot have {name!r}, which priorities use; rename it")
+        if columns.get(NEXT + name, spec) != spec:
+            raise InputError(
+                f"extras must have one shape and dtype for {name!r} and {NEXT + name!r}"
+            )
+    return columns
+
+
 def check_flag(name: str, value: object) -> bool:
     """Return a flag that came as a bool, as 0 or 1, or as an array of one of those."""
     return bool(value if isinstance(value, bool | np.bool_) else fit_array(name, value, FLAG))
@@ -163,7 +179,7 @@ class ReplayMemory:
         layout = Layout(
             as_spec("obs_dim", obs_dim),
             as_spec("act_dim", act_dim, zero_is_discrete=True),
-            {name: as_spec(f"extras[{name!r}]", dim) for name, dim in (extras or {}).items()},
+            _as_columns(extras or {}),
         )
         self._process = os.getpid()
         if seed is not None:

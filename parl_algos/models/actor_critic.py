@@ -7,7 +7,6 @@ large gradient of the dense layer.
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import paddle
 from gymnasium import spaces
 from paddle import Tensor
@@ -19,7 +18,7 @@ from parl_algos.models.atari import NatureCNN
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP, run_together
 from parl_algos.ops import Policy
-from parl_algos.ops.device import is_on_device
+from parl_algos.ops.device import is_on_device, seeded_generator
 from parl_algos.ops.heads import action_head
 from parl_algos.ops.kernels.native import native_for
 
@@ -36,7 +35,7 @@ class ActorCritic(Model):
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
-        seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
+        seed: Of the weights, which start orthogonal. By default Paddle's generator gives one.
 
     Raises:
         InputError: A space is of another kind.
@@ -59,7 +58,7 @@ class ActorCritic(Model):
         seed: Seed = None,
     ) -> None:
         super().__init__()
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         head = action_head(action_space)
         self._is_one_choice = isinstance(action_space, spaces.Discrete)
         if head.continuous_size:

@@ -15,6 +15,7 @@ from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP, run_together
+from parl_algos.ops.device import seeded_generator
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -32,7 +33,7 @@ class ActorQCritic(Model):
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         critics: 1 for DDPG; 2 for TD3 and SAC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
         InputError: A space is of another kind, or ``critics`` is not 1 or 2.
@@ -55,7 +56,8 @@ class ActorQCritic(Model):
         super().__init__()
         if not isinstance(action_space, spaces.Box):
             raise InputError(f"action_space must be a Box, got {action_space}")
-        rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
+        rng = seeded_generator(seed)
+        actions = math.prod(action_space.shape)
         self._stochastic, self._actions = stochastic, actions
         self.actor_encoder = ObservationEncoder(
             observation_space, any_image_layout=any_image_layout, seed=rng
@@ -111,7 +113,7 @@ class EmbeddingActorQCritic(Model):
         observation_space: What :class:`ObservationEncoder` takes, but no images.
         action_space: A ``Box`` of D numbers.
         hidden_sizes: The hidden layers of each network. Embeddings are as wide as the last.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         embeddings: The layer that is trained. Its ``of_state(obs)`` and
@@ -138,7 +140,8 @@ class EmbeddingActorQCritic(Model):
             raise InputError(f"action_space must be a Box, got {action_space}")
         if not hidden_sizes:
             raise InputError("hidden_sizes must hold a width, which the embeddings have, got none")
-        rng, actions = np.random.default_rng(seed), math.prod(action_space.shape)
+        rng = seeded_generator(seed)
+        actions = math.prod(action_space.shape)
         self.flatten = ObservationEncoder(observation_space, any_image_layout=True, seed=rng)
         if self.flatten.has_images:
             raise InputError("TD7's network is for vectors, and this is an image; use td3 or sac")

@@ -11,6 +11,7 @@ from parl_algos._base.nest import Seed
 from parl_algos.data.spaces import SMALLEST_IMAGE_SIDE
 from parl_algos.errors import InputError
 from parl_algos.models.mlp import linear, orthogonal
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.kernels.layers import (
     Activation,
     Convolution,
@@ -38,7 +39,7 @@ class NatureCNN(paddle.nn.Layer):
             amplified 8 times, so that what moves stands out. The background is the mean frame of
             the first batch that is trained on, and is saved with the weights. A black frame, such
             as those that fill the stack after a reset, stays black.
-        seed: Anything that ``numpy.random.default_rng`` takes. Weights start orthogonal.
+        seed: Of the weights, which start orthogonal. By default Paddle's generator gives one.
 
     Raises:
         InputError: The image is too small, or ``shape`` has another length.
@@ -53,7 +54,8 @@ class NatureCNN(paddle.nn.Layer):
                 "shape must be (channels, height, width) with sides of at least "
                 f"{SMALLEST_IMAGE_SIDE}, got {tuple(shape)}"
             )
-        rng, self._shape = np.random.default_rng(seed), [int(size) for size in shape]
+        rng = seeded_generator(seed)
+        self._shape = [int(size) for size in shape]
         self._centers = center_frames
         if center_frames:
             self.register_buffer("background", paddle.zeros(self._shape[1:]))

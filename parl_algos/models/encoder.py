@@ -21,6 +21,7 @@ from parl_algos.data.spaces import (
     space_to_json,
 )
 from parl_algos.models.atari import _FEATURES, NatureCNN
+from parl_algos.ops.device import seeded_generator
 
 _log = logging.getLogger(__name__)
 _LARGE_FLAT_INPUT = 5000
@@ -42,7 +43,7 @@ class ObservationEncoder(paddle.nn.Layer, Rebuildable):
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: False leaves the CNN to uint8 with three axes, read as from 0 to 255.
             The default is as True, except for weights that were stored while it was False.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         size: The width of the result.
@@ -63,7 +64,7 @@ class ObservationEncoder(paddle.nn.Layer, Rebuildable):
     ) -> None:
         super().__init__()
         space_to_json(space)  # Refuses the spaces that a run could not save.
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         self.parts = paddle.nn.LayerList()
         for part in leaves(nest_of_space(space)):
             pixel_range = _pixel_range(part, any_image_layout)

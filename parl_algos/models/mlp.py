@@ -13,6 +13,7 @@ from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Seed
 from parl_algos.core.former_images import Rebuildable
 from parl_algos.errors import InputError
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.kernels.layers import Activation, Stack, activate, dense_stacks
 from parl_algos.ops.private_api import is_unmodified, plain_linear_parameters
 
@@ -63,7 +64,7 @@ class MLP(paddle.nn.Layer, Rebuildable):
             ``"silu"`` or ``"leaky_relu"``.
         output_gain: If given, weights start orthogonal, with gain √2 and this gain for the last
             layer, and biases at zero. Otherwise both start uniform in ±1/√inputs.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
         InputError: There are fewer than two sizes, or the activation is unknown.
@@ -81,7 +82,7 @@ class MLP(paddle.nn.Layer, Rebuildable):
         if len(sizes) < 2:
             raise InputError(f"sizes must hold an input and an output width, got {list(sizes)}")
         self.set_activation(activation)
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         shapes = list(pairwise(check_count("each size", size) for size in sizes))
         gains = [None if output_gain is None else math.sqrt(2)] * (len(shapes) - 1) + [output_gain]
         self.layers = paddle.nn.LayerList(

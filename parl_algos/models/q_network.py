@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from gymnasium import spaces
 from paddle import Tensor
 
@@ -11,6 +10,7 @@ from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
+from parl_algos.ops.device import seeded_generator
 
 
 class QNetwork(Model):
@@ -24,7 +24,7 @@ class QNetwork(Model):
             to Q with the advantages' mean removed (Wang et al., 2016, equation 9).
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
         InputError: A space is of another kind.
@@ -47,7 +47,7 @@ class QNetwork(Model):
         super().__init__()
         if not isinstance(action_space, spaces.Discrete):
             raise InputError(f"action_space must be Discrete, got {action_space}")
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         self._actions, self._dueling = int(action_space.n), dueling
         self.encoder = ObservationEncoder(
             observation_space,

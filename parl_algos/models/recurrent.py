@@ -20,6 +20,7 @@ from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import orthogonal
 from parl_algos.models.network import unroll
 from parl_algos.ops import Policy
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.private_api import to_tensor
 
 
@@ -38,7 +39,7 @@ class RecurrentActorCritic(Model):
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         state_size: Twice ``lstm_size``: the output and the cell state, side by side.
@@ -65,7 +66,7 @@ class RecurrentActorCritic(Model):
         seed: Seed = None,
     ) -> None:
         super().__init__()
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         size = check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
         self.encoder = ObservationEncoder(
@@ -140,7 +141,7 @@ class RecurrentNetwork(Model):
             :class:`ActorQCritic`. The features are the LSTM's output, and beside it its input.
         lstm_size: The cell's width.
         center_frames: Passed to each :class:`NatureCNN`.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         state_size: Twice ``lstm_size``: the output and the cell state, side by side.
@@ -162,7 +163,7 @@ class RecurrentNetwork(Model):
         seed: Seed = None,
     ) -> None:
         super().__init__()
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         size = check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
         self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)

@@ -18,6 +18,7 @@ from parl_algos.models.encoder import ObservationEncoder, image_parts_of
 from parl_algos.models.mlp import MLP
 from parl_algos.models.recurrent import lstm_cell, lstm_step
 from parl_algos.ops import Policy
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.heads import ActionHead, action_head
 from parl_algos.ops.tensors import constant_like
 
@@ -104,7 +105,7 @@ class TeamActorCritic(TeamModel):
         initial_log_std: Where the log standard deviation of continuous actions starts.
         lstm_size: If given, an LSTM of this width remembers each agent's own observations, for its
             actor and its critic. Only :meth:`policy_and_value` can then be called.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         state_size: The width of all agents' recurrent states, side by side; 0 without an LSTM.
@@ -125,7 +126,7 @@ class TeamActorCritic(TeamModel):
         seed: Seed = None,
     ) -> None:
         super().__init__(observation_space)
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         own = agents_of(observation_space)
         self._lstm_size = 0 if lstm_size is None else check_count("lstm_size", lstm_size)
         self.state_size = 2 * self._lstm_size * len(own)
@@ -242,7 +243,7 @@ class TeamActorQCritic(TeamModel):
         observation_space: A team's, as ``make_env`` gives it for a PettingZoo environment.
         action_space: Likewise.
         hidden_sizes: The ReLU layers of each actor and critic.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
         InputError: A space is of another kind.
@@ -257,7 +258,8 @@ class TeamActorQCritic(TeamModel):
         seed: Seed = None,
     ) -> None:
         super().__init__(observation_space)
-        rng, all_actions = np.random.default_rng(seed), action_head(action_space).width
+        rng = seeded_generator(seed)
+        all_actions = action_head(action_space).width
         self.actors, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
         for name, space in agents_of(observation_space).items():
             encoder, width = encoder_of(space, rng), action_head(action_space[name]).width
@@ -293,7 +295,7 @@ class TeamQNetwork(TeamModel):
         action_space: Likewise, with a ``Discrete`` space for each agent.
         hidden_sizes: The ReLU layers before the GRU, which is as wide as the last of them.
         mixer_size: The width of the mixer's hidden layer.
-        seed: Anything that ``numpy.random.default_rng`` takes.
+        seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
         agent_model: Its ``inputs(obs)`` maps each agent's observations, by name, to
@@ -319,7 +321,7 @@ class TeamQNetwork(TeamModel):
             raise InputError(f"action_space must be Discrete for each agent, got {action_space}")
         if not hidden_sizes:
             raise InputError("hidden_sizes must hold a width, which is also the GRU's, got none")
-        rng = np.random.default_rng(seed)
+        rng = seeded_generator(seed)
         codes = AgentCodes(agents_of(observation_space), rng)
         most_actions = max(spaces.flatdim(part) for part in action_space.values())
         self.agent_model = _RecurrentAgent(codes, hidden_sizes, most_actions, rng)

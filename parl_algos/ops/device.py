@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from parl_algos._base.messages import option
+from parl_algos._base.nest import Seed
 from parl_algos.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -193,3 +194,8 @@ def training_modes() -> Iterator[None]:
             yield
     finally:
         paddle.set_default_dtype(dtype)
+
+
+def seeded_generator(seed: Seed) -> np.random.Generator:
+    """Return the generator of ``seed`` or, without one, of a draw from Paddle's generator."""
+    return np.random.default_rng(paddle.randint(2**31 - 1).item() if seed is None else seed)

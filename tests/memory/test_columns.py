@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from parl_algos.algorithms import DQN
 from parl_algos.data import ArraySpec, Experience
-from parl_algos.errors import InputError
+from parl_algos.errors import InputError, UserError
 from parl_algos.memory import ReplayMemory
 from tests.tasks import Counter, train
 
@@ -75,3 +75,16 @@ def test_dqn_without_masks_stores_none_and_still_gets_them(tmp_path, monkeypatch
     assert sum(file.stat().st_size for file in tmp_path.glob("checkpoints/memory/*")) < 200 * 100
     for name in ("action_mask", "next_action_mask"):
         assert batches[0].extras[name].shape == [2, 10_000] and batches[0].extras[name].all()
+
+
+@pytest.mark.parametrize(
+    ("extras", "message"),
+    [
+        (["cost"], "must be a dict"),
+        ({"weight": ()}, "which priorities use"),
+        ({"x": 2, "next_x": 3}, "one shape and dtype"),
+    ],
+)
+def test_columns_that_cannot_be_kept_are_refused(extras, message):
+    with pytest.raises(UserError, match=message):
+        ReplayMemory(6, 1, 0, extras=extras)

@@ -16,7 +16,7 @@ from parl_algos.algorithms import ReplayAlgorithm, Update
 from parl_algos.collect import Collector
 from parl_algos.env import make_env
 from parl_algos.errors import InputError
-from parl_algos.models import RecurrentNetwork
+from parl_algos.models import QNetwork, RecurrentNetwork
 from parl_algos.run import export
 from tests.tasks import Crash, Cue, assert_same_state, crash_at, train
 
@@ -168,3 +168,15 @@ def test_what_cannot_have_a_memory_is_refused_before_a_folder_is_made(
     with pytest.raises(InputError, match=message):
         train(algo, SteeredCue, tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_runs_seed_decides_a_network_that_is_made_of_built_in_classes(tmp_path):
+    def network(observation_space, action_space):
+        return RecurrentNetwork(observation_space, lambda box: QNetwork(box, action_space, (2,)), 2)
+
+    first, again, other = (
+        train("dqn", Cue, tmp_path / str(i), model=network, steps=4, seed=seed).get_weights()
+        for i, seed in enumerate([0, 0, 1])
+    )
+    assert_same_state(first, again)
+    assert not np.allclose(first["cell.weight_ih"], other["cell.weight_ih"])
