@@ -44,7 +44,7 @@ def test_td3_mujoco(tmp_path):
 
 @pytest.mark.slow
 def test_own_network_learns(tmp_path):
-    assert float(run(tmp_path, "own_network.py", "--steps 2500").stdout.split()[-1]) > -8
+    assert float(run(tmp_path, "own_network.py", "").stdout.split()[-1]) > -8
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -75,7 +75,10 @@ class _Globals:
 
 # The last one's state is installed. Blocks may nest, and those of several threads may overlap.
 _owners = [_Globals()]
-_owners_lock = threading.Lock()
+_owners_lock = threading.RLock()
+# The garbage collector may close an environment at any line, even while the generators change
+# hands. Such a block leaves them as they are.
+_handing_over: list[_Globals] = []
 
 
 class Draws(_Globals):
@@ -117,23 +120,37 @@ class Draws(_Globals):
             self._unseeded = [each for each in _generators_of(env) if _origin(each) in given_out]
 
     def __enter__(self) -> None:
-        with _owners_lock:
-            _owners[-1].hand_over_to(self)
-            _owners.append(self)
-            _NUMPY_SEEDING.randbits = _entropy
-            random.seed = _seed_global_random
-            random.Random.seed = _seed_random  # type: ignore[method-assign, assignment]
+        self._exclusively(self._take_over)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._exclusively(self._give_back)
+
+    def _exclusively(self, change: Callable[[], None]) -> None:
         with _owners_lock:
-            installed = _owners[-1]
-            _owners.remove(self)
-            if installed is self:
-                self.hand_over_to(_owners[-1])
-            if len(_owners) == 1:
-                _NUMPY_SEEDING.randbits = _SYSTEM_ENTROPY
-                random.seed = _SEED_GLOBAL_RANDOM
-                random.Random.seed = _SEED_RANDOM  # type: ignore[method-assign]
+            if _handing_over:
+                return
+            try:
+                _handing_over.append(self)
+                change()
+            finally:
+                _handing_over.clear()
+
+    def _take_over(self) -> None:
+        _owners[-1].hand_over_to(self)
+        _owners.append(self)
+        _NUMPY_SEEDING.randbits = _entropy
+        random.seed = _seed_global_random
+        random.Random.seed = _seed_random  # type: ignore[method-assign, assignment]
+
+    def _give_back(self) -> None:
+        installed = _owners[-1]
+        _owners.remove(self)
+        if installed is self:
+            self.hand_over_to(_owners[-1])
+        if len(_owners) == 1:
+            _NUMPY_SEEDING.randbits = _SYSTEM_ENTROPY
+            random.seed = _SEED_GLOBAL_RANDOM
+            random.Random.seed = _SEED_RANDOM  # type: ignore[method-assign]
 
 
 def _entropy(bits: int) -> int:

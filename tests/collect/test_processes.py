@@ -216,6 +216,7 @@ def test_the_warm_up_is_exact_and_the_lag_is_bounded(tmp_path, in_process, lag, 
         run.agent.alg.model.level.set_value(np.float32([run.agent.state_dict()["updates"]]))
 
     settings = {**TD3, "collectors": 2, "max_policy_lag": lag, "noise_sigma": 0, "steps": 120}
+    del settings["hidden_sizes"]
     agent = train(
         "ddpg", Marked, model=model, run_dir=tmp_path, callbacks=[show_updates], **settings
     )
@@ -230,7 +231,8 @@ def test_the_warm_up_is_exact_and_the_lag_is_bounded(tmp_path, in_process, lag, 
 def test_collectors_reset_their_noise_and_follow_the_statistics(tmp_path, in_process):
     settings = {**TD3, "collectors": 2, "warmup_steps": 0, "updates_per_step": 0.001, "steps": 1000}
     noise = {"noise": "ou", "noise_theta": 0, "noise_sigma": 0.01}
-    agent = train("ddpg", Marked, model=Dial, run_dir=tmp_path / "a", **settings, **noise)
+    own = {**settings, "model": Dial, "hidden_sizes": None}
+    agent = train("ddpg", Marked, run_dir=tmp_path / "a", **own, **noise)
     spread = lane(agent, 0)[1].reshape(-1, LIMIT).std(0)  # Of a random walk from each reset.
     assert_allclose(spread, 0.01 * np.sqrt(np.arange(1, LIMIT + 1)), rtol=0.35)
 

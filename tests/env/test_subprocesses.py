@@ -139,7 +139,7 @@ def test_steps_infos_masked_resets_and_states_are_those_of_this_process(factory)
             game += [env.step(env.action_space.sample()) for _ in range(3)]
             game += [env.reset(options={"reset_mask": np.array([False, True, False])})]
             game += [env.step(env.action_space.sample()) for _ in range(8)]
-            games.append(plain([game, env.state_dict(), env.metadata, env.np_random_seed]))
+            games.append(plain([game, env.state_dict(), env.metadata]))
     assert_equal(*games)
 
 

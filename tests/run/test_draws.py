@@ -13,7 +13,7 @@ from numpy.testing import assert_equal
 
 import parl_algos
 from parl_algos.env import make_env
-from tests.tasks import same_weights, train
+from tests.tasks import Counter, same_weights, train
 
 SHORT = {"steps": 60, "num_envs": 2, "hidden_sizes": 4, "lr_decay": False}
 
@@ -206,3 +206,23 @@ def test_steps_that_overlap_in_two_threads_give_the_generators_back():
         event.set()
         thread.join()
     assert_equal(global_states(), before)
+
+
+def test_an_environment_may_be_collected_while_the_generators_change_hands(monkeypatch):
+    class Drawing(Counter):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, np.random.random(), *rest
+
+    def rewards():
+        with make_env(Drawing, seed=0) as env:
+            env.reset()
+            return [env.step([0])[1].item() for _ in range(3)]
+
+    def close_another_and_get():
+        garbage.envs[0].close()  # As a finalizer would.
+        return np.random.get_bit_generator()
+
+    expected, garbage = rewards(), make_env(Counter)
+    monkeypatch.setattr("parl_algos.env.draws.get_bit_generator", close_another_and_get)
+    assert rewards() == expected

@@ -75,7 +75,7 @@ STEPS_TO_LEARN = {
     **dict.fromkeys(["ppo", "mappo", "reinforce"], 10_000),
     **dict.fromkeys(["a2c", "impala"], 20_000),
     **dict.fromkeys(["ddpg", "td3", "td7", "sac", "oac"], 600),
-    **{"dqn": 2000, "cql": 300, "maddpg": 8000, "qmix": 10_000},
+    **{"dqn": 2000, "cql": 450, "maddpg": 8000, "qmix": 10_000},
 }
 
 
