@@ -51,8 +51,10 @@ class ChoiceGroup:
 
     def _padded(self, rows: Tensor) -> Tensor:
         columns = constant_like(self._columns, rows)
-        # Not gather: along this axis, Paddle 3.0 gives every row the first row's gradient.
-        return paddle.index_select(rows, columns, axis=1).reshape([-1, *self._exists.shape])
+        # Transposed: along the other axis, Paddle 3.0's gather gives every row the first row's
+        # gradient. And that of index_select crashes on a device without a kernel for it.
+        chosen = paddle.gather(rows.transpose([1, 0]), columns).transpose([1, 0])
+        return chosen.reshape([-1, *self._exists.shape])
 
 
 def group_choices(sizes: np.ndarray) -> list[ChoiceGroup]:

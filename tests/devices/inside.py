@@ -82,6 +82,7 @@ def test_an_algorithm_trains_resumes_evaluates_and_exports_as_on_the_cpu(algo, t
         ("ppo", lambda: Match(ACTION_SPACES["dict"], masked=True), {"rollout_steps": 4}),
         ("a2c", Pictures, {"center_frames": True, "optimizer": "rmsprop", "lr": 1e-5}),
         ("dqn", Jobs, {"warmup_steps": 8, "batch_size": 4, "priority_exponent": 0.6}),
+        ("dqn", Jobs, {"warmup_steps": 8, "batch_size": 4, "recurrent": True, "burn_in": 1}),
     ],
 )
 def test_masks_images_recurrence_and_priorities_match_the_cpu(algo, env, settings, tmp_path):
