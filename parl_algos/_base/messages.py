@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TextIO
@@ -143,3 +144,18 @@ def lacking(name: str) -> str:
         f'parl-algos does not provide {name}. The manual\'s page "Coming from PARL" lists the '
         "PARL names that it has."
     )
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop Paddle's advice, from Python and from C++, to those who call it directly."""
+    sys.stderr.flush()
+    with contextlib.ExitStack() as stack:
+        nowhere, kept = stack.enter_context(open(os.devnull, "w")), os.dup(2)
+        stack.callback(os.close, kept)
+        stack.callback(os.dup2, kept, 2)
+        os.dup2(nowhere.fileno(), 2)
+        stack.enter_context(contextlib.redirect_stderr(nowhere))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield

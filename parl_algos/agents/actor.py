@@ -4,7 +4,7 @@ import abc
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,20 +14,26 @@ from numpy.typing import ArrayLike, DTypeLike
 from paddle import Tensor
 
 from parl_algos._base.machine import after_fork
-from parl_algos._base.nest import Nest, State, leaves, named_leaves, pack
+from parl_algos._base.nest import Nest, State, leaves, map_nest, named_leaves, pack
 from parl_algos.agents.exploration import Exploration
 from parl_algos.agents.observations import Observations, check_names_differ
 from parl_algos.algorithms import ReplayAlgorithm
-from parl_algos.core import Algorithm
+from parl_algos.core import Algorithm, pure
 from parl_algos.data import PolicyStep
 from parl_algos.data.actions import MASK
 from parl_algos.data.experience import RECURRENT_STATE
-from parl_algos.models.actor_critic import keeping_passes, keeps_own_passes
+from parl_algos.models.actor_critic import cnns_of, keeping_passes
 from parl_algos.models.network import Outputs, PolicyNetwork, forward, traits_of
+from parl_algos.ops import Policy
 from parl_algos.ops.device import Place, computing_on, has_accelerator
 from parl_algos.ops.heads import ActionHead
+from parl_algos.ops.kernels.native import native_for
 from parl_algos.ops.private_api import to_tensor
-from parl_algos.ops.tensors import read, read_along, remember, to_host
+from parl_algos.ops.tape.tapes import Tapes
+from parl_algos.ops.tensors import read, remember
+
+# Each number of rows has a tape of its own. Beyond, Paddle's overhead no longer matters much.
+_MOST_TRACED_ROWS = 64
 
 _LOCKS: "weakref.WeakKeyDictionary[paddle.nn.Layer, threading.RLock]" = weakref.WeakKeyDictionary()
 
@@ -48,7 +54,7 @@ class Actor(abc.ABC):
     Attributes:
         head: The :class:`ActionHead` of the action space.
         state_size: The width of a recurrent policy's state, and 0 for any other policy.
-        extras: Which of ``state``, ``next_state``, ``log_prob`` and ``value`` :meth:`act` reports.
+        extras: Which of ``state``, ``next_state`` and ``log_prob`` :meth:`act` reports.
     """
 
     state_size = 0
@@ -62,6 +68,7 @@ class Actor(abc.ABC):
         self._state: Tensor | None = None
         self._first_parameter = next(iter(model.parameters()), None)
         self._layers = model.sublayers(include_self=True)
+        self._tapes = Tapes(4 * _MOST_TRACED_ROWS, "Acting")
 
     @property
     def place(self) -> "Place | None":
@@ -78,7 +85,7 @@ class Actor(abc.ABC):
             copies = self.observations.count(obs)
             is_kept = self._state is not None and len(self._state) == copies
             state = self._state if is_kept else self.initial_state(copies)
-        step = self._training_step(obs, state, mask, rng)
+        step = self.step(obs, state, mask, rng)
         self._state = step.state
         if mask is not None:
             step.info[MASK] = mask
@@ -105,17 +112,14 @@ class Actor(abc.ABC):
 
         Returns:
             The action, as arrays in the policy's units; the next state, which is None for a
-            feed-forward policy; and in ``info`` any log-probabilities and values.
+            feed-forward policy; and in ``info`` any log-probabilities.
         """
         if state is None and self.state_size:
             state = self.initial_state(self.observations.count(obs))
-        with self.inference():
-            inputs = self.tensors(obs)
-            if rng is not None:
-                return self._explore(inputs, state, mask, rng)
-            outputs = self._forward(inputs, state)
-            action = self._best_action(outputs, self._mask_tensor(mask))
-        return PolicyStep(_as_arrays(action), outputs.state, {})
+        if rng is not None:
+            return self._explore(obs, state, mask, rng)
+        action, next_state = self._compute(self._best, obs, state, mask)
+        return PolicyStep(action, self._as_state(next_state), {})
 
     def initial_state(self, count: int) -> Tensor:
         """Return the state at an episode's start: float32 zeros ``[count, state_size]``."""
@@ -124,6 +128,10 @@ class Actor(abc.ABC):
     def tensors(self, obs: Nest) -> Nest:
         """Turn a batch of observations into the model's input: cast, normalised, on its device."""
         return self.observations.tensors(obs, self.place)
+
+    def arrays(self, obs: Nest) -> Nest:
+        """As :meth:`tensors`, but leave the input in NumPy arrays."""
+        return self.observations.arrays(obs)
 
     def tensor(self, array: ArrayLike, dtype: DTypeLike = np.float32) -> Tensor:
         """Copy an array to the model's device."""
@@ -181,13 +189,43 @@ class Actor(abc.ABC):
         with lock, computing_on(self.place):
             yield
 
-    def _training_step(
-        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
-    ) -> PolicyStep:
-        return self.step(obs, state, mask, rng)
+    def _compute(
+        self, function: Callable[..., Any], obs: Nest, state: Tensor | None, mask: np.ndarray | None
+    ) -> Any:
+        """Return a pure function of the model's input, the state and the mask, as arrays."""
+        if mask is not None:
+            mask = np.ascontiguousarray(mask, np.bool_)
+        with self.exclusive():
+            native = native_for(self._first_parameter)
+            if native is None or self.observations.count(obs) > _MOST_TRACED_ROWS:
+                inputs = self.tensors(obs)
+            else:
+                arrays = self.observations.arrays(obs)
+                arguments = arrays, state, mask
+                result = self._tapes.evaluate(native, function, arguments, self.inference)
+                if result is not None:
+                    return result
+                inputs = map_nest(lambda array: to_tensor(array, self.place), arrays)
+            with self.inference():
+                flags = None if mask is None else self.tensor(mask, np.bool_)
+                return _as_arrays(function(inputs, state, flags))
 
-    def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
-        return None if mask is None else self.tensor(mask, np.bool_)
+    def _as_state(self, array: np.ndarray | None) -> Tensor | None:
+        if array is None:
+            return None
+        state = self.tensor(array)
+        remember(state, array)  # A rollout or a memory keeps it.
+        return state
+
+    @pure
+    def _best(self, obs: Nest, state: Tensor | None, mask: Tensor | None) -> tuple[Nest, Any]:
+        outputs = self._forward(obs, state)
+        return self._best_action(outputs, mask), outputs.state
+
+    @pure
+    def _policy(self, obs: Nest, state: Tensor | None, mask: None) -> tuple[Policy, Any]:
+        outputs = self._forward(obs, state)
+        return self.head.checked(outputs.policy), outputs.state
 
     @abc.abstractmethod
     def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
@@ -207,7 +245,8 @@ class SamplingActor(Actor):
     """Acts by the distribution that a network's policy stands for.
 
     Attributes:
-        keeps_passes: Whether :meth:`act` keeps its passes, with their graph, to be learned from.
+        keeps_passes: Whether the built-in CNN keeps what it computes in :meth:`act`, for a pass
+            with gradients over the whole rollout.
     """
 
     def __init__(
@@ -221,57 +260,19 @@ class SamplingActor(Actor):
         self.network = network
         self.state_size = int(traits_of(model).state_size)
         self.keeps_passes = False
-        self._model = model
-        self._latest_pass: Outputs | None = None
-        self._passes: list[Outputs | None] = []
+        self._cnns = cnns_of(model)
+        self._begins_rollout = True
 
-    def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
-        super().end_episodes(last, first_copy)
-        if self.keeps_passes:  # Only now, so that an action which was never taken leaves no pass.
-            self._passes.append(self._latest_pass)
-            self._latest_pass = None
+    def act(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> PolicyStep:
+        if not (self.keeps_passes and self._cnns):
+            return super().act(obs, mask, rng)
+        with self.exclusive(), keeping_passes(self._cnns, self._begins_rollout):
+            self._begins_rollout = False
+            return super().act(obs, mask, rng)
 
-    def take_passes(self) -> list[Outputs]:
-        """Return the passes since the last call. No later gradient flows back into them."""
-        passes = [outputs for outputs in self._passes if outputs is not None]
-        self._passes = []
-        if self._state is not None:
-            self._state = self._state.detach()
-        return passes
-
-    def _training_step(
-        self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
-    ) -> PolicyStep:
-        if not self.keeps_passes:
-            return self.step(obs, state, mask, rng)
-        if keeps_own_passes(self._model):
-            with self.exclusive(), keeping_passes(self._model, is_first=not self._passes):
-                outputs = forward(self.network, self.tensors(obs), state, with_value=False)
-        else:
-            with self.exclusive():
-                outputs = forward(self.network, self.tensors(obs), state, with_value=True)
-            self._latest_pass = outputs
-        return self._draw(outputs, state, mask, rng)
-
-    def _draw(
-        self,
-        outputs: Outputs,
-        state: Tensor | None,
-        mask: np.ndarray | None,
-        rng: np.random.Generator,
-    ) -> PolicyStep:
-        """Sample from the outputs of a pass that began in ``state``."""
-        policy = tuple(outputs.policy) if isinstance(outputs.policy, list) else outputs.policy
-        if state is not None:  # A rollout keeps both states.
-            read_along(leaves(policy)[0], [state, outputs.state])
-        distribution = self.head.distribution(to_host(policy), _mask_on_host(mask))
-        action = distribution.sample(rng)
-        info = {}
-        if "log_prob" in self.extras:
-            info["log_prob"] = distribution.log_prob(action).numpy()
-        if "value" in self.extras and outputs.value is not None:
-            info["value"] = outputs.value.numpy().ravel()
-        return PolicyStep(action, outputs.state, info)
+    def begin_rollout(self) -> None:
+        """Have the next :meth:`act` drop whatever the earlier ones have kept."""
+        self._begins_rollout = True
 
     def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
         return forward(self.network, obs, state, with_value=False)
@@ -282,8 +283,12 @@ class SamplingActor(Actor):
     def _explore(
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
-        outputs = forward(self.network, obs, state, with_value="value" in self.extras)
-        return self._draw(outputs, state, mask, rng)
+        policy, next_state = self._compute(self._policy, obs, state, None)
+        action = self.head.sample(policy, mask, rng)
+        info = {}
+        if "log_prob" in self.extras:
+            info["log_prob"] = self.head.on_host(policy, mask).log_prob(action).numpy()
+        return PolicyStep(action, self._as_state(next_state), info)
 
 
 class GreedyActor(Actor):
@@ -341,29 +346,32 @@ class GreedyActor(Actor):
     def _explore(
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
-        if state is not None:
-            obs, state = self._algorithm.remember(obs, state)
         if self.exploration is not None:
-            best = _as_arrays(self._best_action(self._forward(obs, None), self._mask_tensor(mask)))
+            best, next_state = self._compute(self._best, obs, state, mask)
             action = self.exploration.explore(best, self.head, mask, rng, self.steps)
         elif self._predicts_action:
-            drawn = self._algorithm.exploring_action(obs, rng)
-            self.head.check_width(drawn)
-            action = drawn.numpy()
+            action, next_state = self._own_exploration(obs, state, rng)
         else:
-            policy = to_host(self._algorithm.predict(obs))
-            action = self.head.distribution(policy, _mask_on_host(mask)).sample(rng)
-        return PolicyStep(action, state, {})
+            policy, next_state = self._compute(self._policy, obs, state, None)
+            action = self.head.sample(policy, mask, rng)
+        return PolicyStep(action, self._as_state(next_state), {})
+
+    def _own_exploration(self, obs: Nest, state: Tensor | None, rng: np.random.Generator) -> Any:
+        """Return the algorithm's ``exploring_action``, and the next state. It is not pure."""
+        with self.inference():
+            inputs = self.tensors(obs)
+            if state is not None:
+                inputs, state = self._algorithm.remember(inputs, state)
+            action = self._algorithm.exploring_action(inputs, rng)
+            self.head.check_width(action)
+            return _as_arrays((action, state))
 
 
-def _as_arrays(tensors: Nest) -> Nest:
-    if isinstance(tensors, Tensor):
-        return tensors.numpy()
-    return pack(tensors, read(leaves(tensors)))
-
-
-def _mask_on_host(mask: np.ndarray | None) -> Tensor | None:
-    return None if mask is None else to_tensor(np.asarray(mask, np.bool_), paddle.CPUPlace())
+def _as_arrays(nest: Nest) -> Any:
+    """Return the arrays of a nest's tensors, by one read. A None stays."""
+    found = leaves(nest)
+    arrays = iter(read([tensor for tensor in found if tensor is not None]))
+    return pack(nest, [None if tensor is None else next(arrays) for tensor in found])
 
 
 class PredictGraph:

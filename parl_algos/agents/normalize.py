@@ -138,7 +138,7 @@ class Standardizer:
             linear = scores.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
             excess = scores - linear
             scores = linear + np.sign(excess) * np.log1p(abs(excess))
-        return scores.astype(np.float32)
+        return scores.astype(np.float32, order="C")
 
     def standardize_tensor(self, rows: Tensor, dtype: str) -> Tensor:
         """As :meth:`standardize`, for ``rows`` of a float ``dtype``, by operations that export."""

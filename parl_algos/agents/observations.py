@@ -76,15 +76,20 @@ class Part:
         if outside.size:
             raise InputError(f"{self.name} must lie in {self.space}, got {outside[0]}")
 
-    def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
-        """Return a batch as the model takes it, on ``place``."""
+    def prepare(self, value: np.ndarray) -> np.ndarray:
+        """Return a batch as the model takes it."""
         if self.standardizer:
-            return to_tensor(self._for_model(self.standardizer.standardize(value)), place)
-        if value.dtype == self.dtype == "uint8" and is_accelerator(place):
-            return self.prepare_tensor(to_tensor(value, place))  # A quarter of the floats' bytes.
+            return self._for_model(self.standardizer.standardize(value))
         # Pixels that the caller has made floats stay floats: a cast could wrap them around.
         floats = self.dtype == "uint8" and value.dtype != np.uint8
-        return to_tensor(value.astype("float32" if floats else self.model_dtype, copy=False), place)
+        return value.astype("float32" if floats else self.model_dtype, order="C", copy=False)
+
+    def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
+        """Return that as a tensor on ``place``."""
+        is_bytes = not self.standardizer and value.dtype == self.dtype == "uint8"
+        if is_bytes and is_accelerator(place):
+            return self.prepare_tensor(to_tensor(value, place))  # A quarter of the floats' bytes.
+        return to_tensor(self.prepare(value), place)
 
     def prepare_tensor(self, tensor: Tensor) -> Tensor:
         """As :meth:`upload`, by tensor operations that can be exported."""
@@ -194,6 +199,13 @@ class Observations:
             for part, value in zip(self.parts, self._leaves(obs), strict=True)
         ]
         return pack(self.structure, tensors) if self._nested else tensors[0]
+
+    def arrays(self, obs: Nest) -> Nest:
+        """As :meth:`tensors`, but leave the input in arrays."""
+        if not self._nested:
+            return self.parts[0].prepare(cast(np.ndarray, obs))
+        pairs = zip(self.parts, leaves(obs), strict=True)
+        return pack(self.structure, [part.prepare(value) for part, value in pairs])
 
     def from_tensors(self, named: Mapping[str, Tensor]) -> Nest:
         """As :meth:`tensors`, from a tensor for each part's name."""

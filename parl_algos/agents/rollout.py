@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
+import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
@@ -24,14 +25,13 @@ from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
 from parl_algos.data.migrations import steps_of_episodes
 from parl_algos.data.teams import GLOBAL_STATE, PRESENT
 from parl_algos.errors import InputError, InputTypeError
-from parl_algos.models.network import forward, join_outputs, traits_of
-from parl_algos.ops.device import is_accelerator
+from parl_algos.models.network import forward, traits_of
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tensors import read
 
 _log = logging.getLogger(__name__)
-# From this many numbers in an observation, a pass costs more than keeping what acting computed.
-_LARGE_OBSERVATION = 2048
+# A pass without gradients takes no more numbers of observations at once, to bound its memory.
+_MOST_NUMBERS = 2**22
 _LONG_EPISODE = 2000
 _ENDLESS_EPISODE = 5000
 _REMEDY = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
@@ -205,27 +205,18 @@ class RolloutAgent(PolicyAgent):
     def _choose_what_acting_keeps(self) -> None:
         """Weights stand still during a rollout, so one pass over it gives values and probabilities.
 
-        Only where passes are costly does acting keep its own: with their graph if one step is all
-        that the algorithm takes, and otherwise as extras.
+        Only a copy with older weights has to record its own.
         """
         actor = self._own_actor
-        size = sum(math.prod(part.shape) for part in actor.observations.parts)
-        passes_are_costly = size >= _LARGE_OBSERVATION or self.state_size > 0
-        turns_may_wait = self._team is not None or self._episodes is not None
         # Whole episodes bootstrap from no successor.
         actor.extras = (RECURRENT_STATE,) if self._episodes else (RECURRENT_STATE, "next_state")
         if self._lagged:
             actor.extras += ("log_prob",)
-        elif turns_may_wait or not passes_are_costly:
-            return
-        elif self.alg.steps_once:
-            actor.keeps_passes = True
-        elif not is_accelerator(actor.place):  # There, a pass costs less than a read at each step.
-            actor.extras += ("log_prob", "value")
+        actor.keeps_passes = self.alg.steps_once and not (self._lagged or self._episodes)
 
     def _drop_rollout(self) -> None:
         self._steps = []
-        self._own_actor.take_passes()
+        self._own_actor.begin_rollout()
         if self._episodes:
             self._episodes.recount([])
 
@@ -246,8 +237,9 @@ class RolloutAgent(PolicyAgent):
     def _as_batch(self, rollout: Rollout, progress: float) -> RolloutBatch:
         """Complete the rollout's columns, and return its counted rows."""
         actor = self._own_actor
-        passes = actor.take_passes()
+        actor.begin_rollout()
         source = Source(rollout.columns, actor, self.rng, progress)
+        source.has_usual_size = not self._episodes and bool(rollout.counted.all())
         grid = np.arange(math.prod(rollout.shape)).reshape(rollout.shape)
         counted_rows = rollout.counted.any(axis=2)
         batch = RolloutBatch(source, grid, None if counted_rows.all() else counted_rows)
@@ -266,19 +258,27 @@ class RolloutAgent(PolicyAgent):
             return batch
 
         source.timeline = rollout.timeline
-        if "value" in rollout.columns:
-            values = rollout.columns["value"]
-        elif self.alg.steps_once:
-            if len(passes) == len(grid):
-                batch.outputs = join_outputs(passes)
+        if self.alg.steps_once:
             values = cast(Tensor, batch.outputs.value).detach()
         else:
-            with actor.inference():
-                distribution, values = batch.evaluate(actor.network)
-                log_prob, values = read([distribution.log_prob(batch.action), values])
+            log_prob, values = self._log_probs_and_values(source, grid)
             rollout.columns.setdefault("log_prob", log_prob)
         rollout.estimate_advantages(values, self._values)
         return batch
+
+    def _log_probs_and_values(self, source: Source, grid: np.ndarray) -> list[np.ndarray]:
+        actor = self._own_actor
+        numbers = sum(leaf.size for leaf in leaves(source.columns["obs"]))
+        parts = min(math.ceil(numbers / _MOST_NUMBERS), len(grid))
+        log_probs = []
+        values = []
+        with actor.inference():
+            for steps in np.array_split(grid, max(parts, 1)):
+                batch = RolloutBatch(source, steps)
+                distribution, value = batch.evaluate(actor.network)
+                log_probs.append(distribution.log_prob(batch.action))
+                values.append(value)
+            return read([paddle.concat(log_probs), paddle.concat(values)])
 
     def _values(self, obs: Nest, state: np.ndarray | None, global_state: Nest | None) -> Tensor:
         actor = self._own_actor

@@ -8,21 +8,23 @@ from parl_algos._base.nest import Nest, NestLike, TensorLike
 from parl_algos.algorithms.base import (
     RolloutAlgorithm,
     Update,
+    as_rollout_rows,
+    as_scalars,
     check_never_called,
     check_optimizers,
     for_model,
 )
 from parl_algos.algorithms.batch import RolloutBatch
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.ops import (
     Categorical,
-    Distribution,
     Policy,
     actor_critic_loss,
-    policy_distribution,
     standardize,
 )
 from parl_algos.ops.tensors import as_rows
+
+_LOSSES = ("total_loss", "pi_loss", "vf_loss", "entropy")
 
 
 class A2C(RolloutAlgorithm):
@@ -68,16 +70,28 @@ class A2C(RolloutAlgorithm):
 
     def update(self, batch: RolloutBatch) -> Update:
         """Take one step on a whole rollout, and report the four losses of :meth:`learn` by name."""
-        advantage = standardize(batch.advantage) if self.normalize_advantages else batch.advantage
+        check_optimizers(self, "optimizer")
+        report = self.optimizer.descend(
+            self.loss, batch, self.entropy_coeff, self.normalize_advantages
+        )
+        return Update({name: report[name] for name in _LOSSES})
+
+    @pure
+    def loss(self, batch: RolloutBatch, entropy_coeff: float, normalizes: bool = False) -> Loss:
+        """Return the loss of a whole rollout, and its terms. ``normalizes`` is for advantages."""
         policy, value, _ = batch.outputs
         distribution = batch.distribution(policy)
-        total_loss, pi_loss, vf_loss, entropy = self._losses(
-            distribution, value, batch.action, advantage, batch.returns, self.entropy_coeff
+        total_loss, pi_loss, vf_loss, entropy = actor_critic_loss(
+            log_prob=distribution.log_prob(batch.action),
+            advantage=standardize(batch.advantage) if normalizes else batch.advantage,
+            value=as_rows("the model's value", value, len(batch.advantage)),
+            target=batch.returns,
+            entropy=distribution.entropy(),
+            value_weight=self.vf_loss_coeff,
+            entropy_weight=entropy_coeff,
         )
-        check_optimizers(self, "optimizer")
-        self.optimizer.minimize(total_loss)
-        return Update(
-            {"total_loss": total_loss, "pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        return Loss(
+            total_loss, total_loss=total_loss, pi_loss=pi_loss, vf_loss=vf_loss, entropy=entropy
         )
 
     def learn(
@@ -103,37 +117,18 @@ class A2C(RolloutAlgorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        policy, values = self.model.policy_and_value(for_model(self.model, obs))
-        rows = values.shape[0]
-        advantages = as_rows("advantages", advantages, rows, place=values.place).detach()
-        target_values = as_rows("target_values", target_values, rows, place=values.place).detach()
-        distribution = policy_distribution(policy)
-        losses = self._losses(
-            distribution, values, actions, advantages, target_values, entropy_coeff
+        batch = as_rollout_rows(
+            self,
+            obs,
+            actions,
+            advantage=("advantages", advantages),
+            returns=("target_values", target_values),
         )
         check_optimizers(self, "optimizer")
-        self.optimizer.minimize(losses[0], float(learning_rate))
-        return losses
-
-    def _losses(
-        self,
-        distribution: Distribution,
-        value: Tensor,
-        action: NestLike,
-        advantage: Tensor,
-        returns: Tensor,
-        entropy_coeff: float,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        total_loss, pi_loss, vf_loss, entropy = actor_critic_loss(
-            log_prob=distribution.log_prob(action),
-            advantage=advantage,
-            value=as_rows("the model's value", value, value.shape[0]),
-            target=returns,
-            entropy=distribution.entropy(),
-            value_weight=self.vf_loss_coeff,
-            entropy_weight=float(entropy_coeff),
+        report = self.optimizer.descend(
+            self.loss, batch, float(entropy_coeff), lr=float(learning_rate)
         )
-        return total_loss, pi_loss, vf_loss, entropy
+        return as_scalars(self.model, *(report[name] for name in _LOSSES))
 
     def prob_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return probabilities ``[B, A]``, or a mean and a log deviation, and the values."""

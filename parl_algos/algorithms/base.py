@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import paddle
 from gymnasium import Space
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number, has_method
-from parl_algos._base.nest import Nest, Seed, TensorLike, leaves, map_nest
-from parl_algos.algorithms.batch import RolloutBatch
+from parl_algos._base.nest import Nest, NestLike, Seed, TensorLike, leaves, map_nest
+from parl_algos.algorithms.batch import GivenBatch, RolloutBatch
 from parl_algos.core import Algorithm, TargetNetwork
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
@@ -19,8 +20,8 @@ from parl_algos.ops import Policy, td_target
 from parl_algos.ops.device import has_accelerator, place_of, seeded_generator
 from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on
 
-# PARL's algorithms are made of these steps, and ours are not.
-_PARL_STEPS = ("_critic_learn", "_actor_learn")
+# Steps that a subclass may take for its parent's, as PARL has the first two.
+_ABSENT_STEPS = ("_critic_learn", "_actor_learn", "_critic_loss", "_actor_loss")
 
 
 def check_optimizers(algorithm: object, *names: str) -> None:
@@ -46,9 +47,9 @@ def check_never_called(algorithm: object, *names: str) -> None:
 
 
 def check_actor_critic(algorithm: object) -> None:
-    """Check both optimisers of an off-policy algorithm, and refuse overrides of PARL's steps."""
+    """Check both optimisers of an off-policy algorithm, and refuse overrides in vain."""
     check_optimizers(algorithm, "actor_optimizer", "critic_optimizer")
-    check_never_called(algorithm, *_PARL_STEPS)
+    check_never_called(algorithm, *_ABSENT_STEPS)
 
 
 class Update(NamedTuple):
@@ -77,7 +78,7 @@ class RolloutAlgorithm(Algorithm):
 
     model_methods: ClassVar[tuple[str, ...]] = ("policy(obs)", "value(obs)")
     steps_once: ClassVar[bool] = False
-    """Whether :meth:`update` takes one step on ``batch.outputs``, so that acting can keep them."""
+    """Whether :meth:`update` takes one step on ``batch.outputs``, the pass that gave the values."""
     episodes_per_update: int | None = None
     """If set, a batch holds so many whole episodes or more, with the returns that were seen."""
 
@@ -208,3 +209,29 @@ def as_transitions(
     terminal = as_rows("terminal", terminal, rows, place=place)
     reward = as_rows("reward", reward, rows, place=place)
     return Experience(obs, action, reward, 1 - terminal, next_obs, terminal > 0)
+
+
+def as_rollout_rows(
+    algorithm: RolloutAlgorithm,
+    obs: Nest,
+    action: NestLike,
+    **columns: tuple[str, TensorLike],
+) -> RolloutBatch:
+    """Return the arguments of PARL's ``learn`` as a batch on the model's device.
+
+    Each of ``columns`` is the argument's name, for errors, and its ``[B]`` or ``[B, 1]`` numbers.
+    """
+    place = place_of(algorithm.model)
+    rows = len(leaves(obs)[0])
+    fields = {
+        field: as_rows(name, values, rows, place=place).detach()
+        for field, (name, values) in columns.items()
+    }
+    actions = np.asarray(action) if isinstance(action, list) else action
+    return GivenBatch(algorithm, {"obs": obs, "action": actions, **fields})
+
+
+def as_scalars(model: paddle.nn.Layer, *numbers: float) -> tuple[Any, ...]:
+    """Return losses as PARL's ``learn`` does: as float32 tensors on the model's device."""
+    place = place_of(model)
+    return tuple(as_tensor("a loss", number, place=place) for number in numbers)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -16,11 +16,22 @@ from parl_algos.data.actions import MASK
 from parl_algos.data.experience import RECURRENT_STATE
 from parl_algos.data.teams import GLOBAL_STATE
 from parl_algos.errors import InputError
-from parl_algos.models.network import Outputs, PolicyNetwork, forward, join_outputs, unroll
-from parl_algos.ops import Distribution, Joint, Policy
+from parl_algos.models.network import (
+    UNROLLED,
+    Outputs,
+    PolicyNetwork,
+    forward,
+    join_outputs,
+    unroll,
+)
+from parl_algos.ops import Distribution, Joint, Policy, policy_distribution
 from parl_algos.ops.device import Place, is_accelerator
 from parl_algos.ops.heads import ActionHead
+from parl_algos.ops.tape.graph import Untraceable
+from parl_algos.ops.tape.tapes import Held, Traceable
 from parl_algos.ops.tensors import as_rows, remember
+
+_ESTIMATES = ("log_prob", "value", "advantage", "returns")
 
 
 class Timeline(NamedTuple):
@@ -47,6 +58,9 @@ class Inputs(Protocol):
     def tensors(self, obs: Nest) -> Nest:
         """Turn observations into the model's input."""
 
+    def arrays(self, obs: Nest) -> Nest:
+        """Likewise, but leave it in arrays."""
+
     def tensor(self, array: ArrayLike, dtype: DTypeLike = ...) -> Tensor:
         """Copy an array to the model's device."""
 
@@ -68,6 +82,8 @@ class Source:
     """For a team, bool ``[rows, agents]``: the turns to learn from."""
     global_state: Callable[[Nest], Nest] | None = None
     """For a team: turns global states into the critic's input."""
+    has_usual_size: bool = True
+    """False where the number of rows to learn from depends on what happened."""
 
     def observations(self, rows: np.ndarray) -> Nest:
         """Return the model's input for some rows."""
@@ -122,7 +138,7 @@ class Source:
         return self.actor.tensors(self.columns["obs"])
 
 
-class RolloutBatch:
+class RolloutBatch(Traceable):
     """B rows of a rollout, as a :class:`RolloutAlgorithm` gets them from its agent.
 
     Fields are tensors on the model's device, without gradient. :meth:`evaluate` applies the
@@ -142,11 +158,14 @@ class RolloutBatch:
         self._grid = grid
         self._counted = counted
         self._rows = grid.ravel() if counted is None else grid[counted]
+        self._network = source.actor.network
+        self._head: ActionHead | None = source.actor.head
+        self._agents = None if source.turns is None else source.turns.shape[1]
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
+    @functools.cached_property
     def progress(self) -> float:
         """The share of the run that is done, from 0 to 1, for schedules."""
         return self._source.progress
@@ -208,9 +227,9 @@ class RolloutBatch:
     def outputs(self) -> Outputs:
         """The network's ``policy`` and ``value`` for all rows, good for one gradient step.
 
-        For an algorithm that sets ``steps_once``, these are the passes that chose the actions.
+        For an algorithm that sets ``steps_once``, the advantages were estimated from this pass.
         """
-        return self._forward(self._actor.network)
+        return self._forward(self._network)
 
     def evaluate(self, network: PolicyNetwork) -> tuple[Distribution, Tensor]:
         """Run a model on the rows; return its distribution and its values ``[B]``, with gradients.
@@ -225,8 +244,10 @@ class RolloutBatch:
 
     def distribution(self, policy: Policy) -> Distribution:
         """Return the distribution that a model's ``policy`` stands for, under the rows' masks."""
-        distribution = self._actor.head.distribution(policy, self.action_mask)
-        if self._source.turns is None:
+        if self._head is None:
+            return policy_distribution(policy)
+        distribution = self._head.distribution(policy, self.action_mask)
+        if self._agents is None:
             return distribution
         return _Turns(cast(Joint, distribution), self._turn_index)
 
@@ -267,6 +288,34 @@ class RolloutBatch:
             for name in ("value", "advantage", "returns"):
                 vars(self).pop(name, None)
 
+    def contents(self) -> tuple[object, ...]:
+        """Return the arguments of a :class:`GivenBatch` like this one, with arrays for tensors.
+
+        :meta private:
+        """
+        source = self._source
+        if self._actor.state_size:
+            raise Untraceable(UNROLLED)
+        if not source.has_usual_size:
+            raise Untraceable("its batches differ in size, as episodes or turns do")
+        fields = {
+            "obs": self._actor.arrays(self._arrays("obs")),
+            "action": map_nest(_as_model_action, self._arrays("action")),
+            "action_mask": self._arrays(MASK) if MASK in source.columns else None,
+            "progress": float(source.progress),
+        }
+        for name in _ESTIMATES:
+            if name in source.columns:
+                fields[name] = source.columns[name][self._entries].astype(np.float32, copy=False)
+        if self._agents is not None:
+            fields["_global_states"] = self._global_states
+            fields["_turn_index"] = self._turn_index
+        return Held(self._network), fields, self._head, self._agents
+
+    def with_contents(self, contents: Any) -> "GivenBatch":
+        """:meta private:"""
+        return GivenBatch(*contents)
+
     def _arrays(self, name: str) -> Any:
         return take_rows(self._source.columns[name], self._rows)
 
@@ -285,6 +334,10 @@ class RolloutBatch:
         turns = cast(np.ndarray, self._source.turns)
         return self._actor.tensor(np.flatnonzero(turns[self._rows]), np.int64)
 
+    @functools.cached_property
+    def _global_states(self) -> Nest | None:
+        return self._source.global_states(self._rows)
+
     def _floats(self, name: str) -> Tensor:
         column = self._source.columns[name]
         if isinstance(column, Tensor):
@@ -295,7 +348,8 @@ class RolloutBatch:
         return tensor
 
     def _action_tensor(self, action: np.ndarray) -> Tensor:
-        return self._actor.tensor(action, np.float32 if action.dtype.kind == "f" else np.int64)
+        action = _as_model_action(action)
+        return self._actor.tensor(action, action.dtype)
 
     def _record_log_probs(self) -> None:
         """Fill in the log-probabilities, unless the actor reported them as it acted."""
@@ -318,26 +372,61 @@ class RolloutBatch:
         used = counted.any(axis=0)
         return grid[:, used], counted[:, used]
 
-    def _forward(self, network: PolicyNetwork) -> Outputs:
-        source = self._source
+    def _pass(self, network: PolicyNetwork) -> Outputs:
         if not self._actor.state_size:
-            global_states = source.global_states(self._rows)
-            policy, value, _ = forward(network, self.obs, None, True, global_states)
-        else:
-            policy, value, _ = source.unroll(network, self._grid)
-            if self._counted is not None:
-                policy, value = source.take_on_device(
-                    (policy, value), np.flatnonzero(self._counted)
-                )
-        if source.turns is None:
+            return forward(network, self.obs, None, True, self._global_states)
+        policy, value, _ = self._source.unroll(network, self._grid)
+        if self._counted is None:
             return Outputs(policy, value)
-        shape = [len(self), source.turns.shape[1]]
+        return Outputs(*self._source.take_on_device((policy, value), np.flatnonzero(self._counted)))
+
+    def _forward(self, network: PolicyNetwork) -> Outputs:
+        policy, value, _ = self._pass(network)
+        if self._agents is None:
+            return Outputs(policy, value)
+        shape = [len(self), self._agents]
         if value is None or list(value.shape) != shape:
             found = None if value is None else list(value.shape)
             raise InputError(
                 f"the model's value must have shape {shape}, one for each agent, got {found}"
             )
         return Outputs(policy, paddle.gather(value.flatten(), self._turn_index))
+
+
+class GivenBatch(RolloutBatch):
+    """A batch of tensors that belongs to no rollout: of PARL's ``learn``, or of a trace.
+
+    Args:
+        network: What ``outputs`` come from.
+        fields: ``obs``, ``action``, ``advantage`` and any further ones, by name.
+        head: Without one, the form of the policy decides its distribution.
+        agents: The size of a team.
+    """
+
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        fields: Mapping[str, Any],
+        head: ActionHead | None = None,
+        agents: int | None = None,
+    ) -> None:
+        self._network = network
+        self._fields = {"_global_states": None, **fields}
+        self._head = head
+        self._agents = agents
+        vars(self).update(self._fields)
+        self._entries = np.arange(len(fields["advantage"]))
+        self._rows = np.arange(len(self._entries) // (agents or 1))
+
+    def contents(self) -> tuple[object, ...]:
+        return Held(self._network), self._fields, self._head, self._agents
+
+    def _pass(self, network: PolicyNetwork) -> Outputs:
+        return forward(network, self.obs, None, True, self._global_states)
+
+
+def _as_model_action(action: np.ndarray) -> np.ndarray:
+    return action.astype(np.float32 if action.dtype.kind == "f" else np.int64, copy=False)
 
 
 class _Turns(Distribution):

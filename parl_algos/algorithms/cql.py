@@ -1,6 +1,7 @@
 """Conservative Q-learning (Kumar et al., 2020): SAC for data that nobody can add to."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -8,9 +9,9 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, Seed, TensorLike, leaves, map_nest
-from parl_algos.algorithms.base import Update, check_actor_critic
+from parl_algos.algorithms.base import Update, as_scalars, check_actor_critic
 from parl_algos.algorithms.sac import SAC
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
 from parl_algos.ops import DiagonalNormal, mean_squared_error
 from parl_algos.ops.device import place_of
@@ -20,6 +21,15 @@ _SAMPLES = 10  # Actions from each of three sources, for each row.
 _LARGEST_MULTIPLIER = 1e6
 _IMPORTANCE_SAMPLED = 3
 _EPSILON = 1e-6
+
+
+class Draws(NamedTuple):
+    """The random numbers of one critic loss. All but the first have ten rows for each row."""
+
+    for_target: Tensor
+    uniform_actions: Tensor
+    for_obs: Tensor
+    for_next_obs: Tensor
 
 
 class CQL(SAC):
@@ -80,40 +90,91 @@ class CQL(SAC):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """As :meth:`OffPolicyAlgorithm.learn`; return ``(critic_loss, mse, actor_loss, min_q)``."""
         losses = self.update(self._as_batch(obs, action, reward, next_obs, terminal)).losses
-        return losses["critic_loss"], losses["mse"], losses["actor_loss"], losses["min_q"]
+        names = "critic_loss", "mse", "actor_loss", "min_q"
+        return as_scalars(self.model, *(losses[name] for name in names))
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step any multiplier, both critics, any temperature, the actor and then the targets."""
         check_actor_critic(self)
         self.updates += 1
+        alpha = self._temperature()
+        draws = self._draw(batch.action)
+        critic = self.critic_optimizer.descend(self.critic_loss, batch, draws, alpha, weights)
+        if self.with_lagrange:
+            self._multiplier_optimizer.descend(self.multiplier_loss, critic["excess"])
+
+        noise = self.normal_noise(batch.action)
+        if self._fixed_alpha is None:
+            with paddle.no_grad():
+                _, log_prob = self.sample(batch.obs, noise)
+            self._step_temperature(batch, -log_prob.mean().item())
+        clones = self.updates < self.policy_eval_start
+        with self.critic_optimizer.frozen(but=self.actor_optimizer):
+            alpha = self._temperature()
+            actor = self.actor_optimizer.descend(self.actor_loss, batch, noise, alpha, clones)
+        self.sync_target()
+        losses = {
+            "critic_loss": critic["loss"],
+            "mse": critic["mse"],
+            "actor_loss": actor["loss"],
+            "min_q": actor["min_q"],
+        }
+        return Update(losses, critic["td_error"])
+
+    @pure
+    def critic_loss(
+        self, batch: Experience, noise: Draws, alpha: Tensor | float, weights: Tensor | None
+    ) -> Loss:
+        """Return the critics' squared error plus their penalty. The target has no entropy term.
+
+        It reports that ``mse``, ``td_error`` ``[B]``, and the penalty's mean ``excess``.
+        """
         with paddle.no_grad():
-            next_action, _ = self.sample(batch.next_obs)
+            next_action, _ = self.sample(batch.next_obs, noise.for_target)
             next_values = self.twin_values(self.target_model, batch.next_obs, next_action)
             target = self.td_target(batch, paddle.minimum(*next_values))
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
         mse = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
-        penalty = self._penalty(batch, paddle.stack([q1, q2]))
+        penalty = self._penalty(batch, noise, paddle.stack([q1, q2]))
+        excess = penalty - self.lagrange_thresh
         if self.with_lagrange:
-            penalty = self._constrained(penalty)
-        critic_loss = mse + penalty.sum()
-        self.critic_optimizer.minimize(critic_loss)
+            penalty = self._multiplier().detach() * excess
+        return Loss(mse + penalty.sum(), mse=mse, td_error=target - q1, excess=excess.mean())
 
-        with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            actor_loss, min_q = self._actor_loss(batch)
-            self.actor_optimizer.minimize(actor_loss)
-        self.sync_target()
-        losses = {"critic_loss": critic_loss, "mse": mse, "actor_loss": actor_loss, "min_q": min_q}
-        return Update(losses, target - q1.detach())
+    @pure
+    def multiplier_loss(self, excess: float) -> Tensor:
+        """Return a loss that raises the multiplier while the penalty exceeds its aim."""
+        return -(self._multiplier() * excess).sum()
 
-    def _penalty(self, batch: Experience, data_q: Tensor) -> Tensor:
+    @pure
+    def actor_loss(
+        self, batch: Experience, noise: Tensor, alpha: Tensor | float, clones: bool = False
+    ) -> Loss:
+        """Return SAC's loss or, while the actor ``clones``, that of the data's actions.
+
+        It reports the mean value of the actor's own, as ``min_q``.
+        """
+        action, log_prob = self.sample(batch.obs, noise)
+        q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
+        objective = self._data_log_prob(batch) if clones else q
+        return Loss((alpha * log_prob.flatten() - objective).mean(), min_q=q.mean())
+
+    def _draw(self, action: Tensor) -> Draws:
+        rows, size = action.shape
+        for_target = self.normal_noise(action)
+        uniform = as_tensor(
+            "actions", self.rng.uniform(-1, 1, (rows * _SAMPLES, size)), like=action
+        )
+        return Draws(for_target, uniform, self.normal_noise(uniform), self.normal_noise(uniform))
+
+    def _penalty(self, batch: Experience, draws: Draws, data_q: Tensor) -> Tensor:
         """Return, for each critic, how far a soft maximum of Q exceeds the data's (equation 4)."""
         rows, size = batch.action.shape
         obs = _repeated(batch.obs)
         with paddle.no_grad():
-            draws = self.rng.uniform(-1, 1, (rows * _SAMPLES, size))
-            uniform = as_tensor("actions", draws, like=batch.action)
-            current, current_log_prob = self.sample(obs)
-            following, following_log_prob = self.sample(_repeated(batch.next_obs))
+            current, current_log_prob = self.sample(obs, draws.for_obs)
+            next_obs = _repeated(batch.next_obs)
+            following, following_log_prob = self.sample(next_obs, draws.for_next_obs)
 
         def q_of(actions: Tensor, log_density: Tensor | float = 0.0) -> Tensor:
             both = paddle.stack(self.twin_values(self.model, obs, actions))
@@ -121,30 +182,17 @@ class CQL(SAC):
 
         if self.min_q_version == _IMPORTANCE_SAMPLED:  # Appendix F.
             candidates = [
-                q_of(uniform, size * math.log(0.5)),
+                q_of(draws.uniform_actions, size * math.log(0.5)),
                 q_of(following, following_log_prob.flatten()),
                 q_of(current, current_log_prob.flatten()),
             ]
         else:
-            candidates = [q_of(uniform), data_q.unsqueeze(2), q_of(current)]
+            candidates = [q_of(draws.uniform_actions), data_q.unsqueeze(2), q_of(current)]
         soft_maximum = paddle.logsumexp(paddle.concat(candidates, axis=2), axis=2)
         return self.min_q_weight * (soft_maximum - data_q).mean(axis=1)
 
-    def _constrained(self, penalty: Tensor) -> Tensor:
-        """Scale the penalty's excess by the multiplier, which then grows if there is any."""
-        excess = penalty - self.lagrange_thresh
-        multiplier = self._log_multiplier.exp().clip(max=_LARGEST_MULTIPLIER)
-        self._multiplier_optimizer.minimize(-(multiplier * excess.detach()).mean())
-        return multiplier.detach() * excess
-
-    def _actor_loss(self, batch: Experience) -> tuple[Tensor, Tensor]:
-        """Step any temperature; return the actor's loss, and the mean value of its actions."""
-        action, log_prob = self.sample(batch.obs)
-        q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
-        if self._fixed_alpha is None:
-            self._alpha_optimizer.minimize(self._temperature_loss(batch, log_prob))
-        objective = self._data_log_prob(batch) if self.updates < self.policy_eval_start else q
-        return (self.alpha * log_prob.flatten() - objective).mean(), q.detach().mean()
+    def _multiplier(self) -> Tensor:
+        return self._log_multiplier.exp().clip(max=_LARGEST_MULTIPLIER)
 
     def _data_log_prob(self, batch: Experience) -> Tensor:
         """Return the squashed policy's log-density of the data's actions, ``[B]``."""

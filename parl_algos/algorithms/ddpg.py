@@ -8,6 +8,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_number
 from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
+from parl_algos.core import Loss, pure
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 from parl_algos.ops import mean_squared_error
@@ -39,15 +40,16 @@ class DDPG(OffPolicyAlgorithm):
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the critic, then the actor under the new critic, then the targets."""
         check_actor_critic(self)
-        critic_loss, td_error = self._critic_loss(batch, weights)
-        self.critic_optimizer.minimize(critic_loss)
+        critic = self.critic_optimizer.descend(self.critic_loss, batch, weights)
         with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            actor_loss = self._actor_loss(batch)
-            self.actor_optimizer.minimize(actor_loss)
+            actor = self.actor_optimizer.descend(self.actor_loss, batch)
         self.sync_target()
-        return Update({"critic_loss": critic_loss, "actor_loss": actor_loss}, td_error)
+        losses = {"critic_loss": critic["loss"], "actor_loss": actor["loss"]}
+        return Update(losses, critic["td_error"])
 
-    def _critic_loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    @pure
+    def critic_loss(self, batch: Experience, weights: Tensor | None) -> Loss:
+        """Regress the critic on the target networks' value, and report ``td_error`` ``[B]``."""
         with paddle.no_grad():
             next_action = self.target_model.policy(batch.next_obs)
             next_q = self.target_model.value(batch.next_obs, next_action)
@@ -58,11 +60,11 @@ class DDPG(OffPolicyAlgorithm):
                 )
             target = self.td_target(batch, next_q)
         q = self.model.value(batch.obs, batch.action)
-        return mean_squared_error(q, target, weights), target - q.detach().flatten()
+        return Loss(mean_squared_error(q, target, weights), td_error=target - q.flatten())
 
-    def _actor_loss(self, batch: Experience) -> Tensor:
+    @pure
+    def actor_loss(self, batch: Experience) -> Tensor:
+        """Return minus the critic's mean value of the actor's actions, with any penalty."""
         action = self.model.policy(batch.obs)
-        loss = -self.model.value(batch.obs, action).mean()
-        if self.saturation_penalty:
-            loss = loss + self.saturation_penalty * saturation(action)
-        return loss
+        q = self.model.value(batch.obs, action)
+        return -q.mean() + self.saturation_penalty * saturation(action)

@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), and its double form (van Hasselt et al., 2016)."""
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -8,11 +9,12 @@ from parl_algos._base.nest import Nest, TensorLike
 from parl_algos.algorithms.base import (
     ReplayAlgorithm,
     Update,
+    as_scalars,
     as_transitions,
     check_optimizers,
     for_model,
 )
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
 from parl_algos.data.actions import NEXT_MASK
 from parl_algos.ops import huber_loss, mean_squared_error, select_values, value_of_best
@@ -75,12 +77,11 @@ class DQN(ReplayAlgorithm):
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Take one step and, on every ``target_every``-th call, move the target."""
         check_optimizers(self, "optimizer")
-        loss, td_error = self._loss(batch, weights)
-        self.optimizer.minimize(loss)
+        report = self.optimizer.descend(self.loss, batch, weights)
         self.updates += 1
         if self.updates % self.target_every == 0:
             self.sync_target()
-        return Update({"loss": loss}, td_error)
+        return Update({"loss": report["loss"]}, report["td_error"])
 
     def learn(
         self,
@@ -99,19 +100,19 @@ class DQN(ReplayAlgorithm):
             InputError: A shape does not fit, or an action is out of range.
         """
         check_optimizers(self, "optimizer")
-        batch = as_transitions(self.model, obs, action, reward, next_obs, terminal)
-        loss, _ = self._loss(batch, None)
-        self.optimizer.minimize(loss)
-        return loss
+        actions = np.asarray(action) if isinstance(action, list) else action
+        batch = as_transitions(self.model, obs, actions, reward, next_obs, terminal)
+        return as_scalars(self.model, self.optimizer.descend(self.loss, batch, None)["loss"])[0]
 
-    def _loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Regress the Q value of each action that was taken on its target."""
+    @pure
+    def loss(self, batch: Experience, weights: Tensor | None) -> Loss:
+        """Regress each taken action's Q value on its target, and report ``td_error`` ``[B]``."""
         with paddle.no_grad():
             next_mask = dict(batch.extras).get(NEXT_MASK)
             target = self.td_target(batch, self._next_value(batch.next_obs, next_mask))
         q = select_values(self.model(batch.obs), batch.action)
         regression = huber_loss if self.huber else mean_squared_error
-        return regression(q, target, weights), target - q.detach()
+        return Loss(regression(q, target, weights), td_error=target - q)
 
     def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
         """Return the target network's highest Q value among the legal actions."""

@@ -10,10 +10,10 @@ from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, TensorLike
 from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers
 from parl_algos.algorithms.batch import RolloutBatch, Timeline
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.errors import InputError
 from parl_algos.ops import Categorical, actor_critic_loss, vtrace
-from parl_algos.ops.kernels.losses import log_softmax
+from parl_algos.ops.distributions import log_softmax
 from parl_algos.ops.tensors import as_rows, as_tensor
 
 
@@ -88,30 +88,27 @@ class IMPALA(RolloutAlgorithm):
 
     def update(self, batch: RolloutBatch) -> Update:
         """Take one step on a whole rollout, and report the four losses by name."""
-        distribution = batch.distribution(batch.outputs.policy)
-        loss = self._loss(
-            log_prob=distribution.log_prob(batch.action),
-            behaviour_log_prob=batch.log_prob,
-            value=batch.outputs.value,
-            entropy=distribution.entropy(),
-            timeline=batch.timeline,
-            entropy_coeff=self.entropy_coeff,
-        )
+        log_prob = batch.distribution(batch.outputs.policy).log_prob(batch.action)
+        returns = self._vtrace(log_prob.detach() - batch.log_prob, batch.timeline)
         check_optimizers(self, "optimizer")
-        self.optimizer.minimize(loss.total_loss)
-        return Update(dict(zip(loss._fields[:4], loss, strict=False)))
+        report = self.optimizer.descend(self.loss, batch, returns)
+        return Update({name: report[name] for name in VTraceLoss._fields[:4]})
 
-    def _loss(
-        self,
-        log_prob: Tensor,
-        behaviour_log_prob: Tensor,
-        value: Tensor,
-        entropy: Tensor,
-        timeline: Timeline,
-        entropy_coeff: float,
-    ) -> VTraceLoss:
-        """Return the loss of section 4.2, from rows ``[T * N]`` with time first."""
-        log_ratios = log_prob.detach() - behaviour_log_prob
+    @pure
+    def loss(self, batch: RolloutBatch, returns: VTraceReturns) -> Loss:
+        """Return the loss of a whole rollout (section 4.2), and its terms."""
+        policy, value, _ = batch.outputs
+        distribution = batch.distribution(policy)
+        log_prob = distribution.log_prob(batch.action)
+        total_loss, pi_loss, vf_loss, entropy, _ = self._terms(
+            log_prob, value, distribution.entropy(), returns, self.entropy_coeff
+        )
+        return Loss(
+            total_loss, total_loss=total_loss, pi_loss=pi_loss, vf_loss=vf_loss, entropy=entropy
+        )
+
+    def _vtrace(self, log_ratios: Tensor, timeline: Timeline) -> VTraceReturns:
+        """Return the targets and the advantages, from rows ``[T * N]`` with time first."""
         targets, advantages = vtrace(
             log_ratios.reshape(list(timeline.rewards.shape)),
             *timeline,
@@ -119,16 +116,26 @@ class IMPALA(RolloutAlgorithm):
             rho_max=self.clip_rho_threshold,
             advantage_rho_max=self.clip_pg_rho_threshold,
         )
+        return VTraceReturns(targets, advantages)
+
+    def _terms(
+        self,
+        log_prob: Tensor,
+        value: Tensor,
+        entropy: Tensor,
+        returns: VTraceReturns,
+        entropy_coeff: float,
+    ) -> VTraceLoss:
         losses = actor_critic_loss(
             log_prob=log_prob,
-            advantage=advantages.flatten(),
+            advantage=returns.pg_advantages.flatten(),
             value=value,
-            target=targets.flatten(),
+            target=returns.vs.flatten(),
             entropy=entropy,
             value_weight=self.vf_loss_coeff,
             entropy_weight=entropy_coeff,
         )
-        return VTraceLoss(*losses, VTraceReturns(targets, advantages))
+        return VTraceLoss(*losses, returns)
 
     def learn(
         self,
@@ -178,12 +185,13 @@ class IMPALA(RolloutAlgorithm):
         timeline = Timeline(
             by_time("rewards", rewards)[:-1], estimates[:-1], estimates[1:], ended, ended
         )
-        loss = self._loss(
-            log_prob=learnt("actions", policy.log_prob(actions)),
-            behaviour_log_prob=learnt("actions", Categorical(old_logits).log_prob(actions)),
+        log_prob = learnt("actions", policy.log_prob(actions))
+        behaviour_log_prob = learnt("actions", Categorical(old_logits).log_prob(actions))
+        loss = self._terms(
+            log_prob=log_prob,
             value=learnt("the model's value", values),
             entropy=learnt("entropy", policy.entropy()),
-            timeline=timeline,
+            returns=self._vtrace(log_prob.detach() - behaviour_log_prob, timeline),
             entropy_coeff=float(entropy_coeff),
         )
         kl = _kl_divergence(logits.detach(), old_logits).mean()

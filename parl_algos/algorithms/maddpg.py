@@ -12,8 +12,14 @@ from paddle.nn import functional
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, Seed, TensorLike
-from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_actor_critic, for_model
-from parl_algos.core import Adam
+from parl_algos.algorithms.base import (
+    ReplayAlgorithm,
+    Update,
+    as_scalars,
+    check_actor_critic,
+    for_model,
+)
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
 from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.data.spaces import kind_of
@@ -86,7 +92,8 @@ class MADDPG(ReplayAlgorithm):
     def sample(self, obs: Nest, use_target_model: bool = False) -> Tensor:
         """As :meth:`predict`, with Gumbel noise on the logits or normal noise on the mean."""
         model = self.target_model if use_target_model else self.model
-        return self._drawn(model.policy(for_model(self.model, obs)))
+        policy = model.policy(for_model(self.model, obs))
+        return self._drawn(policy, self._noise(policy[0] if self.continuous_actions else policy))
 
     def Q(
         self, obs_n: Sequence[Nest], act_n: Sequence[Tensor], use_target_model: bool = False
@@ -102,23 +109,37 @@ class MADDPG(ReplayAlgorithm):
             NonFiniteError: A loss is NaN or infinite. Its step has not been taken.
         """
         check_actor_critic(self)
+        noise = self._noise(act_n[self.agent_index])
         with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            policy = self.model.policy(obs_n[self.agent_index])
-            actions = list(act_n)
-            actions[self.agent_index] = self._drawn(policy)
-            outputs = paddle.concat(list(policy), axis=-1) if self.continuous_actions else policy
-            penalty = _OUTPUT_PENALTY * outputs.square().mean()
-            self.actor_optimizer.minimize(penalty - self.Q(obs_n, actions).mean())
-        critic_loss = mean_squared_error(self.Q(obs_n, act_n), target_q)
-        self.critic_optimizer.minimize(critic_loss)
+            self.actor_optimizer.descend(self.actor_loss, obs_n, act_n, noise)
+        target = as_tensor("target", target_q, like=noise)
+        critic = self.critic_optimizer.descend(self.critic_loss, obs_n, act_n, target)
         self.sync_target()
-        return critic_loss
+        return as_scalars(self.model, critic["loss"])[0]
 
-    def _drawn(self, policy: Policy) -> Tensor:
+    @pure
+    def actor_loss(self, obs_n: Sequence[Nest], act_n: Sequence[Tensor], noise: Tensor) -> Tensor:
+        """Return minus the value of this agent's present choice beside what the others did."""
+        policy = self.model.policy(obs_n[self.agent_index])
+        actions = list(act_n)
+        actions[self.agent_index] = self._drawn(policy, noise)
+        outputs = paddle.concat(list(policy), axis=-1) if self.continuous_actions else policy
+        return _OUTPUT_PENALTY * outputs.square().mean() - self.Q(obs_n, actions).mean()
+
+    @pure
+    def critic_loss(self, obs_n: Sequence[Nest], act_n: Sequence[Tensor], target: Tensor) -> Tensor:
+        """Return the critic's mean squared error."""
+        return mean_squared_error(self.Q(obs_n, act_n), target)
+
+    def _noise(self, like: Tensor) -> Tensor:
         if not self.continuous_actions:
-            return _gumbel_softmax(policy, self.rng)
+            return _gumbel_noise(like, self.rng)
+        return as_tensor("noise", self.rng.standard_normal(like.shape, np.float32), like=like)
+
+    def _drawn(self, policy: Policy, noise: Tensor) -> Tensor:
+        if not self.continuous_actions:
+            return functional.softmax(policy + noise)
         mean, log_std = policy
-        noise = as_tensor("noise", self.rng.standard_normal(mean.shape, np.float32), like=mean)
         return paddle.tanh(mean + log_std.exp() * noise)
 
 
@@ -186,28 +207,63 @@ class TeamMADDPG(ReplayAlgorithm):
         learns = batch.extras["learns"].unbind(axis=1)
         taken = [self._taken(agent, batch.action[name]) for agent, name in enumerate(self._names)]
         taken = _of_those_present(taken, batch.extras[PRESENT])
+        state = batch.extras[GLOBAL_STATE]
+        mask = batch.extras.get(MASK)
         targets = self._targets(batch)
-        actor_losses = []
-        critic_losses = []
+        actors = []
+        critics = []
         td_error = paddle.zeros_like(batch.reward)
         for agent, turns in enumerate(batch.extras["turns"]):
             if not turns:  # Even without a gradient, Adam's momentum would move its weights.
                 continue
             weight = learns[agent] * (len(learns[agent]) / turns)
+            obs = batch.obs[self._names[agent]]
+            noise = self._noise(agent, taken[agent])
             with self.critic_optimizers[agent].frozen(but=self.actor_optimizers[agent]):
-                actor_losses.append(self._actor_loss(agent, batch, taken, weight))
-                self.actor_optimizers[agent].minimize(actor_losses[-1])
-            q = self.model.value(agent, batch.extras[GLOBAL_STATE], taken)
+                actors.append(
+                    self.actor_optimizers[agent].descend(
+                        self.actor_loss, agent, obs, state, taken, mask, noise, weight
+                    )
+                )
+            weight = weight if weights is None else weight * weights
+            critics.append(
+                self.critic_optimizers[agent].descend(
+                    self.critic_loss, agent, state, taken, targets[agent], weight
+                )
+            )
             if weights is not None:
-                weight = weight * weights
-                error = (targets[agent] - q.detach().flatten()).abs()
-                td_error = paddle.maximum(td_error, learns[agent] * error)
-            critic_losses.append(mean_squared_error(q, targets[agent], weight))
-            self.critic_optimizers[agent].minimize(critic_losses[-1])
+                td_error = paddle.maximum(td_error, learns[agent] * critics[-1]["td_error"].abs())
         self.sync_target()
-        losses = {"actor_loss": actor_losses, "critic_loss": critic_losses}
-        means = {name: paddle.stack(each).mean() for name, each in losses.items() if each}
+        reports = {"actor_loss": actors, "critic_loss": critics}
+        means = {name: np.mean([r["loss"] for r in each]) for name, each in reports.items() if each}
         return Update(means, None if weights is None else td_error)
+
+    @pure
+    def actor_loss(
+        self,
+        agent: int,
+        obs: Nest,
+        state: Nest,
+        taken: list[Tensor],
+        team_mask: Tensor | None,
+        noise: Tensor | None,
+        weight: Tensor,
+    ) -> Tensor:
+        """Value the agent's present choice beside what the others did (equation 5)."""
+        output = self.model.policy(agent, obs)
+        actions = list(taken)
+        actions[agent] = self._chosen(agent, output, team_mask, noise)
+        q = self.model.value(agent, state, actions).flatten()
+        penalty = _OUTPUT_PENALTY * output.square().mean(axis=1)
+        return (weight * (penalty - q)).mean()
+
+    @pure
+    def critic_loss(
+        self, agent: int, state: Nest, taken: list[Tensor], target: Tensor, weight: Tensor
+    ) -> Loss:
+        """Regress the agent's critic on its target (equation 6), and report ``td_error`` ``[B]``."""
+        q = self.model.value(agent, state, taken)
+        return Loss(mean_squared_error(q, target, weight), td_error=target - q.flatten())
 
     def _targets(self, batch: Experience) -> list[Tensor]:
         """Return each agent's TD target, with all next actions from the target actors."""
@@ -215,7 +271,8 @@ class TeamMADDPG(ReplayAlgorithm):
             actions = []
             for agent, name in enumerate(self._names):
                 output = self.target_model.policy(agent, batch.next_obs[name])
-                actions.append(self._chosen(agent, output, batch.extras.get(NEXT_MASK)))
+                noise = self._noise(agent, output)
+                actions.append(self._chosen(agent, output, batch.extras.get(NEXT_MASK), noise))
             actions = _of_those_present(actions, batch.extras[NEXT_PRESENT])
             rewards = batch.extras[REWARDS]
             discounts = batch.extras["discounts"]
@@ -227,23 +284,17 @@ class TeamMADDPG(ReplayAlgorithm):
                 )
         return targets
 
-    def _actor_loss(
-        self, agent: int, batch: Experience, taken: list[Tensor], weight: Tensor
-    ) -> Tensor:
-        """Value the agent's present choice beside what the others did (equation 5)."""
-        output = self.model.policy(agent, batch.obs[self._names[agent]])
-        actions = list(taken)
-        actions[agent] = self._chosen(agent, output, batch.extras.get(MASK))
-        q = self.model.value(agent, batch.extras[GLOBAL_STATE], actions).flatten()
-        penalty = _OUTPUT_PENALTY * output.square().mean(axis=1)
-        return (weight * (penalty - q)).mean()
+    def _noise(self, agent: int, like: Tensor) -> Tensor | None:
+        return _gumbel_noise(like, self.rng) if self._is_discrete[agent] else None
 
     def _taken(self, agent: int, action: Tensor) -> Tensor:
         return (
             functional.one_hot(action, self._sizes[agent]) if self._is_discrete[agent] else action
         )
 
-    def _chosen(self, agent: int, output: Tensor, team_mask: Tensor | None) -> Tensor:
+    def _chosen(
+        self, agent: int, output: Tensor, team_mask: Tensor | None, noise: Tensor | None
+    ) -> Tensor:
         """Return an action as critics take it. A one-hot draw has its relaxation's gradient."""
         if not self._is_discrete[agent]:
             return paddle.tanh(output)
@@ -252,7 +303,7 @@ class TeamMADDPG(ReplayAlgorithm):
             first = sum(size for size, is_discrete in pairs if is_discrete)
             legal = team_mask[:, first : first + self._sizes[agent]]
             output = paddle.where(legal, output, paddle.full_like(output, _ILLEGAL))
-        relaxed = _gumbel_softmax(output, self.rng)
+        relaxed = functional.softmax(output + noise)
         one_hot = functional.one_hot(relaxed.argmax(axis=1), self._sizes[agent])
         return one_hot + relaxed - relaxed.detach()
 
@@ -264,9 +315,9 @@ def _optimizer(parameters: Any, part: str, lr: float) -> Adam:
     )
 
 
-def _gumbel_softmax(logits: Tensor, rng: np.random.Generator) -> Tensor:
-    uniform = rng.uniform(_UNIFORM_MARGIN, 1 - _UNIFORM_MARGIN, logits.shape)
-    return functional.softmax(logits + as_tensor("noise", -np.log(-np.log(uniform)), like=logits))
+def _gumbel_noise(like: Tensor, rng: np.random.Generator) -> Tensor:
+    uniform = rng.uniform(_UNIFORM_MARGIN, 1 - _UNIFORM_MARGIN, like.shape)
+    return as_tensor("noise", -np.log(-np.log(uniform)), like=like)
 
 
 def _of_those_present(actions: list[Tensor], present: Tensor) -> list[Tensor]:

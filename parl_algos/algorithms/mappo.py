@@ -16,26 +16,27 @@ _SMALLEST_VARIANCE = 1e-2  # As in the authors' code.
 
 
 class ReturnMoments:
-    """The mean and the deviation of all returns so far. They start as 0 and 1."""
+    """The ``mean`` and the ``deviation`` of all returns so far. They start as 0 and 1."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros(3)  # Of the returns' powers 0, 1 and 2.
+        self._set_sums(np.zeros(3))
 
     def update(self, returns: np.ndarray) -> None:
-        self._sums += np.power.outer(returns.astype(np.float64), range(3)).sum(axis=0)
-
-    def mean_and_deviation(self) -> tuple[float, float]:
-        count, total, squares = self._sums.tolist()
-        if not count:
-            return 0.0, 1.0
-        mean = total / count
-        return mean, max(squares / count - mean**2, _SMALLEST_VARIANCE) ** 0.5
+        powers = np.power.outer(returns.astype(np.float64), range(3))
+        self._set_sums(self._sums + powers.sum(axis=0))
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": self._sums.copy()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sums = np.array(state["sums"], np.float64).reshape(3)
+        self._set_sums(np.array(state["sums"], np.float64).reshape(3))
+
+    def _set_sums(self, sums: np.ndarray) -> None:
+        self._sums = sums  # Of the returns' powers 0, 1 and 2.
+        count, total, squares = sums.tolist()
+        self.mean: float = total / count if count else 0.0
+        variance = squares / count - self.mean**2 if count else 1.0
+        self.deviation: float = max(variance, _SMALLEST_VARIANCE) ** 0.5
 
 
 class MAPPO(PPO):
@@ -80,14 +81,13 @@ class MAPPO(PPO):
         if self._returns is not None and "returns" in state:
             self._returns.load_state_dict(state["returns"])
 
-    def _value_loss(self, batch: Any, value: Tensor, clip: float) -> Tensor:
+    def _value_loss(self, batch: RolloutBatch, value: Tensor, clip: float) -> Tensor:
         if self._returns is None:
             return super()._value_loss(batch, value, clip)
-        _, deviation = self._returns.mean_and_deviation()
+        deviation = self._returns.deviation
         return super()._value_loss(batch, value, clip * deviation) / deviation**2
 
     def _in_units_of_reward(self, value: Tensor) -> Tensor:
         if self._returns is None:
             return value
-        mean, deviation = self._returns.mean_and_deviation()
-        return value * deviation + mean
+        return value * self._returns.deviation + self._returns.mean

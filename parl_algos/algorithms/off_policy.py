@@ -9,11 +9,17 @@ from paddle.nn import functional
 
 from parl_algos._base.checks import check_number
 from parl_algos._base.nest import Nest, Seed, TensorLike
-from parl_algos.algorithms.base import ReplayAlgorithm, Update, as_transitions, for_model
+from parl_algos.algorithms.base import (
+    ReplayAlgorithm,
+    Update,
+    as_scalars,
+    as_transitions,
+    for_model,
+)
 from parl_algos.core import Adam
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
-from parl_algos.ops.tensors import as_rows, as_tensor
+from parl_algos.ops.tensors import as_rows, as_tensor, is_traced
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
 
@@ -77,7 +83,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         ``terminal`` are ``[B]`` or ``[B, 1]``; a time limit is not terminal.
         """
         losses = self.update(self._as_batch(obs, action, reward, next_obs, terminal)).losses
-        return losses["critic_loss"], losses.get("actor_loss")
+        return self._as_tensor(losses["critic_loss"]), self._as_tensor(losses.get("actor_loss"))
 
     def predict(self, obs: Nest) -> Tensor:
         """Return the policy's action, float32 ``[B, D]``."""
@@ -101,10 +107,18 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         second = as_rows("the second value", values[1], rows)
         return first, second
 
-    def normal_noise(self, like: Tensor, rng: np.random.Generator | None = None) -> Tensor:
-        """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``."""
+    def normal_noise(self, like: Tensor, rng: np.random.Generator | Tensor | None = None) -> Tensor:
+        """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``.
+
+        A pure loss draws nothing, so ``rng`` may also be such noise, which is returned.
+        """
+        if isinstance(rng, Tensor) or is_traced(rng):
+            return rng
         noise = (rng or self.rng).standard_normal(like.shape, dtype=np.float32)
         return as_tensor("noise", noise, place=like.place)
+
+    def _as_tensor(self, loss: float | Tensor | None) -> Tensor | None:
+        return as_scalars(self.model, loss)[0] if isinstance(loss, float) else loss
 
     def _as_batch(
         self,

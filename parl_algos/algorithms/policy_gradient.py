@@ -16,7 +16,7 @@ from parl_algos.algorithms.base import (
     for_model,
 )
 from parl_algos.algorithms.batch import RolloutBatch
-from parl_algos.core import Adam
+from parl_algos.core import Adam, pure
 from parl_algos.models.network import PolicyNetwork, traits_of
 from parl_algos.ops import (
     Policy,
@@ -88,6 +88,12 @@ class PolicyGradient(RolloutAlgorithm):
 
     def update(self, batch: RolloutBatch) -> Update:
         """Take one step on the rows of finished episodes, and report it as ``loss``."""
+        check_optimizers(self, "optimizer")
+        return Update(self.optimizer.descend(self.loss, batch))
+
+    @pure
+    def loss(self, batch: RolloutBatch) -> Tensor:
+        """Return the scalar ``mean(-log_prob * return)``, plus any baseline's error."""
         policy, value, _ = batch.outputs
         baseline = value if self.baseline else None
         advantage = batch.returns
@@ -98,9 +104,7 @@ class PolicyGradient(RolloutAlgorithm):
         loss = -(batch.distribution(policy).log_prob(batch.action) * advantage).mean()
         if baseline is not None:
             loss = loss + 0.5 * mean_squared_error(baseline, batch.returns)
-        check_optimizers(self, "optimizer")
-        self.optimizer.minimize(loss)
-        return Update({"loss": loss})
+        return loss
 
     def learn(self, obs: Nest, action: NestLike, reward: TensorLike) -> Tensor:
         """Take one step on the scalar ``mean(-log_prob * reward)``, and return it.

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017), with the clipped objective."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
@@ -9,13 +9,12 @@ from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, Seed, TensorLike
-from parl_algos.algorithms.base import RolloutAlgorithm, Update, check_optimizers
+from parl_algos.algorithms.base import RolloutAlgorithm, Update, as_rollout_rows, check_optimizers
 from parl_algos.algorithms.batch import RolloutBatch
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.errors import InputError
 from parl_algos.models.network import traits_of
 from parl_algos.ops import (
-    Distribution,
     Policy,
     clipped_surrogate_loss,
     clipped_value_loss,
@@ -24,39 +23,11 @@ from parl_algos.ops import (
     standardize,
 )
 from parl_algos.ops.device import seeded_generator
-from parl_algos.ops.tensors import as_rows, as_tensor, read, read_along
+from parl_algos.ops.tensors import as_tensor, read
 
 # An update stops at this multiple of the target, as in Spinning Up and Stable-Baselines3.
 _KL_TOLERANCE = 1.5
-
-
-class _Rows(NamedTuple):
-    """The fields of a :class:`RolloutBatch` that the losses read."""
-
-    action: Nest
-    log_prob: Tensor
-    advantage: Tensor
-    value: Tensor
-    returns: Tensor
-
-
-class _Terms(NamedTuple):
-    """What one minibatch's loss is made of."""
-
-    policy_loss: Tensor
-    value_loss: Tensor
-    entropy: Tensor
-    log_ratio: Tensor
-
-    def report(self, clip: float) -> dict[str, float]:
-        """Return the three scalars, and how far the policy has moved, by name."""
-        policy_loss, value_loss, entropy, log_ratio = read(self)
-        return {
-            "policy_loss": policy_loss.item(),
-            "value_loss": value_loss.item(),
-            "entropy": entropy.item(),
-            **_policy_change(log_ratio, clip),
-        }
+_AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
 
 class PPO(RolloutAlgorithm):
@@ -162,16 +133,12 @@ class PPO(RolloutAlgorithm):
         reports = []
         steps = 0
         for minibatch in self._minibatches(batch):
-            distribution, value = minibatch.evaluate(self)
-            loss, terms = self._loss(minibatch, distribution, value, clip)
-            if self.target_kl and terms.report(clip)["approx_kl"] > _KL_TOLERANCE * self.target_kl:
-                reports.append(terms.report(clip))
+            reports.append(self.optimizer.descend(self.loss, minibatch, clip, self.target_kl))
+            if reports[-1].get("skips_step"):
                 break
-            self.optimizer.minimize(loss)
-            reports.append(terms.report(clip))
             steps += 1
 
-        means = {name: np.mean([report[name] for report in reports]) for name in reports[0]}
+        means = {name: np.mean([report[name] for report in reports]) for name in _AVERAGED}
         return Update({**means, "explained_variance": explained_variance, "minibatch_steps": steps})
 
     def _minibatches(self, batch: RolloutBatch) -> Iterator[RolloutBatch]:
@@ -180,32 +147,35 @@ class PPO(RolloutAlgorithm):
                 batch.recompute_advantages()
             yield from batch.minibatches(self.batch_size, self.sequence_length)
 
-    def _loss(
-        self, batch: RolloutBatch | _Rows, distribution: Distribution, value: Tensor, clip: float
-    ) -> tuple[Tensor, _Terms]:
-        """Return the loss to minimise (equation 9), and what it is made of."""
+    @pure
+    def loss(self, batch: RolloutBatch, clip: float, target_kl: float | None = None) -> Loss:
+        """Return the loss of one minibatch (equation 9), with its terms and the policy's change."""
+        distribution, value = batch.evaluate(self)
         log_ratio = distribution.log_prob(batch.action) - batch.log_prob
         policy_loss = self._policy_loss(batch, log_ratio, clip)
         value_loss = self._value_loss(batch, value, clip)
-        loss = policy_loss + self.value_loss_coef * value_loss
-        if self.entropy_coef:
-            entropy = distribution.entropy().mean()
-            loss = loss - self.entropy_coef * entropy
-        else:  # It is only reported, and its gradient would cost a tenth of the step.
-            with paddle.no_grad():
-                entropy = distribution.entropy().mean()
-        terms = _Terms(policy_loss, value_loss, entropy, log_ratio)
-        read_along(loss, terms)
-        return loss, terms
+        entropy = distribution.entropy().mean()
 
-    def _policy_loss(self, batch: RolloutBatch | _Rows, log_ratio: Tensor, clip: float) -> Tensor:
+        change = paddle.expm1(log_ratio.detach())
+        approx_kl = (change - log_ratio.detach()).mean()
+        return Loss(
+            policy_loss + self.value_loss_coef * value_loss - self.entropy_coef * entropy,
+            skips_step=None if target_kl is None else approx_kl > _KL_TOLERANCE * target_kl,
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+            entropy=entropy,
+            approx_kl=approx_kl,
+            clip_fraction=(change.abs() > clip).astype("float32").mean(),
+        )
+
+    def _policy_loss(self, batch: RolloutBatch, log_ratio: Tensor, clip: float) -> Tensor:
         """Return minus the clipped surrogate objective (equation 7)."""
         advantage = batch.advantage
         if self.norm_adv:
             advantage = standardize(advantage, unbiased=True)
         return clipped_surrogate_loss(log_ratio, advantage, clip)
 
-    def _value_loss(self, batch: RolloutBatch | _Rows, value: Tensor, clip: float) -> Tensor:
+    def _value_loss(self, batch: RolloutBatch, value: Tensor, clip: float) -> Tensor:
         if self.use_clipped_value_loss:
             return 0.5 * clipped_value_loss(value, batch.value, batch.returns, clip)
         return 0.5 * mean_squared_error(value, batch.returns)
@@ -235,25 +205,19 @@ class PPO(RolloutAlgorithm):
             InputError: A shape does not fit.
             NonFiniteError: The loss is NaN or infinite. The weights have not changed.
         """
-        policy, value = self.policy_and_value(batch_obs)
-        value = as_rows("the model's value", value, len(value))
-
-        def column(name: str, given: TensorLike) -> Tensor:
-            return as_rows(name, given, len(value), place=value.place).detach()
-
-        rows = _Rows(
-            action=batch_action,
-            log_prob=column("batch_logprob", batch_logprob),
-            advantage=column("batch_adv", batch_adv),
-            value=column("batch_value", batch_value),
-            returns=column("batch_return", batch_return),
+        batch = as_rollout_rows(
+            self,
+            batch_obs,
+            batch_action,
+            log_prob=("batch_logprob", batch_logprob),
+            advantage=("batch_adv", batch_adv),
+            value=("batch_value", batch_value),
+            returns=("batch_return", batch_return),
         )
-        loss, terms = self._loss(rows, policy_distribution(policy), value, self.clip_param)
         check_optimizers(self, "optimizer")
         if lr is not None:
             self.optimizer.lr = check_number("lr", lr, 0)
-        self.optimizer.minimize(loss)
-        report = terms.report(self.clip_param)
+        report = self.optimizer.descend(self.loss, batch, self.clip_param)
         return report["value_loss"], report["policy_loss"], report["entropy"]
 
     def sample(self, obs: Nest) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -287,16 +251,6 @@ class PPO(RolloutAlgorithm):
             raise InputError("continuous_action needs model.policy(obs) to return (mean, std)")
         mean, std = policy
         return mean, paddle.log(std)
-
-
-def _policy_change(log_ratio: np.ndarray, clip: float) -> dict[str, float]:
-    """Estimate the KL divergence from the policy that acted, and count the clipped ratios."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        change = np.expm1(log_ratio)
-        return {
-            "approx_kl": float((change - log_ratio).sum()) / len(change),
-            "clip_fraction": np.count_nonzero(np.abs(change) > clip) / len(change),
-        }
 
 
 def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:

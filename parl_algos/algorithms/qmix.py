@@ -1,6 +1,7 @@
 """QMIX (Rashid et al., 2018): a team's Q value that rises with each agent's own."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import NoReturn
 
 import numpy as np
 import paddle
@@ -10,18 +11,21 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count, check_model_method, check_number
 from parl_algos._base.nest import Nest, TensorLike, leaves, map_nest
 from parl_algos.algorithms.base import ReplayAlgorithm, Update, check_optimizers
-from parl_algos.core import Adam, Model, Optimizer, RMSProp
+from parl_algos.core import Adam, Loss, Model, Optimizer, RMSProp, pure
 from parl_algos.data import Experience
 from parl_algos.data.actions import NEXT_MASK
 from parl_algos.data.teams import GLOBAL_STATE, NEXT_GLOBAL_STATE, NEXT_PRESENT, PRESENT
 from parl_algos.errors import InputError
-from parl_algos.models.network import traits_of, unroll
+from parl_algos.models.network import UNROLLED, traits_of, unroll
 from parl_algos.ops import gae, select_values, value_of_best
 from parl_algos.ops.device import place_of
-from parl_algos.ops.tensors import as_tensor, constant_like, moved, read
+from parl_algos.ops.tape.graph import Untraceable
+from parl_algos.ops.tape.tapes import Traceable
+from parl_algos.ops.tensors import as_tensor, constant_like, moved
 
 
-class _Episodes(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Episodes(Traceable):
     """B episodes, padded to T steps."""
 
     action: Tensor  # [B, T, agents]
@@ -33,6 +37,9 @@ class _Episodes(NamedTuple):
     next_legal: Tensor  # [B, T, agents, A]
     present: Tensor | float = 1.0  # [B, T, agents], as is the next.
     next_present: Tensor | float = 1.0
+
+    def contents(self) -> NoReturn:
+        raise Untraceable(UNROLLED)
 
 
 class _Networks(Model):
@@ -153,8 +160,9 @@ class QMIX(ReplayAlgorithm):
             next_state=state[:, 1:],
             next_legal=legal[:, 1:],
         )
-        loss, td_error = read(self._step(obs, obs, episodes))
-        return loss.item(), td_error.item()
+        check_optimizers(self, "optimizer")
+        report = self.optimizer.descend(self._loss, episodes, obs, obs)
+        return report["loss"], report["td_error"]
 
     def _optimizer(self, lr: float, max_grad_norm: float | None) -> Optimizer:
         parameters = self.model.parameters()
@@ -162,8 +170,9 @@ class QMIX(ReplayAlgorithm):
             parameters, lr, epsilon=1e-5, epsilon_in_root=True, max_grad_norm=max_grad_norm
         )
 
-    def _step(self, inputs: Tensor, target_inputs: Tensor, episodes: _Episodes) -> list[Tensor]:
-        """Regress the team's Q value on its target (equation 6); return loss and mean TD error."""
+    @pure
+    def _loss(self, episodes: _Episodes, inputs: Tensor, target_inputs: Tensor) -> Loss:
+        """Regress the team's Q value on its target (equation 6); report the mean TD error."""
         shape = episodes.action.shape
         q = self._unroll(self.agent_model, inputs)
         with paddle.no_grad():
@@ -174,11 +183,9 @@ class QMIX(ReplayAlgorithm):
             target = self._targets(episodes, next_total.squeeze(2))
         chosen = select_values(_rows(q[:, :-1]), episodes.action.flatten()).reshape(shape)
         total = self.qmixer_model(chosen * episodes.present, episodes.state).squeeze(2)
-        td_error, steps = (target - total) * episodes.is_step, episodes.is_step.sum()
-        loss = td_error.square().sum() / steps
-        check_optimizers(self, "optimizer")
-        self.optimizer.minimize(loss)
-        return [loss, td_error.detach().sum() / steps]
+        td_error = (target - total) * episodes.is_step
+        steps = episodes.is_step.sum()
+        return Loss(td_error.square().sum() / steps, td_error=td_error.sum() / steps)
 
     def _targets(self, episodes: _Episodes, next_value: Tensor) -> Tensor:
         return episodes.reward + self.gamma * episodes.discount * next_value
@@ -273,11 +280,12 @@ class TeamQMIX(QMIX):
         )
         inputs = inputs_of(self.agent_model)
         target_inputs = inputs_of(self.target_agent_model)
-        loss, td_error = self._step(inputs, target_inputs, episodes)
+        check_optimizers(self, "optimizer")
+        report = self.optimizer.descend(self._loss, episodes, inputs, target_inputs)
         self.updates += 1
         if self.updates % self.target_every == 0:
             self.sync_target()
-        return Update({"loss": loss, "td_error": td_error})
+        return Update({"loss": report["loss"], "td_error": report["td_error"]})
 
     def _optimizer(self, lr: float, max_grad_norm: float | None) -> Optimizer:
         return Adam(self.model.parameters(), lr, max_grad_norm=max_grad_norm)

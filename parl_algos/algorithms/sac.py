@@ -11,12 +11,11 @@ from paddle import Tensor
 from parl_algos._base.checks import check_number
 from parl_algos.algorithms.base import check_actor_critic, for_model
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.ops import DiagonalNormal, mean_squared_error
 from parl_algos.ops.device import place_of
-from parl_algos.ops.tensors import read_along
 
 
 class SAC(OffPolicyAlgorithm):
@@ -65,8 +64,13 @@ class SAC(OffPolicyAlgorithm):
         """Return the squashed mean, float32 ``[B, D]`` in [-1, 1]."""
         return paddle.tanh(self._mean_and_log_std(obs)[0])
 
-    def sample(self, obs: Any, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """Draw actions ``[B, D]`` and log-probabilities ``[B, 1]``, by ``rng`` or ``.rng``."""
+    def sample(
+        self, obs: Any, rng: np.random.Generator | Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draw actions ``[B, D]`` and log-probabilities ``[B, 1]``, by ``rng`` or ``.rng``.
+
+        ``rng`` may also be the standard normal noise itself, ``[B, D]``.
+        """
         mean, log_std = self._mean_and_log_std(obs)
         action, log_prob = DiagonalNormal(mean, log_std).squashed_sample(
             self.normal_noise(mean, rng)
@@ -76,47 +80,70 @@ class SAC(OffPolicyAlgorithm):
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics, the actor and any learned temperature, and then the targets."""
         check_actor_critic(self)
-        alpha = self.alpha
+        alpha = self._temperature()
+        noise = self.normal_noise(batch.action)
+        critic = self.critic_optimizer.descend(self.critic_loss, batch, noise, alpha, weights)
+
+        noise = self.normal_noise(batch.action)
+        with self.critic_optimizer.frozen(but=self.actor_optimizer):
+            actor = self.actor_optimizer.descend(self.actor_loss, batch, noise, alpha)
+        losses = {"critic_loss": critic["loss"], "actor_loss": actor["loss"]}
+
+        if self._fixed_alpha is None:
+            losses["alpha_loss"] = self._step_temperature(batch, actor["entropy"])
+        self.sync_target()
+        return Update(losses, critic["td_error"])
+
+    @pure
+    def critic_loss(
+        self, batch: Experience, noise: Tensor, alpha: Tensor | float, weights: Tensor | None
+    ) -> Loss:
+        """Regress both critics on the soft target (equation 5), and report ``td_error`` ``[B]``.
+
+        ``noise`` is standard normal, and shaped like the actions.
+        """
         with paddle.no_grad():
-            next_value, _ = self._soft_value(self.target_model, batch.next_obs, alpha)
+            next_value, _ = self._soft_value(self.target_model, batch.next_obs, noise, alpha)
             target = self.td_target(batch, next_value)
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
-        critic_loss = mean_squared_error(q1, target, weights) + mean_squared_error(
-            q2, target, weights
-        )
-        self.critic_optimizer.minimize(critic_loss)
-        losses = {"critic_loss": critic_loss}
+        loss = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
+        return Loss(loss, td_error=target - q1)
 
-        with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            soft_value, log_prob = self._soft_value(self.model, batch.obs, alpha)
-            losses["actor_loss"] = -soft_value.mean()
-            if self._fixed_alpha is None:
-                losses["alpha_loss"] = self._temperature_loss(batch, log_prob)
-                read_along(losses["actor_loss"], [losses["alpha_loss"]])
-            self.actor_optimizer.minimize(losses["actor_loss"])
-        if self._fixed_alpha is None:
-            self._alpha_optimizer.minimize(losses["alpha_loss"])
-        self.sync_target()
-        return Update(losses, target - q1.detach())
+    @pure
+    def actor_loss(self, batch: Experience, noise: Tensor, alpha: Tensor | float) -> Loss:
+        """Return minus the mean soft value (equation 9), and report the policy's ``entropy``."""
+        soft_value, log_prob = self._soft_value(self.model, batch.obs, noise, alpha)
+        return Loss(-soft_value.mean(), entropy=-log_prob.mean())
+
+    @pure
+    def temperature_loss(self, entropy: float, target_entropy: float) -> Tensor:
+        """Return a loss that lowers the temperature while the entropy is above its target."""
+        return (self._log_alpha * (entropy - target_entropy)).sum()
 
     def start_from(self, state: Mapping[str, Any]) -> None:
         """Take a learned temperature: a fresh one would soon make the policy random again."""
         if self._fixed_alpha is None and "log_alpha" in state:
             self._log_alpha.set_value(state["log_alpha"])
 
-    def _soft_value(self, critics: Any, obs: Any, alpha: float) -> tuple[Tensor, Tensor]:
+    def _temperature(self) -> Tensor | float:
+        """Return :attr:`alpha`, without reading it from a device."""
+        return self._log_alpha.detach().exp() if self._fixed_alpha is None else self._fixed_alpha
+
+    def _step_temperature(self, batch: Experience, entropy: float) -> float:
+        target_entropy = -float(batch.action.shape[1])
+        return self._alpha_optimizer.descend(self.temperature_loss, entropy, target_entropy)["loss"]
+
+    def _soft_value(
+        self, critics: Any, obs: Any, noise: Tensor, alpha: Tensor | float
+    ) -> tuple[Tensor, Tensor]:
         """Return ``min Q(obs, a) - alpha * log_prob`` for a fresh action a, and that log_prob."""
-        action, log_prob = self.sample(obs)
+        action, log_prob = self.sample(obs, noise)
         q = paddle.minimum(*self.twin_values(critics, obs, action))
         return q - alpha * log_prob.flatten(), log_prob
 
-    def _temperature_loss(self, batch: Experience, log_prob: Tensor) -> Tensor:
-        target_entropy = -batch.action.shape[1]
-        return -(self._log_alpha * (log_prob.detach() + target_entropy)).mean()
-
     def _mean_and_log_std(self, obs: Any) -> Any:
         policy = self.model.policy(for_model(self.model, obs))
-        if isinstance(policy, Tensor):
+        if not isinstance(policy, tuple | list):
             raise InputError(
                 "SAC needs model.policy(obs) to return a mean and a log deviation; an ActorQCritic "
                 "needs stochastic=True"

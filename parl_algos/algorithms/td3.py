@@ -8,6 +8,7 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count, check_number
 from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update, saturation
+from parl_algos.core import Loss, pure
 from parl_algos.data import Experience
 from parl_algos.ops import mean_squared_error, smoothed_action
 
@@ -60,30 +61,34 @@ class TD3(OffPolicyAlgorithm):
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics and, on every ``policy_freq``-th call, the actor and the targets."""
         check_actor_critic(self)
-        critic_loss, td_error = self._critic_loss(batch, weights)
-        self.critic_optimizer.minimize(critic_loss)
-        losses = {"critic_loss": critic_loss}
+        noise = self.normal_noise(batch.action)
+        critic = self.critic_optimizer.descend(self.critic_loss, batch, noise, weights)
+        losses = {"critic_loss": critic["loss"]}
         self.updates += 1
         if self.updates % self.policy_freq == 0:
             with self.critic_optimizer.frozen(but=self.actor_optimizer):
-                losses["actor_loss"] = self._actor_loss(batch)
-                self.actor_optimizer.minimize(losses["actor_loss"])
+                losses["actor_loss"] = self.actor_optimizer.descend(self.actor_loss, batch)["loss"]
             self.sync_target()
-        return Update(losses, td_error)
+        return Update(losses, critic["td_error"])
 
-    def _critic_loss(self, batch: Experience, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Regress both critics on the smaller of the two smoothed targets."""
+    @pure
+    def critic_loss(self, batch: Experience, noise: Tensor, weights: Tensor | None) -> Loss:
+        """Regress both critics on the smaller of two smoothed targets; report ``td_error`` ``[B]``.
+
+        ``noise`` is standard normal, and shaped like the actions.
+        """
         with paddle.no_grad():
             action = self.target_model.policy(batch.next_obs)
-            noise = self.normal_noise(action)
             action = smoothed_action(action, noise, self.policy_noise, self.noise_clip)
             next_q = paddle.minimum(*self.twin_values(self.target_model, batch.next_obs, action))
             target = self.td_target(batch, next_q)
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
         loss = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
-        return loss, target - q1.detach()
+        return Loss(loss, td_error=target - q1)
 
-    def _actor_loss(self, batch: Experience) -> Tensor:
+    @pure
+    def actor_loss(self, batch: Experience) -> Tensor:
+        """Return minus the first critic's mean value of the actor's actions, with any penalties."""
         action = self.model.policy(batch.obs)
         q = self.model.Q1(batch.obs, action)
         if self.bc_alpha is None:
@@ -91,6 +96,4 @@ class TD3(OffPolicyAlgorithm):
         else:
             scale = self.bc_alpha / q.detach().abs().mean().clip(min=1e-8)
             loss = -scale * q.mean() + (action - batch.action).square().mean()
-        if self.saturation_penalty:
-            loss = loss + self.saturation_penalty * saturation(action)
-        return loss
+        return loss + self.saturation_penalty * saturation(action)

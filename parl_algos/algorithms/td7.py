@@ -10,11 +10,10 @@ from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Seed
 from parl_algos.algorithms.base import check_actor_critic
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
-from parl_algos.core import Adam
+from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
 from parl_algos.errors import InputTypeError
 from parl_algos.ops import huber_loss, smoothed_action
-from parl_algos.ops.tensors import read, read_along
 
 
 class TD7(OffPolicyAlgorithm):
@@ -76,35 +75,30 @@ class TD7(OffPolicyAlgorithm):
         """
         check_actor_critic(self)
         self.updates += 1
-        losses = {"embedding_loss": self._embedding_loss(batch)}
-        self.embedding_optimizer.minimize(losses["embedding_loss"])
+        embeddings = self.embedding_optimizer.descend(self.embedding_loss, batch)
 
-        with paddle.no_grad():
-            target = self._critics_target(batch)
-            embedding = self.model.fixed_embeddings.of_state(batch.obs)
-        q1, q2 = (q.flatten() for q in self.model.value(batch.obs, batch.action, embedding))
-        losses["critic_loss"] = huber_loss(q1, target) + huber_loss(q2, target)
-        read_along(losses["critic_loss"], [target])
-        self.critic_optimizer.minimize(losses["critic_loss"])
-        self._widen_seen_range(target)
+        noise = self.normal_noise(batch.action)
+        value_range = [float(end) for end in self.target_range]
+        critic = self.critic_optimizer.descend(self.critic_loss, batch, noise, value_range)
+        ends = [*self.seen_range, float(critic["lowest"]), float(critic["highest"])]
+        self.seen_range = [min(ends), max(ends)]
+        losses = {"embedding_loss": embeddings["loss"], "critic_loss": critic["loss"]}
 
         if self.updates % self.policy_freq == 0:
             with self.critic_optimizer.frozen(but=self.actor_optimizer):
-                action = self.model.policy(batch.obs, embedding)
-                values = self.model.value(batch.obs, action, embedding)
-                losses["actor_loss"] = -paddle.concat(list(values)).mean()
-                self.actor_optimizer.minimize(losses["actor_loss"])
+                actor = self.actor_optimizer.descend(self.actor_loss, batch, critic["embedding"])
+            losses["actor_loss"] = actor["loss"]
         if self.updates % self.target_every == 0:
             self._renew_targets()
-        error = paddle.maximum((target - q1.detach()).abs(), (target - q2.detach()).abs())
-        return Update(losses, error.clip(min=1.0))
+        return Update(losses, critic["td_error"])
 
     def start_from(self, state: Mapping[str, Any]) -> None:
         """Take the range of the values, or the first targets would be clipped to zero."""
         self.seen_range = list(state["seen_range"])
         self.target_range = list(state["target_range"])
 
-    def _embedding_loss(self, batch: Experience) -> Tensor:
+    @pure
+    def embedding_loss(self, batch: Experience) -> Tensor:
         """Have the embedding of a state and an action predict that of the next state."""
         embeddings = self.model.embeddings
         with paddle.no_grad():
@@ -112,20 +106,39 @@ class TD7(OffPolicyAlgorithm):
         predicted = embeddings.of_pair(embeddings.of_state(batch.obs), batch.action)
         return (predicted - following).square().mean()
 
-    def _critics_target(self, batch: Experience) -> Tensor:
-        """Return TD3's target, with the next value clipped to the range that has been seen."""
+    @pure
+    def critic_loss(self, batch: Experience, noise: Tensor, value_range: list[float]) -> Loss:
+        """Regress both critics on TD3's target, with the next value clipped to ``value_range``.
+
+        It reports ``td_error`` ``[B]``, the ``lowest`` and the ``highest`` target, and the
+        observations' ``embedding``.
+        """
+        with paddle.no_grad():
+            target = self.td_target(batch, self._next_value(batch, noise).clip(*value_range))
+            embedding = self.model.fixed_embeddings.of_state(batch.obs)
+        q1, q2 = (q.flatten() for q in self.model.value(batch.obs, batch.action, embedding))
+        error = paddle.maximum((target - q1).abs(), (target - q2).abs())
+        return Loss(
+            huber_loss(q1, target) + huber_loss(q2, target),
+            td_error=error.clip(min=1.0),
+            lowest=target.min(),
+            highest=target.max(),
+            embedding=embedding,
+        )
+
+    @pure
+    def actor_loss(self, batch: Experience, embedding: Tensor) -> Tensor:
+        """Return minus both critics' mean value of the actor's actions."""
+        action = self.model.policy(batch.obs, embedding)
+        q1, q2 = self.model.value(batch.obs, action, embedding)
+        return -(q1 + q2).mean() / 2
+
+    def _next_value(self, batch: Experience, noise: Tensor) -> Tensor:
         model = self.target_model
         embedding = model.fixed_embeddings.of_state(batch.next_obs)
         action = model.policy(batch.next_obs, embedding)
-        noise = self.normal_noise(action)
         action = smoothed_action(action, noise, self.policy_noise, self.noise_clip)
-        next_q = paddle.minimum(*model.value(batch.next_obs, action, embedding))
-        return self.td_target(batch, next_q.clip(*self.target_range))
-
-    def _widen_seen_range(self, target: Tensor) -> None:
-        (values,) = read([target])
-        ends = [*self.seen_range, float(values.min()), float(values.max())]
-        self.seen_range = [min(ends), max(ends)]
+        return paddle.minimum(*model.value(batch.next_obs, action, embedding))
 
     def _renew_targets(self) -> None:
         # In this order, the target critics keep the embeddings that they were trained on.

@@ -170,6 +170,6 @@ class Agent(Rebuildable):
         check_model_method(model, "forward", "save_inference_model")
         pairs = enumerate(zip(input_shape_list, input_dtype_list, strict=True))
         inputs = {f"input_{i}": pair for i, pair in pairs}
-        from parl_algos.ops.tracing import save_paddle_model  # Training need not load it.
+        from parl_algos.ops.export import save_paddle_model  # Training need not load it.
 
         save_paddle_model(model, model, inputs, save_path)

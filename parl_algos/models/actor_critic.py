@@ -1,8 +1,4 @@
-"""The built-in network of the on-policy algorithms.
-
-That is quicker than a graph for each step, whose backward passes would each write and add up the
-large gradient of the dense layer.
-"""
+"""The built-in network of the on-policy algorithms."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,9 +14,8 @@ from parl_algos.models.atari import NatureCNN
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP, run_together
 from parl_algos.ops import Policy
-from parl_algos.ops.device import is_on_device, seeded_generator
+from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.heads import action_head
-from parl_algos.ops.kernels.native import native_for
 
 
 class ActorCritic(Model):
@@ -101,39 +96,26 @@ class ActorCritic(Model):
         return output if self.log_std is None else (output, self.log_std)
 
 
-def keeps_own_passes(model: paddle.nn.Layer) -> bool:
-    """Say whether this model acts best under :func:`keeping_passes`, and not with a graph.
-
-    The kernels then spare it most of a second forward pass. An accelerator keeps nothing: one pass
-    over the whole rollout takes it fewer operations than a backward pass for each step.
-    """
-    if type(model) is not ActorCritic or not (cnns := _cnns(model)):
-        return False
-    weight = cnns[0].dense.weight
-    return is_on_device(weight) or native_for(weight) is not None
+def cnns_of(model: paddle.nn.Layer) -> list[NatureCNN]:
+    """Return the CNNs of a built-in :class:`ActorCritic`, and nothing for any other model."""
+    if type(model) is not ActorCritic or not isinstance(model.encoder, ObservationEncoder):
+        return []
+    images = [model.encoder.parts[i] for i in model.encoder.image_parts]
+    return [image.cnn for image in images if type(image.cnn) is NatureCNN]
 
 
 @contextlib.contextmanager
-def keeping_passes(model: ActorCritic, is_first: bool) -> Iterator[None]:
-    """Run without gradients, and keep the convolutions' outputs for the next pass that has some.
+def keeping_passes(cnns: Sequence[NatureCNN], is_first: bool) -> Iterator[None]:
+    """Keep the convolutions' outputs for the next pass with gradients, which is on the same images.
 
     ``is_first`` begins a rollout, and drops whatever an abandoned one has left.
     """
-    cnns = _cnns(model)
     for cnn in cnns:
         if is_first:
             cnn._kept.clear()
         cnn._kept.is_keeping = True
     try:
-        with paddle.no_grad():
-            yield
+        yield
     finally:
         for cnn in cnns:
             cnn._kept.is_keeping = False
-
-
-def _cnns(model: ActorCritic) -> list[NatureCNN]:
-    if not isinstance(model.encoder, ObservationEncoder):
-        return []
-    images = [model.encoder.parts[i] for i in model.encoder.image_parts]
-    return [image.cnn for image in images if type(image.cnn) is NatureCNN]

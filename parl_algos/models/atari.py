@@ -100,7 +100,7 @@ class NatureCNN(paddle.nn.Layer):
         return ConvolutionStack(layers, scale=1 / 255)
 
     def _find_background(self, images: Tensor) -> None:
-        if not self.training:
+        if not (self.training or self._kept.is_keeping):
             return
         (background,) = read([self.background])
         if background.any():

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import paddle
@@ -22,6 +22,7 @@ from parl_algos.data.spaces import (
 )
 from parl_algos.models.atari import _FEATURES, NatureCNN
 from parl_algos.ops.device import seeded_generator
+from parl_algos.ops.tensors import is_traced
 
 _log = logging.getLogger(__name__)
 _LARGE_FLAT_INPUT = 5000
@@ -82,7 +83,8 @@ class ObservationEncoder(paddle.nn.Layer, Rebuildable):
 
     def forward(self, obs: Nest) -> Tensor:
         """Map a ``[B, ...]`` tensor, or a tuple or dict of them, to float32 ``[B, size]``."""
-        if self._is_vector and isinstance(obs, Tensor) and obs.dtype == paddle.float32:
+        is_tensor = isinstance(obs, Tensor) or is_traced(obs)
+        if self._is_vector and is_tensor and cast(Tensor, obs).dtype == paddle.float32:
             return obs
         codes = [part(leaf) for part, leaf in zip(self.parts, leaves(obs), strict=True)]
         return codes[0] if len(codes) == 1 else paddle.concat(codes, axis=1)

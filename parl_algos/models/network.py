@@ -12,6 +12,9 @@ from parl_algos._base.nest import Nest, map_nest
 from parl_algos.ops import Policy
 from parl_algos.ops.private_api import to_tensor
 
+UNROLLED = "a recurrent network is unrolled anew for each batch"
+"""Why no loss of such a network is traced."""
+
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
 

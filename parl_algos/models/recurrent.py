@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import paddle
@@ -18,10 +18,12 @@ from parl_algos.memory.windows import History
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import orthogonal
-from parl_algos.models.network import unroll
+from parl_algos.models.network import UNROLLED, unroll
 from parl_algos.ops import Policy
 from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.private_api import to_tensor
+from parl_algos.ops.tape.graph import Untraceable
+from parl_algos.ops.tape.tapes import Traceable
 
 
 class RecurrentActorCritic(Model):
@@ -113,7 +115,7 @@ class RecurrentActorCritic(Model):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sequences:
+class Sequences(Traceable):
     """What a replay algorithm gets for ``obs`` and ``next_obs`` if its model is recurrent.
 
     It stands for B observations with their past. Pass it to the model as it is.
@@ -126,6 +128,9 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.history.rows)
+
+    def contents(self) -> NoReturn:
+        raise Untraceable(UNROLLED)
 
 
 class RecurrentNetwork(Model):

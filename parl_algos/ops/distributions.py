@@ -12,16 +12,57 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.nn import functional
 
 from parl_algos._base.nest import Nest, NestLike, TensorLike, leaves, map_nest
 from parl_algos.errors import InputError
-from parl_algos.ops.kernels import losses as kernels
-from parl_algos.ops.tensors import as_array, as_rows, as_tensor
+from parl_algos.ops.tensors import as_array, as_rows, as_tensor, is_traced
 
 Policy: TypeAlias = Tensor | tuple[Tensor, Tensor]
 """What a model's ``policy`` gives: logits, or a mean and a log standard deviation."""
 
 _LOWEST = -1e30  # Stands for minus infinity where that would make a NaN, or enter a graph's file.
+_LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_WIDEST_FOR_PADDLE = 64
+_LOWEST_LOGIT = -64.0
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """Return log-probabilities along the last axis, in time linear in its width.
+
+    On a CPU, Paddle's own takes time quadratic in the width, so it gets only narrow rows. Like it,
+    this takes no logit to be more than 64 below the largest, but keeps its gradient.
+    """
+    if logits.shape[-1] <= _WIDEST_FOR_PADDLE:
+        return functional.log_softmax(logits, axis=-1)
+    finite = logits.clip(min=_LOWEST)
+    values = finite.detach()
+    floored = (values - values.max(axis=-1, keepdim=True)).clip(min=_LOWEST_LOGIT)
+    shifted = floored + (finite - values)
+    return shifted - shifted.exp().sum(axis=-1, keepdim=True).log()
+
+
+def draw_choices(
+    logits: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw a legal option from each row of logits ``[B, A]``, as int64 ``[B]``."""
+    scores = logits + rng.gumbel(size=logits.shape)
+    if mask is not None:
+        scores = np.where(mask, np.nan_to_num(scores), -np.inf)
+    return scores.argmax(-1)
+
+
+def draw_normals(mean: np.ndarray, log_std: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw float32 ``[B, D]`` from float32 ``mean`` and ``log_std``."""
+    return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
+
+
+def as_choices(actions: NestLike, shape: list[int]) -> np.ndarray | Tensor:
+    """Return int64 actions of ``shape``: on the host, where their range is checked, or traced."""
+    choices: Tensor = actions if is_traced(actions) else as_array("actions", actions, "int64")
+    if list(choices.shape) != shape:
+        raise InputError(f"actions must have shape {shape}, got {list(choices.shape)}")
+    return choices
 
 
 class Distribution(abc.ABC):
@@ -68,11 +109,8 @@ class Categorical(Distribution):
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw int64 actions ``[B]``."""
-        logits = self._logits.numpy()
-        scores = logits + rng.gumbel(size=logits.shape)
-        if self._mask is not None:
-            scores = np.where(self._mask.numpy(), np.nan_to_num(scores), -np.inf)
-        return scores.argmax(-1)
+        mask = None if self._mask is None else self._mask.numpy()
+        return draw_choices(self._logits.numpy(), mask, rng)
 
     def mode(self) -> Tensor:
         """Return the most likely actions, int64 ``[B]``."""
@@ -86,23 +124,21 @@ class Categorical(Distribution):
         """
         rows, choices = self._logits.shape
         indices = as_rows("actions", actions, rows, "int64", self._logits.place)
-        chosen = as_array("actions", actions, "int64")
-        low, high = chosen.min(), chosen.max()
-        if low < 0 or high >= choices:
-            raise InputError(f"actions must be from 0 to {choices - 1}, got {low} to {high}")
-        if self._mask is None:
-            return kernels.categorical_log_prob([self._logits, indices])[0]
+        if not is_traced(indices):  # A tape checks each index itself, and comes back here.
+            chosen = as_array("actions", actions, "int64")
+            if chosen.min() < 0 or chosen.max() >= choices:
+                raise InputError(
+                    f"actions must be from 0 to {choices - 1}, got {chosen.min()} to {chosen.max()}"
+                )
         return paddle.index_sample(self._log_probs, indices.reshape([rows, 1])).reshape([rows])
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``. Actions of probability 0 add nothing."""
-        if self._mask is None:
-            return kernels.categorical_entropy([self._logits])[0]
         return -(self.probs() * self._log_probs.clip(min=_LOWEST)).sum(-1)
 
     @functools.cached_property
     def _log_probs(self) -> Tensor:
-        log_probs = kernels.log_softmax(self._logits)
+        log_probs = log_softmax(self._logits)
         # That never goes far below -64.
         return log_probs if self._mask is None else _where(self._mask, log_probs, -math.inf)
 
@@ -139,11 +175,9 @@ class MultiCategorical(Distribution):
         Raises:
             InputError: ``actions`` has another shape, or one is outside ``0 .. A-1``.
         """
-        indices = as_array("actions", actions, "int64")
         shape = list(self._logits.shape[:2])
-        if list(indices.shape) != shape:
-            raise InputError(f"actions must have shape {shape}, got {list(indices.shape)}")
-        return self._each.log_prob(indices.ravel()).reshape(shape).sum(-1)
+        choices = as_choices(actions, shape)
+        return self._each.log_prob(choices.reshape([-1])).reshape(shape).sum(-1)
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``, summed over the choices."""
@@ -159,8 +193,7 @@ class DiagonalNormal(Distribution):
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw float32 actions ``[B, D]``."""
-        mean, std = self._mean.numpy(), np.exp(self._log_std.numpy())
-        return mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
+        return draw_normals(self._mean.numpy(), self._log_std.numpy(), rng)
 
     def mode(self) -> Tensor:
         """Return the mean, ``[B, D]``."""
@@ -172,13 +205,13 @@ class DiagonalNormal(Distribution):
         Raises:
             InputError: ``actions`` has another shape.
         """
-        taken = self._like_mean("actions", actions)
-        return kernels.normal_log_prob([self._mean, self._log_std, taken])[0]
+        noise = (self._like_mean("actions", actions) - self._mean) * paddle.exp(-self._log_std)
+        return self._log_densities(noise).sum(-1)
 
     def entropy(self) -> Tensor:
         """Return the entropy in nats, ``[B]``, summed over dimensions."""
         log_std = self._log_std.expand(self._mean.shape)
-        return (log_std + (0.5 + kernels.LOG_SQRT_TWO_PI)).sum(-1)
+        return (log_std + (0.5 + _LOG_SQRT_TWO_PI)).sum(-1)
 
     def squashed_sample(self, noise: TensorLike) -> tuple[Tensor, Tensor]:
         """Return ``tanh(mean + std * noise)``, ``[B, D]``, and its log-density, ``[B]``.
@@ -189,8 +222,13 @@ class DiagonalNormal(Distribution):
             InputError: ``noise`` has another shape.
         """
         noise = self._like_mean("noise", noise)
-        action, log_prob = kernels.squashed_sample([self._mean, self._log_std, noise])
-        return action, log_prob
+        raw = self._mean + paddle.exp(self._log_std) * noise
+        # log(1 - tanh(x)^2), in a form that stays finite where tanh(x) rounds to 1.
+        log_slope = 2.0 * (math.log(2.0) - raw - functional.softplus(-2.0 * raw))
+        return paddle.tanh(raw), (self._log_densities(noise) - log_slope).sum(-1)
+
+    def _log_densities(self, noise: Tensor) -> Tensor:
+        return -0.5 * noise.square() - (self._log_std + _LOG_SQRT_TWO_PI)
 
     def _like_mean(self, name: str, value: NestLike) -> Tensor:
         tensor, shape = as_tensor(name, value, like=self._mean), list(self._mean.shape)

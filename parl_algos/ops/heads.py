@@ -13,7 +13,7 @@ import paddle
 from gymnasium import spaces
 from paddle import Tensor
 
-from parl_algos._base.nest import Nest, NestLike, leaves
+from parl_algos._base.nest import Nest, NestLike, leaves, map_nest
 from parl_algos.data import ArraySpec
 from parl_algos.data.actions import ActionScaler, choice_sizes
 from parl_algos.data.spaces import as_sample, parts_of
@@ -27,7 +27,10 @@ from parl_algos.ops import (
     MultiCategorical,
     Policy,
 )
-from parl_algos.ops.tensors import as_array, constant_like
+from parl_algos.ops.distributions import as_choices, draw_choices, draw_normals
+from parl_algos.ops.private_api import to_tensor
+from parl_algos.ops.tape.purity import Constant
+from parl_algos.ops.tensors import as_tensor, constant_like
 
 _MOST_PADDING = 4  # A padded group's size, as a multiple of its options.
 
@@ -48,6 +51,12 @@ class ChoiceGroup:
         legal = paddle.ones_like(logits) if mask is None else mask.astype("float32")
         legal = self._padded(legal) * constant_like(self._exists[None], logits)
         return MultiCategorical(self._padded(logits), legal > 0)
+
+    def its_own(self, actions: np.ndarray | Tensor) -> np.ndarray | Tensor:
+        """Return the group's columns of all choices, ``[B, K]``."""
+        if isinstance(actions, np.ndarray):
+            return actions[:, self.choices]
+        return paddle.gather(actions, constant_like(self.choices, actions), axis=1)
 
     def _padded(self, rows: Tensor) -> Tensor:
         columns = constant_like(self._columns, rows)
@@ -87,16 +96,14 @@ class GroupedChoices(Distribution):
         return paddle.gather(by_group, constant_like(self._order, by_group), axis=1)
 
     def log_prob(self, actions: NestLike) -> Tensor:
-        indices = as_array("actions", actions, "int64")
-        if list(indices.shape) != self._shape:
-            raise InputError(f"actions must have shape {self._shape}, got {list(indices.shape)}")
-        return self._joint.log_prob(tuple(indices[:, group.choices] for group in self._groups))
+        choices = as_choices(actions, self._shape)
+        return self._joint.log_prob(tuple(group.its_own(choices) for group in self._groups))
 
     def entropy(self) -> Tensor:
         return self._joint.entropy()
 
 
-class ActionHead(abc.ABC):
+class ActionHead(Constant, abc.ABC):
     """Stands between a network's outputs and one action space. :func:`action_head` makes one.
 
     A policy has units of its own, which do not depend on the space's shape, start or bounds:
@@ -136,13 +143,30 @@ class ActionHead(abc.ABC):
         Raises:
             InputError: ``policy`` has another form or width.
         """
+        policy = self.checked(policy)
+        output, log_std = policy if isinstance(policy, tuple) else (policy, None)
+        return self._distribution(output, log_std, mask)
+
+    def checked(self, policy: Policy) -> Policy:
+        """Return a model's ``policy`` in float32, or raise as :meth:`distribution` does."""
         is_pair = isinstance(policy, tuple | list)
         if is_pair != (self.continuous_size > 0):
             wanted = "one tensor" if is_pair else "a mean and a log standard deviation"
             raise InputError(f"the model's policy must give {wanted} for {self.space}")
-        output, log_std = policy if is_pair else (policy, None)
+        output = as_tensor("the model's policy", policy[0] if is_pair else policy)
         self.check_width(output)
-        return self._distribution(output, log_std, mask)
+        return (output, as_tensor("log_std", policy[1], like=output)) if is_pair else output
+
+    def on_host(self, policy: Nest, mask: np.ndarray | None) -> Distribution:
+        """As :meth:`distribution`, from arrays, and on the CPU."""
+        host = paddle.CPUPlace()
+        tensors = map_nest(lambda array: to_tensor(np.asarray(array, np.float32), host), policy)
+        flags = None if mask is None else to_tensor(np.asarray(mask, np.bool_), host)
+        return self.distribution(tensors, flags)
+
+    def sample(self, policy: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
+        """Draw actions from what :meth:`checked` gave, as arrays in and out."""
+        return self.on_host(policy, mask).sample(rng)
 
     def check_width(self, output: Tensor) -> None:
         """Raise an ``InputError`` unless ``output`` has the shape ``[B, width]``."""
@@ -213,6 +237,9 @@ class _DiscreteHead(_ChoiceHead):
     ) -> Distribution:
         return Categorical(output, mask)
 
+    def sample(self, policy: Any, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
+        return draw_choices(policy, mask, rng)
+
 
 class _MultiDiscreteHead(_ChoiceHead):
     def __init__(self, space: spaces.MultiDiscrete) -> None:
@@ -276,6 +303,9 @@ class _BoxHead(ActionHead):
         self, output: Tensor, log_std: Tensor | None, mask: Tensor | None
     ) -> Distribution:
         return DiagonalNormal(output, log_std)
+
+    def sample(self, policy: Any, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
+        return draw_normals(policy[0], np.asarray(policy[1], np.float32), rng)
 
 
 class _NestedHead(ActionHead):

@@ -1,6 +1,6 @@
 """Choose, read and replace by index: the values of discrete actions, and rows of a tensor."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import paddle
@@ -9,7 +9,7 @@ from paddle import Tensor
 from parl_algos._base.nest import TensorLike
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.private_api import to_tensor
-from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on, read
+from parl_algos.ops.tensors import as_rows, as_tensor, inputs_on, is_traced, read
 
 if TYPE_CHECKING:
     from paddle.base.core import Place
@@ -55,6 +55,10 @@ def select_values(values: Tensor, action: TensorLike) -> Tensor:
         InputError: A shape does not fit, or an action is not from 0 up to A.
     """
     rows, actions = _check_rows_of_values(values)
+    if is_traced(action) and cast(Tensor, action).dtype == paddle.int64:
+        # A tape checks each index itself, and comes back here.
+        index = as_rows("action", action, rows, "int64").unsqueeze(1)
+        return paddle.index_sample(values, index).flatten()
     given = read([action])[0] if isinstance(action, Tensor) else np.asarray(action)
     if given.shape not in ((rows,), (rows, 1)):
         raise InputError(f"action must have shape [{rows}] or [{rows}, 1], got {list(given.shape)}")

@@ -1,12 +1,13 @@
 """Losses and their targets, which never broadcast one row against another."""
 
+import math
+
+import paddle
 from paddle import Tensor
 
 from parl_algos._base.nest import TensorLike
 from parl_algos.errors import InputError
-from parl_algos.ops.kernels import losses
-from parl_algos.ops.kernels import losses as kernels
-from parl_algos.ops.tensors import as_tensor, read_along
+from parl_algos.ops.tensors import as_tensor
 
 _EPSILON = 1e-8
 
@@ -22,10 +23,10 @@ def mean_squared_error(
         InputError: An argument has another shape.
     """
     if weights is None:
-        columns = _columns(prediction=prediction, target=target)
-    else:
-        columns = _columns(prediction=prediction, target=target, weights=weights)
-    return losses.mean_squared_error(columns)[0]
+        prediction, target = _columns(prediction=prediction, target=target)
+        return (prediction - target).square().mean()
+    prediction, target, weights = _columns(prediction=prediction, target=target, weights=weights)
+    return (weights * (prediction - target).square()).mean()
 
 
 def actor_critic_loss(
@@ -46,12 +47,13 @@ def actor_critic_loss(
     Raises:
         InputError: An argument has another shape.
     """
-    columns = _columns(
+    log_probs, values, entropies, advantages, targets = _columns(
         log_prob=log_prob, value=value, entropy=entropy, advantage=advantage, target=target
     )
-    total, terms = losses.actor_critic_loss(columns, [value_weight, entropy_weight])
-    policy_loss, value_loss, total_entropy = terms.unbind()
-    read_along(total, [policy_loss, value_loss, total_entropy])
+    policy_loss = -(log_probs * advantages).sum()
+    value_loss = 0.5 * (values - targets).square().sum()
+    total_entropy = entropies.sum()
+    total = policy_loss + value_weight * value_loss + entropy_weight * total_entropy
     return total, policy_loss, value_loss, total_entropy
 
 
@@ -64,8 +66,10 @@ def clipped_surrogate_loss(log_ratio: TensorLike, advantage: TensorLike, clip: f
     Raises:
         InputError: An argument has another shape.
     """
-    columns = _columns(log_ratio=log_ratio, advantage=advantage)
-    return losses.clipped_surrogate_loss(columns, [clip])[0]
+    log_ratios, advantages = _columns(log_ratio=log_ratio, advantage=advantage)
+    ratio = paddle.exp(log_ratios)
+    clipped_ratio = ratio.clip(1 - clip, 1 + clip)
+    return -paddle.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
 
 def clipped_value_loss(
@@ -79,8 +83,9 @@ def clipped_value_loss(
     Raises:
         InputError: An argument has another shape.
     """
-    columns = _columns(value=value, old_value=old_value, target=target)
-    return losses.clipped_value_loss(columns, [clip])[0]
+    values, old_values, targets = _columns(value=value, old_value=old_value, target=target)
+    clipped = old_values + (values - old_values).clip(-clip, clip)
+    return paddle.maximum((values - targets).square(), (clipped - targets).square()).mean()
 
 
 def td_target(
@@ -93,8 +98,8 @@ def td_target(
     Raises:
         InputError: An argument has another shape.
     """
-    next_value, reward, discount = _columns(next_value=next_value, reward=reward, discount=discount)
-    return losses.td_target([reward, discount, next_value], [gamma])[0]
+    values, rewards, discounts = _columns(next_value=next_value, reward=reward, discount=discount)
+    return rewards + gamma * discounts * values
 
 
 def smoothed_action(action: TensorLike, noise: TensorLike, scale: float, limit: float) -> Tensor:
@@ -109,19 +114,21 @@ def smoothed_action(action: TensorLike, noise: TensorLike, scale: float, limit: 
     noises = as_tensor("noise", noise, like=actions)
     if noises.shape != actions.shape:
         raise InputError(f"noise must have shape {list(actions.shape)}, got {list(noises.shape)}")
-    return losses.smoothed_action([actions, noises], [scale, limit])[0]
+    return (actions + (scale * noises).clip(-limit, limit)).clip(-1.0, 1.0)
 
 
 def _columns(**values: TensorLike) -> list[Tensor]:
-    """Return float32 tensors of one number for each row of the first, and on its device."""
+    """Return float32 tensors ``[B]``, with the rows of the first, and on its device."""
     columns: list[Tensor] = []
     for name, value in values.items():
         column = as_tensor(name, value, like=columns[0] if columns else None)
-        columns.append(column)
-        rows, shape = list(columns[0].shape)[:1], list(column.shape)
+        shape = list(column.shape)
+        rows = list(columns[0].shape) if columns else shape[:1]
         if not rows or shape not in (rows, [*rows, 1]):
             count = rows[0] if rows else "B"
             raise InputError(f"{name} must have shape [{count}] or [{count}, 1], got {shape}")
+        # Not flatten, which has no second derivative.
+        columns.append(column if shape == rows else column.reshape(rows))
     return columns
 
 
@@ -130,4 +137,10 @@ def standardize(values: TensorLike, *, unbiased: bool = False) -> Tensor:
 
     With ``unbiased``, the variance of N numbers divides by N - 1.
     """
-    return kernels.standardize([as_tensor("values", values)], [unbiased, _EPSILON])[0]
+    numbers = as_tensor("values", values)
+    centred = numbers - numbers.mean()
+    variance = centred.square().mean()
+    count = math.prod(numbers.shape)
+    if unbiased and count > 1:
+        variance = variance * (count / (count - 1))
+    return centred / (variance**0.5 + _EPSILON)

@@ -5,13 +5,18 @@ compare them on.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_algos._base.machine import after_fork
+from parl_algos._base.messages import silenced
 from parl_algos.ops.device import Place
 
 ENABLED = paddle.__version__.startswith("3.3.")
@@ -19,6 +24,10 @@ ENABLED = paddle.__version__.startswith("3.3.")
 FUSES_ADAM = paddle.__version__.startswith(("2.6.", "3.0.", "3.1.", "3.2.", "3.3."))
 _HAS_AMSGRAD = not paddle.__version__.startswith("2.")
 _copy_to_cpu: Callable[[np.ndarray], Tensor | None] | None = None
+
+LAYER_TABLES = ("_parameters", "_sub_layers", "_buffers")
+"""The attributes of a layer in which it looks up any other, in this order."""
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_post_hooks")
 
 
 def to_tensor(array: np.ndarray, place: "Place | None") -> Tensor:
@@ -152,3 +161,130 @@ def plain_linear_parameters(layers: Iterable[paddle.nn.Layer]) -> list[Tensor] |
 def sublayers_in_order(layer: paddle.nn.Sequential) -> list[paddle.nn.Layer]:
     """Return a ``Sequential``'s layers, with the repeats that ``children`` leaves out."""
     return list(layer._sub_layers.values()) if ENABLED else []
+
+
+def has_had_gradient_hook(parameter: Tensor) -> bool:
+    """Say whether a hook was ever registered. Paddle tells only by numbering the next one."""
+    number = parameter._register_grad_hook(abs)
+    parameter._remove_grad_hook(number)
+    attributes = vars(parameter)
+    if number and number != attributes.get("_next_hook"):
+        return True
+    attributes["_next_hook"] = number + 1
+    return False
+
+
+def own_gradient(parameter: Tensor) -> Tensor:
+    """Give a parameter a gradient whose memory nothing shares, and return it."""
+    parameter.clear_gradient(False)
+    parameter.grad = paddle.zeros_like(parameter)
+    return parameter.grad
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Say whether a gradient still has its memory, which clearing may free."""
+    return tensor._is_initialized()
+
+
+class Described(NamedTuple):
+    """A value in a recording."""
+
+    name: int
+    shape: tuple[int, ...]
+    dtype: str
+    has_gradient: bool
+
+
+class Recorded(NamedTuple):
+    """An operation in a recording. A list of tensors stands as its items; None is a gap."""
+
+    name: str
+    attributes: dict[str, Any]
+    operands: list[int | None]
+    results: list[Described]
+
+
+class Recording:
+    """The program that Paddle's functions add to inside :func:`recording`."""
+
+    def __init__(self) -> None:
+        self.program = paddle.pir.Program()
+        self._inputs = 0
+
+    def input(self, shape: Sequence[int], dtype: str, is_trained: bool) -> Tensor:
+        """Return a new input."""
+        self._inputs += 1
+        value = paddle.static.data(f"input_{self._inputs}", list(shape), dtype)
+        value.stop_gradient = not is_trained
+        return value
+
+    def describe(self, value: Tensor) -> Described:
+        """Describe an input or a result."""
+        dtype = str(value.dtype).rpartition(".")[2].lower()
+        return Described(value.id, tuple(value.shape), dtype, not value.stop_gradient)
+
+    def operations(self) -> list[Recorded]:
+        """Return all operations but the inputs, in their order."""
+        lists: dict[int, list[Any]] = {}
+        operations = self.program.global_block().ops
+        for operation in operations:
+            if operation.name() == "builtin.combine":
+                lists[operation.result(0).id] = operation.operands_source()
+            elif operation.name() == "builtin.split":
+                lists[operation.operand_source(0).id] = operation.results()
+
+        def items(values: list[Any]) -> list[Any]:
+            given = [value if value.initialized() else None for value in values]
+            return [x for v in given for x in ([v] if v is None else lists.get(v.id, [v]))]
+
+        return [
+            Recorded(
+                operation.name().removeprefix("pd_op."),
+                operation.attrs(),
+                [
+                    None if value is None else value.id
+                    for value in items(operation.operands_source())
+                ],
+                [self.describe(value) for value in items(operation.results()) if value is not None],
+            )
+            for operation in operations
+            if operation.name() not in ("pd_op.data", "builtin.combine", "builtin.split")
+        ]
+
+
+class _ProgramLock:
+    """Paddle builds one program at a time, in the whole process."""
+
+    lock = threading.RLock()
+
+
+after_fork(lambda: setattr(_ProgramLock, "lock", threading.RLock()))
+
+
+def program_lock() -> contextlib.AbstractContextManager[object]:
+    """Return the lock to hold while Paddle builds a program."""
+    return _ProgramLock.lock
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Recording]:
+    """Have this thread's calls of Paddle build a program. Only for the series of the kernels."""
+    framework = paddle.base.framework
+    tracer = framework._dygraph_tracer()
+    recorded = Recording()
+    # What any code may ask of a tensor, and a traced value of a fixed shape can answer too.
+    as_tensors = {
+        "__len__": lambda value: value.shape[0],
+        "place": property(lambda _: None),
+        "size": property(lambda value: int(np.prod(value.shape))),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(program_lock())
+        stack.enter_context(silenced())
+        stack.enter_context(mock.patch.multiple(paddle.pir.Value, create=True, **as_tensors))
+        # Not by Paddle's own guard, which would leave a thread that starts now in static mode.
+        stack.callback(paddle.base.core._switch_tracer, tracer)
+        stack.enter_context(mock.patch.dict(vars(framework.global_var), _dygraph_tracer_=None))
+        paddle.base.core._switch_tracer(None)
+        stack.enter_context(paddle.pir.core.program_guard(recorded.program, paddle.pir.Program()))
+        yield recorded

@@ -6,13 +6,13 @@ and one whose value the host has had already is not read again.
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.nest import Nest, leaves, map_nest, pack
+from parl_algos._base.nest import Nest, map_nest
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import Place, computing_on, has_accelerator, is_elsewhere, is_on_device
 from parl_algos.ops.private_api import to_tensor
@@ -34,7 +34,6 @@ class _Note(NamedTuple):
     tensor: Tensor
     version: int
     value: np.ndarray | None = None
-    companions: Sequence[Tensor] = ()
 
 
 # By id, since a tensor of Paddle 2 takes no attributes. To lose a note only costs a read.
@@ -45,10 +44,9 @@ def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Return the tensors' values, by one transfer for each device and dtype."""
     if not has_accelerator():
         return [tensor.numpy() for tensor in tensors]
-    companions = [each for tensor in tensors for each in _note_on(tensor).companions]
     values: dict[int, np.ndarray] = {}
     transfers: dict[tuple[str, object], dict[int, Tensor]] = collections.defaultdict(dict)
-    for tensor in [*tensors, *companions]:
+    for tensor in tensors:
         known = _note_on(tensor).value
         if known is None:
             transfers[str(tensor.place), tensor.dtype][id(tensor)] = tensor
@@ -56,15 +54,7 @@ def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
             values[id(tensor)] = known.copy()
     for group in transfers.values():
         values.update(zip(group, _read_joined(list(group.values())), strict=True))
-    for tensor in companions:
-        remember(tensor, values[id(tensor)])
     return [values[id(tensor)] for tensor in tensors]
-
-
-def read_along(tensor: Tensor, companions: Sequence[Tensor]) -> None:
-    """Have a :func:`read` of ``tensor`` also fetch ``companions``, and remember those."""
-    if is_on_device(tensor):
-        _keep(_Note(tensor, tensor.inplace_version, companions=companions))
 
 
 def remember(tensor: Tensor, value: np.ndarray) -> None:
@@ -72,16 +62,12 @@ def remember(tensor: Tensor, value: np.ndarray) -> None:
 
     Not for parameters: an optimiser's kernel changes them without Paddle's count of versions.
     """
-    if is_on_device(tensor):
-        _keep(_Note(tensor, tensor.inplace_version, np.array(value)))
-
-
-def to_host(nest: Nest) -> Nest:
-    """Return CPU tensors with the values of a nest's, by one :func:`read`."""
-    tensors = leaves(nest) if has_accelerator() else []
-    if not any(map(is_on_device, tensors)):
-        return nest
-    return pack(nest, [to_tensor(value, paddle.CPUPlace()) for value in read(tensors)])
+    if not is_on_device(tensor):
+        return
+    _notes.pop(id(tensor), None)
+    _notes[id(tensor)] = _Note(tensor, tensor.inplace_version, np.array(value))
+    if len(_notes) > _MOST_NOTES:
+        _notes.popitem(last=False)
 
 
 def moved(tensor: Tensor, place: "Place | None") -> Tensor:
@@ -114,13 +100,6 @@ def _note_on(tensor: Tensor) -> _Note:
     return note if note and note.version == version else _Note(tensor, version)
 
 
-def _keep(note: _Note) -> None:
-    _notes.pop(id(note.tensor), None)
-    _notes[id(note.tensor)] = note
-    if len(_notes) > _MOST_NOTES:
-        _notes.popitem(last=False)
-
-
 def _read_joined(tensors: list[Tensor]) -> list[np.ndarray]:
     if len(tensors) == 1 or not is_on_device(tensors[0]):
         return [tensor.numpy() for tensor in tensors]
@@ -130,6 +109,11 @@ def _read_joined(tensors: list[Tensor]) -> list[np.ndarray]:
     ends = np.cumsum([row.shape[0] for row in rows])
     parts = np.split(joined, ends[:-1])
     return [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def is_traced(value: object) -> bool:
+    """Say whether ``value`` stands for a tensor in a trace or an export, and so has no numbers."""
+    return not paddle.in_dynamic_mode() and isinstance(value, _TRACED)
 
 
 def as_tensor(
@@ -149,8 +133,8 @@ def as_tensor(
         if has_accelerator() and paddle.in_dynamic_mode():
             tensor = inputs_on(place if like is None else like.place, tensor)
         return tensor if tensor.dtype == _DTYPES[dtype] else tensor.astype(dtype)
-    if not paddle.in_dynamic_mode() and isinstance(value, _TRACED):
-        return value.astype(dtype)
+    if is_traced(value):
+        return cast(Tensor, value).astype(dtype)
     return to_tensor(as_array(name, value, dtype), place if like is None else like.place)
 
 

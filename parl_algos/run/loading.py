@@ -8,7 +8,7 @@ from parl_algos.agents import PolicyAgent
 from parl_algos.agents.actor import PredictGraph
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import resolve_device, training_modes, use_device
-from parl_algos.ops.tracing import save_onnx_model, save_paddle_model
+from parl_algos.ops.export import save_onnx_model, save_paddle_model
 from parl_algos.run.build import ModelLike, build_agent, check_model_named
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.registry import name_algorithm

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parl_algos.ops.kernels import layers, losses
+from parl_algos.ops.kernels import layers
 
 ROWS = (1, 2, 3, 5, 7, 13, 25, 64, 131, 259)
 WIDTHS = (1, 2, 3, 7, 15, 16, 17, 33, 63, 65, 130, 257)
@@ -19,11 +19,6 @@ class Case(NamedTuple):
 
 def normal(rng, *shape, scale=1.0):
     return rng.normal(0, scale, shape).astype("float32")
-
-
-def columns(rng, count, scale=1.0):
-    rows = rng.choice(ROWS)
-    return [normal(rng, rows, *[1] * rng.integers(2), scale=scale) for _ in range(count)]
 
 
 def dense_case(rng, rows, part_widths, stacks):
@@ -73,56 +68,8 @@ def convolution_stack(rng):
     return Case(arrays, settings, differentiable)
 
 
-def normals(rng):
-    rows, width = rng.choice(ROWS), rng.choice(WIDTHS[:7])
-    log_std = normal(rng, *[rows] * rng.integers(2), width, scale=0.7)
-    return Case([normal(rng, rows, width, scale=3), log_std, normal(rng, rows, width)], [], [0, 1])
-
-
-def categorical_entropy(rng):
-    return Case([normal(rng, rng.choice(ROWS), rng.choice(WIDTHS[1:]), scale=3)], [], [0])
-
-
-def categorical_log_prob(rng):
-    (logits,) = categorical_entropy(rng).arrays
-    return Case([logits, rng.integers(logits.shape[1], size=len(logits))], [], [0])
-
-
-def smoothed_action(rng):
-    shape = rng.choice(ROWS), rng.choice(WIDTHS)
-    return Case([normal(rng, *shape), normal(rng, *shape)], [0.4, 0.5], [])
-
-
-def standardize(rng):
-    values = normal(rng, rng.choice(ROWS), *[3] * rng.integers(2)) + 2
-    return Case([values], [int(rng.integers(2)), 1e-3], [])
-
-
 CASES = {
     "dense_stacks": (layers._dense_stacks, dense_stacks),
     "large_dense_stacks": (layers._dense_stacks, large_dense_stacks),
     "convolution_stack": (layers._convolution_stack, convolution_stack),
-    "normal_log_prob": (losses.normal_log_prob, normals),
-    "squashed_sample": (losses.squashed_sample, normals),
-    "categorical_log_prob": (losses.categorical_log_prob, categorical_log_prob),
-    "categorical_entropy": (losses.categorical_entropy, categorical_entropy),
-    "mean_squared_error": (
-        losses.mean_squared_error,
-        lambda rng: Case(columns(rng, rng.integers(2, 4)), [], [0, 1]),
-    ),
-    "td_target": (losses.td_target, lambda rng: Case(columns(rng, 3), [0.9], [])),
-    "smoothed_action": (losses.smoothed_action, smoothed_action),
-    "actor_critic_loss": (
-        losses.actor_critic_loss,
-        lambda rng: Case(columns(rng, 5), [0.5, -0.1], [0, 1, 2]),
-    ),
-    "clipped_surrogate_loss": (
-        losses.clipped_surrogate_loss,
-        lambda rng: Case(columns(rng, 2, scale=0.3), [0.2], [0]),
-    ),
-    "clipped_value_loss": (
-        losses.clipped_value_loss,
-        lambda rng: Case(columns(rng, 3), [0.5], [0]),
-    ),
-    "standardize": (losses.standardize, standardize),
 }

@@ -15,7 +15,7 @@ from parl_algos._base.nest import map_nest, named_leaves
 from parl_algos.cli import main
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError
 from parl_algos.models import MLP
-from parl_algos.ops import tracing
+from parl_algos.ops import export as exporting
 from parl_algos.run import export
 from parl_algos.run.build import build_agent
 from parl_algos.run.recipes.registry import find_recipe
@@ -362,6 +362,6 @@ def test_an_operation_that_onnx_lacks_is_an_error_and_not_a_crash(tmp_path):
 def test_onnx_without_its_converter_gives_the_remedy(tmp_path, monkeypatch, version, remedy):
     agent = make_agent("discrete")
     monkeypatch.setitem(sys.modules, "paddle2onnx", None)
-    monkeypatch.setattr(tracing, "_PYTHON", version)
+    monkeypatch.setattr(exporting, "_PYTHON", version)
     with pytest.raises(MissingPackageError, match=remedy):
         export(agent, tmp_path / "policy.onnx")

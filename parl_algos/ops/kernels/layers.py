@@ -22,6 +22,7 @@ from parl_algos.ops.private_api import (
     sublayers_in_order,
     weight_and_bias,
 )
+from parl_algos.ops.tape.purity import Constant
 
 _CLASSES = (nn.Linear, nn.Conv2D, nn.Sequential)
 _lock = threading.Lock()
@@ -132,7 +133,7 @@ class ConvolutionStack(NamedTuple):
         return tensors, settings
 
 
-class KeptPasses:
+class KeptPasses(Constant):
     """Saves a rollout's second forward pass, by keeping the passes that chose its actions.
 
     They serve a pass with gradients only if its images and weights are theirs, byte for byte, so

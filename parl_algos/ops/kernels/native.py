@@ -114,11 +114,35 @@ def _refuse(_: Tensor) -> NoReturn:
     )
 
 
+class NativeTape(Protocol):
+    """The class of ``csrc/tape.h``. Its arrays may be NumPy's or Paddle's."""
+
+    def run(self, arrays: list[np.ndarray | Tensor]) -> bool:
+        """Fill the outputs, which are the last arrays, and say whether all are finite."""
+
+    def descend(
+        self,
+        arrays: list[np.ndarray | Tensor],
+        parameters: list[Tensor],
+        means: list[Tensor],
+        squares: list[Tensor],
+        step_size: float,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+        largest_norm: float,
+        clips_each: bool,
+    ) -> bool:
+        """Do so and, if they are and the first is not 0, take Adam's step down the last ones."""
+
+
 class Native(Protocol):
     """The module that ``csrc/module.cc`` defines."""
 
     Unfit: type[ValueError]
     """Raised, before anything has changed, for tensors of a wrong shape, dtype or place."""
+    Tape: Callable[..., NativeTape]
+    """Takes what ``tape/plan.py`` has laid out."""
 
     def evaluate(
         self, name: str, inputs: list[Tensor], settings: Sequence[float], keeps: bool

@@ -10,18 +10,21 @@ from parl_algos.ops.kernels.native import native_for
 from parl_algos.ops.tensors import read, remember
 
 
-def loss_and_squared_norms(loss: Tensor, gradients: list[Tensor]) -> tuple[float, list[float]]:
-    """Return a scalar's value and each gradient's sum of squares, by one read from a device."""
+def read_with_squared_norms(
+    scalars: list[Tensor], gradients: list[Tensor]
+) -> tuple[list[float], list[float]]:
+    """Return the scalars' values and each gradient's sum of squares, by one read from a device."""
     native = native_for(gradients[0]) if gradients else None
     if native is not None:
         with contextlib.suppress(native.Unfit):
-            squares = native.squared_norms(gradients)
-            return loss.item(), squares
+            return [scalar.item() for scalar in scalars], native.squared_norms(gradients)
     with paddle.no_grad():
         sums = [gradient.square().sum() for gradient in gradients]
-        value, *found = read([loss, paddle.stack(sums)] if sums else [loss])
-    remember(loss, value)
-    return value.item(), found[0].tolist() if found else []
+        values = read([*scalars, paddle.stack(sums)] if sums else scalars)
+    squares = values.pop().tolist() if sums else []
+    for scalar, value in zip(scalars, values, strict=True):
+        remember(scalar, value)
+    return [value.item() for value in values], squares
 
 
 def adam_step(

@@ -52,13 +52,6 @@ struct Array {
     return floats();
   }
 
-  // One number for each row: [rows] or [rows, 1].
-  [[nodiscard]] float* column(Size rows) const {
-    require(!shape.empty() && shape.size() <= 2 && shape[0] == rows && count() == rows,
-            "a tensor must have one number for each row");
-    return floats();
-  }
-
   [[nodiscard]] Size rows() const {
     require(!shape.empty(), "a tensor must have an axis of rows");
     return shape[0];

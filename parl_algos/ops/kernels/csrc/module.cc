@@ -2,11 +2,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <optional>
+#include <tuple>
 
 #include "autograd.h"
 #include "paddle/utils/pybind.h"
-#include "threads.h"
-#include "updates.h"
+#include "tape.h"
 
 namespace parl {
 namespace {
@@ -72,7 +72,7 @@ bool holds_in_turn(const py::list& wholes, const py::list& parts) {
   return piece == pieces.end();
 }
 
-std::optional<phi::DataType> type_of(const Py_buffer& view) {
+std::optional<phi::DataType> dtype_of(const Py_buffer& view) {
   if (std::strcmp(view.format, "f") == 0) return phi::DataType::FLOAT32;
   if (std::strcmp(view.format, "B") == 0) return phi::DataType::UINT8;
   if (std::strcmp(view.format, "?") == 0) return phi::DataType::BOOL;
@@ -87,11 +87,112 @@ py::object copy_array(const py::handle array) {
     return py::none();
   }
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
-  const std::optional<phi::DataType> type = type_of(view);
+  const std::optional<phi::DataType> type = dtype_of(view);
   if (!type || view.len == 0) return py::none();
   Tensor tensor = new_tensor(Shape(view.shape, view.shape + view.ndim), *type);
   std::memcpy(tensor.data(), view.buf, view.len);
   return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor));
+}
+
+// Tensors and NumPy arrays, for one call of a tape.
+class Bound {
+ public:
+  explicit Bound(const py::list& list) {
+    arrays_.reserve(list.size());
+    buffers_.reserve(list.size());
+    for (const py::handle item : list) {
+      const bool is_tensor = paddle::pybind::PyCheckTensor(item.ptr());
+      arrays_.push_back(is_tensor ? array_of(paddle::pybind::CastPyArg2Tensor(item.ptr(), 0))
+                                  : read(item));
+    }
+  }
+
+  [[nodiscard]] const Arrays& arrays() const { return arrays_; }
+
+ private:
+  struct Held {
+    Py_buffer view{};
+
+    Held() = default;
+    Held(Held&& other) noexcept : view(std::exchange(other.view, {})) {}
+    ~Held() { PyBuffer_Release(&view); }
+  };
+
+  Array read(const py::handle array) {
+    Py_buffer& view = buffers_.emplace_back().view;
+    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+      PyErr_Clear();
+      throw Unfit("an array must be contiguous");
+    }
+    return {view.buf, type_of(dtype_of(view).value_or(phi::DataType::UNDEFINED)),
+            Shape(view.shape, view.shape + view.ndim)};
+  }
+
+  std::vector<Held> buffers_;
+  Arrays arrays_;
+};
+
+using Triple = std::array<Size, 3>;
+using PlainView = std::tuple<Size, Size, Triple, Triple>;
+using PlainStep = std::tuple<std::string, std::vector<PlainView>, int>;
+using PlainStage = std::vector<std::vector<PlainStep>>;
+
+Step step_of(const PlainStep& plain) {
+  const auto& [name, views, activation] = plain;
+  Step step{name, {}, static_cast<Activation>(activation)};
+  for (const auto& [slot, offset, shape, strides] : views) {
+    step.views.push_back({slot, offset, shape, strides});
+  }
+  return step;
+}
+
+std::unique_ptr<Tape> make_tape(const std::vector<PlainStage>& plain_stages,
+                                const std::vector<std::pair<std::string, Shape>>& plain_slots,
+                                Size outputs, const std::vector<float>& constants,
+                                Size memory_size) {
+  std::vector<Stage> stages;
+  for (const PlainStage& plain_stage : plain_stages) {
+    Stage& stage = stages.emplace_back();
+    for (const auto& plain_chain : plain_stage) {
+      Chain& chain = stage.emplace_back();
+      for (const PlainStep& plain_step : plain_chain) chain.push_back(step_of(plain_step));
+    }
+  }
+  std::vector<Slot> slots;
+  for (const auto& [dtype, shape] : plain_slots) {
+    const Type narrow = dtype == "float32" ? Type::kFloat32 : Type::kUint8;
+    slots.push_back({dtype == "int64" ? Type::kInt64 : narrow, shape});
+  }
+  return std::make_unique<Tape>(stages, slots, outputs, constants, memory_size);
+}
+
+// Lets other threads run, unless the tape is done sooner than they could be woken.
+class WhileRunning {
+ public:
+  explicit WhileRunning(const Tape& tape) {
+    if (tape.cost() > kShortCost) release_.emplace();
+  }
+
+ private:
+  static constexpr Size kShortCost = 1 << 19;
+  std::optional<py::gil_scoped_release> release_;
+};
+
+bool run_tape(Tape& tape, const py::list& arrays) {
+  const Bound bound(arrays);
+  const WhileRunning others_may_run(tape);
+  return tape.run(bound.arrays());
+}
+
+bool descend_on_tape(Tape& tape, const py::list& arrays, const py::list& parameters,
+                     const py::list& means, const py::list& squares, float step_size, float beta1,
+                     float beta2, float epsilon, double largest_norm, bool clips_each) {
+  const Bound bound(arrays);
+  const AdamStep step{step_size, beta1, beta2, epsilon, 1};
+  const Descent descent{arrays_in(parameters), arrays_in(means), arrays_in(squares), step,
+                        largest_norm,          clips_each};
+  const WhileRunning others_may_run(tape);
+  return tape.descend(bound.arrays(), descent);
 }
 
 // Python's os.environ takes ten times as long to say so, and every call asks.
@@ -144,6 +245,11 @@ PYBIND11_MODULE(parl_algos_kernels, module) {
   module.def("blend", [](const py::list& sources, const py::list& targets, float share) {
     blend(arrays_in(sources), arrays_in(targets), share);
   });
+
+  py::class_<Tape>(module, "Tape", py::module_local())
+      .def(py::init(&make_tape))
+      .def("run", run_tape)
+      .def("descend", descend_on_tape);
 
   module.def("thread_count", thread_count);
   module.def("set_thread_count", set_thread_count);

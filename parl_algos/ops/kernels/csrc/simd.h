@@ -7,7 +7,7 @@ namespace parl {
 
 using Size = std::int64_t;
 
-// The numbers are those of `Activation` in dense.py.
+// The numbers are those of `Activation` in layers.py.
 enum class Activation : std::uint8_t { kNone = 0, kRelu = 1, kTanh = 2 };
 
 // Where a matrix's rows or columns start: at even steps or, for the patches of an image, as a
@@ -50,6 +50,31 @@ struct AdamStep {
   float gradient_scale;
 };
 
+// An array of three axes. A stride of 0 repeats an element.
+struct Strided {
+  float* data = nullptr;
+  Size row = 0;
+  Size middle = 0;
+  Size column = 0;
+};
+
+// What one loop of a tape writes and reads. A reduction writes only the first column of `out`.
+struct Block {
+  Size rows = 0;
+  Size middle = 0;
+  Size columns = 0;
+  Strided out;
+  Strided a;
+  Strided b;
+  Strided c;
+};
+
+struct Loop {
+  const char* name;
+  Size operands;
+  void (*run)(const Block& block);
+};
+
 struct Routines {
   const char* name;
   void (*multiply)(const Product& product);
@@ -67,6 +92,8 @@ struct Routines {
                float* square, Size count);
   // target += share * (source - target)
   void (*blend)(const float* source, float share, float* target, Size count);
+  // Up to one without a name. Every instruction set has them in the same order.
+  const Loop* loops;
 };
 
 // The routines in use: by default the widest that the CPU has.

@@ -13,10 +13,13 @@ void require_readable(const Tensor& tensor) {
   require(tensor.numel() > 0, "a tensor must not be empty");
 }
 
-Type type_of(const Tensor& tensor) {
-  switch (tensor.dtype()) {
+}  // namespace
+
+Type type_of(phi::DataType dtype) {
+  switch (dtype) {
     case phi::DataType::FLOAT32:
       return Type::kFloat32;
+    case phi::DataType::BOOL:
     case phi::DataType::UINT8:
       return Type::kUint8;
     case phi::DataType::INT64:
@@ -26,12 +29,10 @@ Type type_of(const Tensor& tensor) {
   }
 }
 
-}  // namespace
-
 Array array_of(const Tensor& tensor) {
   require_readable(tensor);
   require(tensor.is_contiguous(), "a tensor must be contiguous");
-  return {const_cast<void*>(tensor.data()), type_of(tensor), tensor.shape()};
+  return {const_cast<void*>(tensor.data()), type_of(tensor.dtype()), tensor.shape()};
 }
 
 // Paddle's own `empty` first looks up a kernel, which takes longer than a small operator.

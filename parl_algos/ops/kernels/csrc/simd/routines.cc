@@ -1,5 +1,6 @@
 // The table of inner loops for the instruction set that this file is being compiled for.
 #include "elementwise.h"
+#include "loops.h"
 #include "product.h"
 
 #if defined(__AVX512F__)
@@ -16,7 +17,8 @@
 namespace parl {
 
 extern const Routines ROUTINES = {
-    NAME, multiply, activate, apply_slope, add_rows, scale_bytes, sum_of_squares, adam, blend,
+    NAME,        multiply,       activate, apply_slope, add_rows,
+    scale_bytes, sum_of_squares, adam,     blend,       kLoops,
 };
 
 }  // namespace parl

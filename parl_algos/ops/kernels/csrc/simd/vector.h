@@ -107,19 +107,48 @@ inline Vector square_root(Vector x) {
 #endif
 }
 
-// exp(x) - 1 for x from 0 to 20, as 2^n * exp(r) - 1 with |r| at most log(2) / 2.
-inline Vector exp_minus_one(Vector x) {
-  constexpr float kLog2 = 0.69314718F;
-  const Integers n = __builtin_convertvector(x * (1 / kLog2) + 0.5F, Integers);
-  const Vector r = x - __builtin_convertvector(n, Vector) * kLog2;
+// NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+inline Integers is_nan(Vector x) { return x != x; }
+
+inline Vector clamp(Vector x, float low, float high) {
+  x = x < low ? broadcast(low) : x;
+  return x > high ? broadcast(high) : x;
+}
+
+// 2^n for n from -126 to 127, made of a float's exponent bits.
+inline Vector power_of_two(Integers n) { return reinterpret_cast<Vector>((n + 127) << 23); }
+
+// exp(r) - 1 for |r| up to log(2) / 2.
+inline Vector exp_series(Vector r) {
   Vector series = r * (1.F / 5040) + 1.F / 720;
   series = series * r + 1.F / 120;
   series = series * r + 1.F / 24;
   series = series * r + 1.F / 6;
   series = series * r + 1.F / 2;
-  series = series * r * r + r;
-  const auto power = reinterpret_cast<Vector>((n + 127) << 23);  // A float's exponent bits.
+  return series * r * r + r;
+}
+
+constexpr float kLog2 = 0.69314718F;
+
+// exp(x) - 1 for x from 0 to 20, as 2^n * exp(r) - 1.
+inline Vector exp_minus_one(Vector x) {
+  const Integers n = __builtin_convertvector(x * (1 / kLog2) + 0.5F, Integers);
+  const Vector series = exp_series(x - __builtin_convertvector(n, Vector) * kLog2);
+  const Vector power = power_of_two(n);
   return power * series + (power - 1.F);
+}
+
+inline Vector exp(Vector x) {
+  x = clamp(x, -104, 89);  // Beyond, the result is 0 or infinite.
+  const Integers n = __builtin_convertvector(x * (1 / kLog2) + 256.5F, Integers) - 256;
+  // log(2) in two parts, of which the first gives an exact product.
+  const Vector times = __builtin_convertvector(n, Vector);
+  const Vector r = x - times * 0.693359375F + times * 2.12194440e-4F;
+  return (exp_series(r) + 1.F) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+}
+
+inline Vector expm1(Vector x) {
+  return (x > -kLog2 / 2) & (x < kLog2 / 2) ? exp_series(x) : exp(x) - 1.F;
 }
 
 // NaN stays NaN, here and in `relu`, so that a diverged network is noticed.

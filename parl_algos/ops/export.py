@@ -3,12 +3,10 @@
 import contextlib
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +16,9 @@ import paddle
 
 from parl_algos._base.checks import require
 from parl_algos._base.files import StrPath, atomic_path, check_output
+from parl_algos._base.messages import silenced
 from parl_algos.errors import InputError, MissingPackageError
-from parl_algos.ops.private_api import buffer_table
+from parl_algos.ops.private_api import buffer_table, program_lock
 
 Inputs = Mapping[str, tuple[Sequence[int | None], str]]
 """Each input's shape, with None for a free axis, and its dtype, by name."""
@@ -96,7 +95,7 @@ def _check_converter() -> None:
             f"ONNX export needs Paddle 3, got {paddle.__version__}. Export the run where "
             "paddlepaddle is installed, or use the paddle format."
         )
-    with _silenced():
+    with silenced():
         require("paddle2onnx", "onnx", "ONNX export")
 
 
@@ -116,7 +115,7 @@ def _trace(
     specs = [
         paddle.static.InputSpec(list(shape), dtype, name) for name, (shape, dtype) in inputs.items()
     ]
-    with _eval_mode(model), _silenced(), _plain_attributes():
+    with program_lock(), _eval_mode(model), silenced(), _plain_attributes():
         try:
             # Running the code as it is takes a moment, and needs no source file.
             with _free_axes_as_tensors():
@@ -211,18 +210,3 @@ def _eval_mode(model: paddle.nn.Layer) -> Iterator[None]:
             for now, then in ((vars(layer), attributes), (buffer_table(layer), buffers)):
                 now.clear()
                 now.update(then)
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Drop Paddle's advice, from Python and from C++, to those who call it directly."""
-    sys.stderr.flush()
-    with contextlib.ExitStack() as stack:
-        nowhere, kept = stack.enter_context(open(os.devnull, "w")), os.dup(2)
-        stack.callback(os.close, kept)
-        stack.callback(os.dup2, kept, 2)
-        os.dup2(nowhere.fileno(), 2)
-        stack.enter_context(contextlib.redirect_stderr(nowhere))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        yield
