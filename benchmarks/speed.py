@@ -41,9 +41,9 @@ WORK = {
     "ddpg": Work("ddpg", CHEETAH, 1, (1000, 2000), (1000, 1600), 356, sbx=True),
     "sac": Work("sac", CHEETAH, 1, (1000, 2000), (1000, 1400), sbx=True),
     # Whole rollouts, each with its update. A peer's clock is read before the update, ours after.
-    "ppo": Work("ppo", CHEETAH, 1, (2048, 14_336), (4096, 10_240), sbx=True),
+    "ppo": Work("ppo", CHEETAH, 1, (2048, 30_720), (4096, 10_240), sbx=True, rltools=True),
     "a2c-cartpole": Work("a2c", "CartPole-v1", 8, (2000, 40_000), (2000, 18_000)),
-    "predict": Work("td3", CHEETAH, 1, (500, 20_000), (500, 10_000), predict=True),
+    "predict": Work("td3", CHEETAH, 1, (500, 80_000), (500, 10_000), predict=True),
 }
 RANDOM_STEPS = 950
 # Where our defaults differ from the work that the peers do.
@@ -81,7 +81,7 @@ def _peer(python: str, work: Work, library: str, vector: str, threads: int) -> S
 
 def _rltools(python: str, work: Work) -> Sample:
     script = ROOT / "benchmarks" / "peer_rltools.py"
-    return printed_rate([python, script, work.env, RANDOM_STEPS, *work.ours])
+    return printed_rate([python, script, work.algo, work.env, RANDOM_STEPS, *work.ours])
 
 
 def _measure_work(python: str, work: Work, runs: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Nests: tuples and dicts of leaves. A list is a leaf, and dicts go in sorted key order."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -35,6 +36,8 @@ State: TypeAlias = dict[str, Any]
 
 def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """Apply ``function`` to each leaf of ``nest`` and to what ``others`` hold in its place."""
+    if type(nest) is np.ndarray:  # The usual case, which a test for a Mapping would slow down.
+        return function(nest, *others)
     if isinstance(nest, tuple):
         items = [map_nest(function, *group) for group in zip(nest, *others, strict=True)]
         return type(nest)(*items) if fields_of(nest) else tuple(items)
@@ -74,7 +77,7 @@ def pack(structure: object, flat: Iterable[Any]) -> Any:
 
 def take_rows(nest: Nest, index: int | slice | np.ndarray) -> Any:
     """Apply one NumPy index to every leaf."""
-    return map_nest(lambda leaf: leaf[index], nest)
+    return map_nest(operator.itemgetter(index), nest)
 
 
 def join_rows(nests: Iterable[Nest]) -> Any:

@@ -314,7 +314,7 @@ class GreedyActor(Actor):
 
     def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
         super().end_episodes(last, first_copy)
-        if self.exploration and last.any():
+        if self.exploration and np.count_nonzero(last):
             self.exploration.reset(first_copy + np.flatnonzero(last))
 
     def restart(self) -> None:

@@ -76,7 +76,7 @@ class Rollout:
         self._steps = steps
         self._gamma = gamma
         self._gae_lambda = gae_lambda
-        self._last = np.stack([step.last for step in steps])
+        self._last = np.array([step.last for step in steps])
         self.shape = self._last.shape
         names = steps[-1].extras.keys()
         self.columns: dict[str, Any] = {
@@ -195,8 +195,8 @@ class Rollout:
             terminated = self._by_agent(TERMINATED).copy()
             acts_next = self._by_agent(NEXT_PRESENT)
         else:
-            reward = np.stack([step.reward for step in self._steps])[..., None]
-            terminated = np.stack([step.discount for step in self._steps])[..., None] == 0
+            reward = np.array([step.reward for step in self._steps])[..., None]
+            terminated = np.array([step.discount for step in self._steps])[..., None] == 0
             acts_next = ~last
         is_whole = acts_next | last
         goes_on = acts_next & ~last

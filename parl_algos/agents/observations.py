@@ -13,7 +13,7 @@ from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, named_leaves
 from parl_algos.agents.normalize import Standardizer
 from parl_algos.data import ArraySpec, spec_from_space
 from parl_algos.data.spaces import is_image, nest_of_space, space_to_json
-from parl_algos.data.specs import SpecNest
+from parl_algos.data.specs import SpecNest, is_finite
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import Place, is_accelerator
 from parl_algos.ops.private_api import to_tensor
@@ -62,7 +62,7 @@ class Part:
         """Refuse floats that are not finite, and fractions that the cast to int64 would cut."""
         if value.dtype.kind != "f":
             return
-        if not np.isfinite(value).all():
+        if not is_finite(value):
             raise InputError(f"{self.name} must be finite, got NaN or infinity")
         if self.dtype == "int64" and (fractions := value[value % 1 != 0]).size:
             raise InputError(f"{self.name} must hold whole numbers, got {fractions[0]}")
@@ -165,6 +165,11 @@ class Observations:
 
     def as_batch(self, obs: NestLike) -> tuple[Nest, bool]:
         """Check one observation or a batch; return a batch, and whether it was only one."""
+        if not self._nested and type(obs) is np.ndarray and obs.dtype.kind == "f":
+            (only,) = self.parts
+            if obs.shape == only.shape:  # The usual call of predict, where a microsecond counts.
+                only.check_numbers(obs)
+                return obs[None], True
         try:
             nest = map_nest(lambda _, leaf: np.asarray(leaf), self.structure, obs)
         except (LookupError, TypeError, ValueError) as error:
@@ -190,7 +195,7 @@ class Observations:
 
     def count(self, obs: Nest) -> int:
         """Return the number of observations in a batch."""
-        return len(self._leaves(obs)[0])
+        return len(leaves(obs)[0] if self._nested else obs)
 
     def tensors(self, obs: Nest, place: "Place | None") -> Nest:
         """Turn a batch into the model's input."""

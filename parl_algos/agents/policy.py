@@ -307,7 +307,9 @@ class PolicyAgent(Agent):
             actor.observations.check_ranges(batch)
             raise
         action = self.to_env(step.action)
-        if is_single:
+        if is_single and type(action) is np.ndarray:
+            action = action[0]
+        elif is_single:
             action = map_space(lambda _, rows: rows[0], self.action_space, action)
         if self._team is not None:
             action = {agent: action[str(agent)] for agent in cast(Mapping, asked)}

@@ -118,7 +118,7 @@ class RolloutAgent(PolicyAgent):
         self._latest = None
         # A loop of the user's own may not pass on what acting recorded.
         extras = {EPISODE_OVER: step.last, **recorded, **dict(step.extras)}
-        step = self._with_columns(step._replace(extras=extras))
+        step = self._with_columns(Experience(*step[:-1], extras))
         if self._steps and len(self._steps[0].last) != len(step.last):
             self._drop_rollout()  # They were restored from a run with other copies.
         if self._episodes:

@@ -317,7 +317,7 @@ class RolloutBatch(Traceable):
         return GivenBatch(*contents)
 
     def _arrays(self, name: str) -> Any:
-        return take_rows(self._source.columns[name], self._rows)
+        return map_nest(lambda column: column.take(self._rows, 0), self._source.columns[name])
 
     @functools.cached_property
     def _entries(self) -> np.ndarray:

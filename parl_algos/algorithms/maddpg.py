@@ -261,7 +261,7 @@ class TeamMADDPG(ReplayAlgorithm):
     def critic_loss(
         self, agent: int, state: Nest, taken: list[Tensor], target: Tensor, weight: Tensor
     ) -> Loss:
-        """Regress the agent's critic on its target (equation 6), and report ``td_error`` ``[B]``."""
+        """Regress the agent's critic on its target (equation 6); report ``td_error`` ``[B]``."""
         q = self.model.value(agent, state, taken)
         return Loss(mean_squared_error(q, target, weight), td_error=target - q.flatten())
 

@@ -14,6 +14,7 @@ from parl_algos.agents import ReplayAgent
 from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.data.experience import EPISODE_OVER
+from parl_algos.data.specs import is_finite
 from parl_algos.env.foreign import CheckedVectorEnv
 from parl_algos.env.infos import Info, final_info, has_lives
 from parl_algos.env.vector import ResumableVectorEnv, report_action_masks
@@ -195,12 +196,17 @@ class Collector:
         obs = self._obs
         action, extras = self._act()
         env_action = self._agent.to_env(action)
-        self._obs, reward, terminated, truncated, info = self._checked_env.step(env_action)
+        self._obs, reward, terminated, truncated, info = self._step_env(env_action)
         self.steps += len(reward)
 
-        over = terminated | truncated
-        next_obs = _successors(self._obs, over, info)
-        episodes = self._score(reward, over, info)
+        last = over = terminated | truncated
+        self._returns += reward
+        self._lengths += 1
+        next_obs = self._obs
+        episodes = []
+        if np.count_nonzero(over):  # For a few flags, `any` takes four times as long.
+            next_obs = _successors(self._obs, over, info)
+            episodes = self._end_episodes(over, info)
         if self._mask is not None:
             extras[MASK] = self._mask
             self._mask = info[MASK]
@@ -208,11 +214,11 @@ class Collector:
                 extras[NEXT_MASK] = info[NEXT_MASK]
         if self._life_ends_return and has_lives(info):
             terminated = terminated | self._lost_a_life(info["lives"], over)
+            last = terminated | over
             extras[EPISODE_OVER] = over
 
         reward = (np.sign(reward) if self._clip_rewards else reward).astype(np.float32)
         discount = (~terminated).astype(np.float32)
-        last = terminated | over
         return Experience(obs, action, reward, discount, next_obs, last, extras or ()), episodes
 
     def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
@@ -261,6 +267,13 @@ class Collector:
         """Close the environment."""
         self.env.close()
 
+    def _step_env(self, action: Nest) -> tuple[Any, ...]:
+        env = self._checked_env
+        reads_every_info = self._mask is not None or self._life_ends_return
+        if reads_every_info or isinstance(env, CheckedVectorEnv):
+            return env.step(action)
+        return env.step_lean(action)
+
     def _reset(self) -> None:
         seed = self._seed
         if seed is not None and self.steps:  # A resumed run must not replay its first games.
@@ -292,13 +305,9 @@ class Collector:
         _check_finite(step.action)
         return step.action, dict(step.info)
 
-    def _score(self, reward: np.ndarray, over: np.ndarray, info: Info) -> list[Episode]:
-        """Add a step's true rewards to the scores, and return the episodes that it ended."""
-        self._returns += reward
-        self._lengths += 1
-        if not over.any():
-            return []
-        first_step = self.steps - len(reward) + 1
+    def _end_episodes(self, over: np.ndarray, info: Info) -> list[Episode]:
+        """Return the episodes that the latest step ended, and count anew in their copies."""
+        first_step = self.steps - len(over) + 1
         episodes = []
         for copy in np.flatnonzero(over).tolist():
             score = float(self._returns[copy])
@@ -320,8 +329,6 @@ class Collector:
 
 def _successors(obs: Nest, over: np.ndarray, info: Mapping[str, Any]) -> Nest:
     """Return ``obs``, but with the final observation of each copy that has just been reset."""
-    if not over.any():
-        return obs
     successors = map_nest(np.array, obs)
     for copy in np.flatnonzero(over).tolist():
         _put_row(successors, copy, info["final_obs"][copy])
@@ -334,7 +341,7 @@ def _put_row(batch: Nest, index: int, row: Nest) -> None:
 
 def _check_finite(action: Nest) -> None:
     for path, array in [("", action)] if isinstance(action, np.ndarray) else named_leaves(action):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not is_finite(array):
             index = tuple(np.argwhere(~np.isfinite(array))[0])
             name = f"the policy's action {path!r}" if path else "the policy's action"
             raise NonFiniteActionError(f"{name} is {array[index]} in copy {index[0]}")

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_number
-from parl_algos._base.nest import State, TensorLike, pack
+from parl_algos._base.nest import State, TensorLike
 from parl_algos.core.weights import assign
 from parl_algos.errors import InputError, InputTypeError, NonFiniteError
 from parl_algos.ops.device import has_accelerator, is_on_device
@@ -249,7 +249,7 @@ class Optimizer:
                 return None
         except native.Unfit:
             return None
-        _, report = pack(call.structure, call.results())
+        _, report = call.results()
         for name, value in report.items():
             if value.ndim:
                 report[name] = to_tensor(value, self._parameters[0].place)

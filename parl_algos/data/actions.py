@@ -46,6 +46,10 @@ class ActionScaler:
         self.center = np.asarray((high + low) / 2, np.float32)
         self.half_range = np.asarray((high - low) / 2, np.float32)
         self._divisor = np.where(self.half_range > 0, self.half_range, np.float32(np.inf))
+        self._spans_unit_range = not self.center.any() and bool((self.half_range == 1).all())
+        # The space's own bounds: their float32 copies may lie just outside a float64 space. With
+        # the axes of a batch, NumPy takes a third of the time for one row.
+        self._bounds = (box_space.low, box_space.high), (box_space.low[None], box_space.high[None])
         self._whole = box_space.low.dtype.kind != "f"
 
     def to_env(self, action: ArrayLike) -> np.ndarray:
@@ -53,12 +57,13 @@ class ActionScaler:
 
         Takes one action or a batch. A space of integers gets the nearest integer.
         """
-        scaled = self.center + self.half_range * self._checked(action)
+        scaled = self._checked(action)
+        if not (self._spans_unit_range and scaled.dtype == np.float32):
+            scaled = self.center + self.half_range * scaled
         if self._whole:
             scaled = np.rint(scaled)
-        # The space's own bounds: their float32 copies may lie just outside a float64 space.
-        clipped = np.minimum(np.maximum(scaled, self._space.low), self._space.high)
-        return np.asarray(clipped, self._space.dtype)
+        low, high = self._bounds[scaled.ndim > self.center.ndim]
+        return np.asarray(np.minimum(np.maximum(scaled, low), high), self._space.dtype)
 
     def from_env(self, action: ArrayLike) -> np.ndarray:
         """Undo ``to_env``, as float32 and without clipping. A dimension of no width gives 0."""

@@ -252,7 +252,7 @@ def fit_array(name: str, value: object, spec: ArraySpec, outer: tuple[int, ...] 
         if spec.dtype.kind != "f" and not _all(array == given):
             wanted = "0 or 1" if spec.dtype.kind == "b" else f"whole numbers that fit {spec.dtype}"
             raise InputError(f"{name} must hold {wanted}, got {_first(given, array != given)}")
-    if spec.dtype.kind == "f" and not _is_finite(array):
+    if spec.dtype.kind == "f" and not is_finite(array):
         raise InputError(
             f"{name} must be finite as {spec.dtype}, got {_first(given, ~np.isfinite(array))}"
         )
@@ -323,7 +323,8 @@ def _describe(nest: object) -> str:
     return f"a tuple of {len(nest)}" if type(nest) is tuple else f"of type {type(nest).__name__}"
 
 
-def _is_finite(array: np.ndarray) -> bool:
+def is_finite(array: np.ndarray) -> bool:
+    """Say whether floats hold no NaN and no infinity."""
     return math.isfinite(array.item()) if array.size == 1 else _all(np.isfinite(array))
 
 

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -17,7 +18,7 @@ from parl_algos._base.checks import check_count, check_version, has_method
 from parl_algos._base.machine import check_fits_in_ram
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, NestLike, State
-from parl_algos.data.spaces import stack_samples, subspaces
+from parl_algos.data.spaces import ARRAY_KINDS, kind_of, stack_samples, subspaces
 from parl_algos.env.infos import Info, Options, batch_infos, snapshot
 from parl_algos.env.journal import REPLAY
 from parl_algos.env.legacy_gym import all_layers, core_of
@@ -156,6 +157,10 @@ class ResumableVectorEnv(VectorEnv):
     def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
         return super().reset(seed=seeds, options=options)  # type: ignore[arg-type]
 
+    def step_lean(self, actions: NestLike) -> StepResult:
+        """As ``step``, for a caller that reads the infos only where an episode has ended."""
+        return self.step(actions)  # type: ignore[return-value]
+
     def _check_one_each(self, name: str, values: Sequence[object]) -> None:
         if len(values) != self.num_envs:
             raise InputError(
@@ -165,7 +170,7 @@ class ResumableVectorEnv(VectorEnv):
     def _stack(self, rows: Sequence["Nest | None"]) -> Nest:
         """Return the copies' observations as a new batch."""
         space = self.single_observation_space
-        if any(row is None for row in rows):
+        if NoneType in map(type, rows):
             # A copy that a reset mask has left out of the first reset shows zeros.
             zeros = iterate(self.observation_space, create_empty_array(space, self.num_envs))
             rows = [next(zeros) if row is None else row for row in rows]
@@ -233,6 +238,7 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
         if self.render_mode is not None:
             self._close_at_exit()
         self._rows: list[Nest | None] = [None] * self.num_envs
+        self._takes_arrays = kind_of(self.action_space) in ARRAY_KINDS
         self._start(seed)
 
     def _reset(self, seeds: list[int] | None, options: Options) -> tuple[Nest, Info]:
@@ -245,17 +251,25 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
 
     def step(self, actions: NestLike) -> StepResult:
         """Step every copy, and reset those whose episode ends."""
-        own_actions = list(iterate(self.action_space, actions))
+        return self._step(actions, always_gives_infos=True)
+
+    def step_lean(self, actions: NestLike) -> StepResult:
+        return self._step(actions, always_gives_infos=False)
+
+    def _step(self, actions: NestLike, always_gives_infos: bool) -> StepResult:
+        is_array = type(actions) is np.ndarray and actions.ndim and self._takes_arrays
+        own_actions = list(actions if is_array else iterate(self.action_space, actions))  # type: ignore[arg-type]
         self._check_one_each("actions", own_actions)
         results = map(step_and_reset, self.envs, own_actions)
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         self._rows = list(observations)
+        gives_infos = always_gives_infos or any(terminated) or any(truncated)
         return (
             self._stack(self._rows),
             np.array(rewards, np.float64),
             np.array(terminated, np.bool_),
             np.array(truncated, np.bool_),
-            batch_infos(infos),
+            batch_infos(infos) if gives_infos else {},
         )
 
 

@@ -358,7 +358,8 @@ class _NestedHead(ActionHead):
 
 
 def _batch_of(action: Nest, shape: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(action).reshape(len(action), *shape)
+    array = np.asarray(action)
+    return array if array.shape[1:] == shape else array.reshape(len(array), *shape)
 
 
 def _consecutive(sizes: Iterable[int]) -> list[slice]:

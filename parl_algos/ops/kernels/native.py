@@ -160,6 +160,15 @@ class Native(Protocol):
     def copy_array(self, array: np.ndarray) -> Tensor | None:
         """Return a CPU tensor, or None unless the array is contiguous and of a common dtype."""
 
+    def are_unchanged(
+        self,
+        entries: list[object],
+        attributes: list[object],
+        contents: list[object],
+        absent: object,
+    ) -> bool:
+        """Make the check of a ``Watch``, of ``tape/purity.py``."""
+
     def is_turned_off(self) -> bool:
         """Say whether ``PARL_ALGOS_TUNE`` is 0."""
 

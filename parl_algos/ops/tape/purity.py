@@ -7,8 +7,6 @@ read in a :class:`Watch`. Tensors, and public attributes that are floats, become
 
 import enum
 import inspect
-import itertools
-import operator
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +17,7 @@ from paddle import Tensor
 
 from parl_algos._base.attributes import name_of_code
 from parl_algos.errors import InputTypeError
+from parl_algos.ops.kernels.native import Native
 from parl_algos.ops.private_api import HOOK_TABLES, LAYER_TABLES
 from parl_algos.ops.tape.graph import Untraceable
 
@@ -79,48 +78,37 @@ def _is_from(function: types.FunctionType, packages: Collection[str]) -> bool:
 
 
 class Watch:
-    """All that a trace took for granted. Its check runs at each call, so C does the looping."""
+    """All that a trace took for granted. The kernels check it, since that is done at each call."""
 
-    def __init__(self) -> None:
+    def __init__(self, native: Native) -> None:
+        self._are_unchanged = native.are_unchanged
         self._seen: set[tuple[int, object]] = set()
-        self._tables: list[Any] = []
-        self._keys: list[object] = []
-        self._values: list[object] = []
-        self._owners: list[object] = []
-        self._names: list[str] = []
+        # Each holds threes: where to look, what for, and what was there.
+        self._entries: list[object] = []
         self._attributes: list[object] = []
-        self._containers: list[Collection[object]] = []
-        self._lengths: list[int] = []
-        self._items: list[object] = []
+        self._contents: list[object] = []
         self._arrays: list[tuple[np.ndarray, tuple[int, ...], bytes]] = []
 
     def entry(self, table: dict[str, Any], key: str) -> Any:
         """Return ``table[key]``, or ``_ABSENT``."""
         value = table.get(key, _ABSENT)
         if self._is_new(table, key):
-            self._tables.append(table)
-            self._keys.append(key)
-            self._values.append(value)
+            self._entries += table, key, value
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
-        """Return an attribute, or ``_ABSENT``. It must be the same object at each reading."""
-        value = getattr(owner, name, _ABSENT)
+        """Return an attribute. It must be the same object at each reading."""
+        value = getattr(owner, name)
         if self._is_new(owner, name):
-            self._owners.append(owner)
-            self._names.append(name)
-            self._attributes.append(value)
+            self._attributes += owner, name, value
         return value
 
     def contents(self, container: list[Any] | dict[Any, Any]) -> None:
         """Watch all items, and their order."""
-        if not self._is_new(container, None):
-            return
-        is_dict = isinstance(container, dict)
-        for items in (container, container.values()) if is_dict and container else (container,):  # type: ignore[union-attr]
-            self._containers.append(items)
-            self._lengths.append(len(items))
-            self._items += items
+        if self._is_new(container, None):
+            self._contents += container, None, tuple(container)
+            for key in container if isinstance(container, dict) else ():
+                self._entries += container, key, container[key]
 
     def array(self, array: np.ndarray) -> None:
         """Watch the numbers."""
@@ -128,16 +116,7 @@ class Watch:
 
     def holds(self) -> bool:
         """Say whether everything is as it was."""
-        absent = itertools.repeat(_ABSENT)
-        now = itertools.chain(
-            map(dict.get, self._tables, self._keys, absent),
-            map(getattr, self._owners, self._names, absent),
-            *self._containers,
-        )
-        then = itertools.chain(self._values, self._attributes, self._items)
-        if list(map(len, self._containers)) != self._lengths or not all(
-            map(operator.is_, now, then)
-        ):
+        if not self._are_unchanged(self._entries, self._attributes, self._contents, _ABSENT):
             return False
         for array, shape, content in self._arrays:
             if array.shape != shape or array.tobytes() != content:
@@ -154,6 +133,7 @@ class StandIns:
     """Makes the stand-ins of one trace.
 
     Args:
+        native: The kernels.
         tensor_input: Returns the trace's input for a tensor that an object holds.
         number_input: Likewise for a float, by its table and key. None takes floats as constants.
         in_eval_mode: Whether the caller always puts the layers in eval mode, so that their own
@@ -165,16 +145,17 @@ class StandIns:
 
     def __init__(
         self,
+        native: Native,
         tensor_input: Callable[[Tensor], object],
         number_input: Callable[[dict[str, Any], str], object] | None,
         in_eval_mode: bool,
     ) -> None:
-        self.watch = Watch()
+        self.watch = Watch(native)
         self._tensor_input = tensor_input
         self._number_input = number_input
         self._in_eval_mode = in_eval_mode
         self._made: dict[int, tuple[object, Any]] = {}
-        self._copies = Watch()
+        self._copies = Watch(native)
         self._checked: set[types.FunctionType] = set()
 
     def of(self, value: Any) -> Any:
@@ -321,7 +302,8 @@ class StandIns:
                     self._watch_globals(function)
         elif isinstance(value, type | types.ModuleType):
             for inner in names & vars(value).keys():
-                self.watch.attribute(value, inner)
+                if not isinstance(vars(value)[inner], classmethod):
+                    self.watch.attribute(value, inner)
                 if vars(value)[inner] is not value:
                     self._watch_global(inner, vars(value)[inner], names - {inner})
         else:

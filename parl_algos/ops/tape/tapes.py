@@ -7,9 +7,11 @@ it. A check changes no result either. So a resumed run stays bit for bit an unbr
 import abc
 import contextlib
 import dataclasses
+import itertools
 import logging
+import operator
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +34,8 @@ Mode: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 _log = logging.getLogger(__name__)
 _HOST = paddle.CPUPlace()
 _INPUT_DTYPES = ("float32", "int64", "uint8", "bool")
+_FLOAT_TYPES = (float, np.floating)
+_FLOATS = itertools.repeat(np.dtype(np.float32))
 _FIRST_CHECKS = 2
 _CHECK_EVERY = 1000
 _TOLERANCE = 1e-3
@@ -78,7 +82,8 @@ class Results(NamedTuple):
     """The scalar whose gradient is wanted."""
 
 
-Reader: TypeAlias = Callable[[Any], Results]
+_Reader: TypeAlias = Callable[[list[np.ndarray]], Any]
+"""Takes a result from a tape's outputs."""
 
 
 @dataclasses.dataclass
@@ -94,9 +99,8 @@ class _Trace:
     """The tensors that the function reads from attributes."""
     numbers: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
     """Likewise the floats, each as a table and a key."""
-    structure: Any = None
-    places: list[tuple[int, int | None, str] | None] = dataclasses.field(default_factory=list)
-    """For each result: its output, its index there if it is a scalar, and its dtype."""
+    results: _Reader = dataclasses.field(init=False)
+    """Makes the function's result of the outputs."""
     shapes: list[Shape] = dataclasses.field(default_factory=list)
     reached: list[int] = dataclasses.field(default_factory=list)
     """The positions of the parameters that get a gradient."""
@@ -110,40 +114,26 @@ class Call:
         reached: The positions of the parameters that get a gradient.
     """
 
+    __slots__ = ("_outputs", "_results", "arrays", "reached", "tape")
+
     def __init__(self, trace: _Trace, inputs: list[Array], numbers: list[float]) -> None:
-        self._trace = trace
-        self._outputs = [np.empty(shape, np.float32) for shape in trace.shapes]
         self.tape = trace.tape
         self.reached = trace.reached
-        self.arrays = [*inputs, *trace.held]
+        self._results = trace.results
+        self._outputs = list(map(np.empty, trace.shapes, _FLOATS))
+        self.arrays = inputs + trace.held
         if numbers or trace.numbers:
             read = [table[key] for table, key in trace.numbers]
-            self.arrays.append(np.array([*numbers, *read], np.float32))
+            self.arrays.append(np.array(numbers + read, np.float32))
         self.arrays += self._outputs
 
-    def results(self) -> list[Any]:
-        """Return the leaves of what the function gave: arrays, and floats for scalars."""
-        found: list[Any] = []
-        for place in self._trace.places:
-            if place is None:
-                found.append(None)
-                continue
-            output, index, dtype = place
-            values = self._outputs[output]
-            if index is not None:
-                found.append(np.float64(values[index]))
-            else:
-                found.append(values if dtype == "float32" else values.astype(dtype))
-        return found
+    def results(self) -> Any:
+        """Return what the function gave, with arrays for its tensors, and floats for scalars."""
+        return self._results(self._outputs)
 
     def first_result(self) -> float:
-        """Return the first of them, which must be a scalar."""
+        """Return the first of those, which must be a scalar."""
         return self._outputs[0][0]
-
-    @property
-    def structure(self) -> Any:
-        """The nest that those leaves belong in."""
-        return self._trace.structure
 
 
 class Tapes:
@@ -169,7 +159,7 @@ class Tapes:
         native: Native,
         function: Callable[..., Any],
         arguments: tuple[object, ...],
-        read: Reader = Results,
+        read: Callable[[Any], Results] = Results,
         parameters: Sequence[Tensor] = (),
         eval_mode: Mode | None = None,
     ) -> Call | None:
@@ -239,7 +229,7 @@ class Tapes:
                 return None
         except native.Unfit:
             return None
-        return pack(call.structure, call.results())
+        return call.results()
 
     def _keep(self, key: Hashable, job: "_Job", trace: _Trace) -> _Trace:
         variants = self._traces.pop(key, [])
@@ -270,42 +260,43 @@ class Tapes:
 
 
 def _frozen(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
-    frozen = tuple([parameter.stop_gradient for parameter in parameters])
-    for parameter, is_frozen in zip(parameters, frozen, strict=True):
-        if not is_frozen and has_had_gradient_hook(parameter):
+    for parameter in parameters:
+        if not parameter.stop_gradient and has_had_gradient_hook(parameter):
             raise Untraceable("a parameter has had a hook on its gradient")
-    return frozen
+    return tuple([parameter.stop_gradient for parameter in parameters])
 
 
-def _take_apart(value: Any, inputs: list[Array], numbers: list[float]) -> Hashable:
-    """Add an argument's arrays and floats to the lists, and return all else that tells it apart."""
-    kind = type(value)
-    if kind is np.ndarray:
-        inputs.append(value)
-        return value.shape, value.dtype
-    if value is None:
-        return None
-    if isinstance(value, tuple | list):
-        return kind, *[_take_apart(item, inputs, numbers) for item in value]
-    if isinstance(value, Tensor):
-        if not value.stop_gradient:
-            raise Untraceable("one of its arguments has a gradient")
-        inputs.append(value)
-        return *value.shape, value.dtype
-    if isinstance(value, float | np.floating):
-        numbers.append(float(value))
-        return float
-    if kind is dict:
-        return tuple(value), *[_take_apart(item, inputs, numbers) for item in value.values()]
-    if isinstance(value, bool | int | str | Constant):
-        return kind, value
-    if isinstance(value, paddle.nn.Layer):
-        return kind, id(value)
-    if isinstance(value, Held):
-        return kind, id(value.target)
-    if isinstance(value, Traceable):
-        return kind, _take_apart(value.contents(), inputs, numbers)
-    raise Untraceable(f"it takes a {kind.__name__}, which is neither a tensor nor a number")
+def _take_apart(values: Iterable[Any], inputs: list[Array], numbers: list[float]) -> Hashable:
+    """Add the arguments' arrays and floats to the lists, and return all else about them."""
+    kinds: list[Hashable] = []
+    for value in values:
+        kind = type(value)
+        if value is None:
+            kinds.append(None)
+        elif kind is np.ndarray:
+            inputs.append(value)
+            kinds.append((value.shape, value.dtype))
+        elif isinstance(value, Tensor):
+            if not value.stop_gradient:
+                raise Untraceable("one of its arguments has a gradient")
+            inputs.append(value)
+            kinds.append((*value.shape, value.dtype))
+        elif isinstance(value, _FLOAT_TYPES):
+            numbers.append(float(value))
+            kinds.append(float)
+        elif isinstance(value, (tuple, list)):
+            kinds.append((kind, _take_apart(value, inputs, numbers)))
+        elif kind is dict:
+            kinds.append((*value, _take_apart(value.values(), inputs, numbers)))
+        elif isinstance(value, (int, str, Constant)):
+            kinds.append((kind, value))
+        elif isinstance(value, (Held, paddle.nn.Layer)):
+            kinds.append((kind, id(value.target if kind is Held else value)))
+        elif isinstance(value, Traceable):
+            kinds.append((kind, _take_apart([value.contents()], inputs, numbers)))
+        else:
+            raise Untraceable(f"it takes a {kind.__name__}, which is neither a tensor nor a number")
+    return tuple(kinds)
 
 
 def _put_together(value: Any, replace: Callable[[Any], object]) -> Any:
@@ -331,14 +322,14 @@ class _Job(NamedTuple):
     function: Callable[..., Any]
     owner: object
     arguments: tuple[object, ...]
-    read: Reader
+    read: Callable[[Any], Results]
     parameters: Sequence[Tensor]
     eval_mode: Mode | None
 
     def trace(self) -> _Trace:
         """Return a tape, or the reason why there is none."""
         if not is_marked(self.function):
-            return _Trace(Watch(), "it is not marked @pure")
+            return _Trace(Watch(self.native), "it is not marked @pure")
         # Code that branches on an attribute needs it as a constant, and a new trace if it changes.
         for floats_are_inputs in (True, False):
             tracer = _Tracer(self, floats_are_inputs)
@@ -374,12 +365,13 @@ class _Job(NamedTuple):
             values, eager_gradients = self._run_eagerly(inputs)
         except Exception:  # The caller's own eager call will raise it.
             return False
-        if list(eager_gradients) != trace.reached or len(values) != len(trace.places):
+        results = leaves(call.results())
+        if list(eager_gradients) != trace.reached or len(values) != len(results):
             return False
         # A small gradient may be all rounding, so each is also measured by the largest.
         largest = max(map(_norm, eager_gradients.values()), default=0.0)
         pairs = zip(gradients, eager_gradients.values(), strict=True)
-        return all(map(_is_close, call.results(), values)) and all(
+        return all(map(_is_close, results, values)) and all(
             _norm(ours - theirs) <= _TOLERANCE * (_norm(theirs) + _TOLERANCE * largest)
             for ours, theirs in pairs
         )
@@ -438,7 +430,9 @@ class _Tracer:
     def __init__(self, job: _Job, floats_are_inputs: bool) -> None:
         self._job = job
         number_input = self._number_attribute if floats_are_inputs else None
-        self.stand_ins = StandIns(self._held_tensor, number_input, job.eval_mode is not None)
+        self.stand_ins = StandIns(
+            job.native, self._held_tensor, number_input, job.eval_mode is not None
+        )
         self._trace = _Trace(self.stand_ins.watch)
         self._trained = {id(each) for each in job.parameters if not each.stop_gradient}
         self._slots: dict[int, Slot] = {}
@@ -460,7 +454,6 @@ class _Tracer:
             described = [v if v is None else self._recording.describe(v) for v in leaves(values)]
             loss_name = None if loss is None else self._recording.describe(loss).name
             operations = self._recording.operations()
-        self._trace.structure = pack(values, [None] * len(described))
 
         slots, inputs = self._inputs()
         trained = {
@@ -470,7 +463,9 @@ class _Tracer:
         }
         translation = Translation(operations, inputs, list(trained.values()))
         results = [each and (translation.node(each.name), each.dtype) for each in described]
-        outputs = self._outputs(results, translation.requirements)
+        outputs, readers = _outputs(results, translation.requirements)
+        self._trace.shapes = [node.shape for node in outputs]
+        self._trace.results = _nest_reader(pack(values, readers))
         if loss_name is not None:
             gradients = translation.gradients(loss_name, list(trained.values()))
             reached = {i: g for i, g in zip(trained, gradients, strict=True) if g is not None}
@@ -529,21 +524,49 @@ class _Tracer:
                 nodes[name] = graph.reshape(graph.narrow(numbers, 0, index, index + 1), ())
         return slots, nodes
 
-    def _outputs(self, results: list[Any], requirements: list[Node]) -> list[Node]:
-        """Return the nodes to compute, and note where each result will be. Scalars come first."""
-        scalars = [node for node, _ in filter(None, results) if not node.shape]
-        # A requirement that fails makes a NaN, as any other fault does.
-        faults = [graph.sum_to(graph.where(flags, 0, np.nan), ()) for flags in requirements]
-        joined = [graph.reshape(node, (1,)) for node in [*scalars, *faults]]
-        outputs = [graph.concat(joined, 0)] if joined else []
-        indices = iter(range(len(scalars)))
-        for result in results:
-            if result is None:
-                self._trace.places.append(None)
-            elif result[0].shape:
-                self._trace.places.append((len(outputs), None, result[1]))
-                outputs.append(result[0])
-            else:
-                self._trace.places.append((0, next(indices), result[1]))
-        self._trace.shapes = [node.shape for node in outputs]
-        return outputs
+
+def _outputs(results: list[Any], requirements: list[Node]) -> tuple[list[Node], list[_Reader]]:
+    """Return the nodes to compute, of which the first joins any scalars, and each result's reader.
+
+    A result is a node with its dtype, or None.
+    """
+    scalars = [node for node, _ in filter(None, results) if not node.shape]
+    # A requirement that fails makes a NaN, as any other fault does.
+    faults = [graph.sum_to(graph.where(flags, 0, np.nan), ()) for flags in requirements]
+    joined = [graph.reshape(node, (1,)) for node in [*scalars, *faults]]
+    outputs = [graph.concat(joined, 0)] if joined else []
+    scalar_indices = itertools.count()
+    readers: list[_Reader] = []
+    for result in results:
+        if result is None:
+            readers.append(lambda _: None)
+        elif result[0].shape:
+            readers.append(_array_reader(len(outputs), result[1]))
+            outputs.append(result[0])
+        else:
+            readers.append(_scalar_reader(next(scalar_indices)))
+    return outputs, readers
+
+
+def _array_reader(position: int, dtype: str) -> _Reader:
+    if dtype == "float32":
+        return operator.itemgetter(position)
+    return lambda outputs: outputs[position].astype(dtype)
+
+
+def _scalar_reader(index: int) -> _Reader:
+    return lambda outputs: np.float64(outputs[0].item(index))
+
+
+def _nest_reader(readers: Any) -> _Reader:
+    """Join a nest of readers ahead of time. To walk it would take longer than a small tape."""
+    if isinstance(readers, dict):
+        by_key = {key: _nest_reader(each) for key, each in readers.items()}
+        return lambda outputs: {key: read(outputs) for key, read in by_key.items()}
+    if isinstance(readers, tuple):
+        parts = [_nest_reader(each) for each in readers]
+        if len(parts) == 2:
+            first, second = parts
+            return lambda outputs: (first(outputs), second(outputs))
+        return lambda outputs: tuple([read(outputs) for read in parts])
+    return readers

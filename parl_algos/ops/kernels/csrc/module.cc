@@ -195,6 +195,44 @@ bool descend_on_tape(Tape& tape, const py::list& arrays, const py::list& paramet
   return tape.descend(bound.arrays(), descent);
 }
 
+// Takes the new reference that `found` is, which is null after an error.
+bool is_same(PyObject* found, PyObject* expected) {
+  if (found == nullptr) PyErr_Clear();
+  Py_XDECREF(found);
+  return found == expected;
+}
+
+// Each list is flat, and holds threes: where to look, what for, and what was there.
+bool are_unchanged(const py::list& entries, const py::list& attributes, const py::list& contents,
+                   const py::handle absent) {
+  const auto all_hold = [](const py::list& list, const auto& holds) {
+    PyObject** items = PySequence_Fast_ITEMS(list.ptr());
+    for (Py_ssize_t i = 0; i + 2 < PyList_GET_SIZE(list.ptr()); i += 3) {
+      if (!holds(items[i], items[i + 1], items[i + 2])) return false;
+    }
+    return true;
+  };
+  const auto entry_holds = [&](PyObject* table, PyObject* key, PyObject* value) {
+    PyObject* found = PyDict_GetItem(table, key);
+    return (found == nullptr ? absent.ptr() : found) == value;
+  };
+  const auto attribute_holds = [](PyObject* owner, PyObject* name, PyObject* value) {
+    return is_same(PyObject_GetAttr(owner, name), value);
+  };
+  const auto contents_hold = [](PyObject* container, PyObject* /*unused*/, PyObject* items) {
+    const Py_ssize_t count = PyTuple_Size(items);
+    if (PyObject_Size(container) != count) return false;
+    if (count == 0) return true;
+    const py::iterator iterator = py::iter(container);
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (!is_same(PyIter_Next(iterator.ptr()), PyTuple_GET_ITEM(items, i))) return false;
+    }
+    return true;
+  };
+  return all_hold(entries, entry_holds) && all_hold(attributes, attribute_holds) &&
+         all_hold(contents, contents_hold);
+}
+
 // Python's os.environ takes ten times as long to say so, and every call asks.
 bool is_turned_off() {
   const char* value = std::getenv("PARL_ALGOS_TUNE");
@@ -231,6 +269,7 @@ PYBIND11_MODULE(parl_algos_kernels, module) {
   module.def("count_outputs", count_outputs);
   module.def("holds_in_turn", holds_in_turn);
   module.def("copy_array", copy_array);
+  module.def("are_unchanged", are_unchanged);
   module.def("is_turned_off", is_turned_off);
   module.def("use_for_second_derivatives", use_for_second_derivatives);
 

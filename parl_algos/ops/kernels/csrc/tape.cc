@@ -13,6 +13,8 @@ namespace {
 constexpr Size kBlockRows = 256;
 // An element of a loop takes as long as this many multiplications of a product.
 constexpr Size kCostOfAnElement = 8;
+// A stage is shared later than one operator: its rows also have to reach the other core's cache.
+constexpr Size kPatience = 4;
 
 Size count_in(const View& view) { return view.shape[0] * view.shape[1] * view.shape[2]; }
 
@@ -168,7 +170,7 @@ bool Tape::run(const Arrays& arrays) {
             "an array has another dtype or shape than in the trace");
   }
   for (const Phase& phase : phases_) {
-    const Size shares = threads_for(phase.cost);
+    const Size shares = threads_for(phase.cost / kPatience);
     if (shares == 1) {
       run_share(phase, 0, 1, arrays);
     } else {
