@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import platform
@@ -233,3 +234,19 @@ def after_fork(renew: Callable[[], object]) -> None:
     """Have a forked child call ``renew``: the thread that holds a lock does not exist there."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=renew)
+
+
+@contextlib.contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """Keep the garbage collector off the objects that exist already, inside the block.
+
+    A rollout's many small objects set off full collections, each of which would walk all of Paddle.
+    """
+    if gc.get_freeze_count():  # The program does so itself, and would not want it undone.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -360,7 +360,7 @@ class PolicyAgent(Agent):
 
     def _mask_for(self, obs: Nest, mask: np.ndarray | None) -> np.ndarray | None:
         """Return the mask that :meth:`act` was given or, failing that, the batch's own."""
-        if mask is not None or not isinstance(obs, Mapping):
+        if mask is not None or type(obs) is np.ndarray or not isinstance(obs, Mapping):
             return mask
         return self._mask_in(obs, np.shape(leaves(obs)[0])[:1])
 

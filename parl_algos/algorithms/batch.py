@@ -304,9 +304,10 @@ class RolloutBatch(Traceable):
             "action_mask": self._arrays(MASK) if MASK in source.columns else None,
             "progress": float(source.progress),
         }
+        entries = self._entries if self._agents else self._rows
         for name in _ESTIMATES:
             if name in source.columns:
-                fields[name] = source.columns[name][self._entries].astype(np.float32, copy=False)
+                fields[name] = source.columns[name][entries].astype(np.float32, copy=False)
         if self._agents is not None:
             fields["_global_states"] = self._global_states
             fields["_turn_index"] = self._turn_index

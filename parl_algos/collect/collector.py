@@ -298,8 +298,10 @@ class Collector:
 
     def _act(self) -> tuple[Nest, dict[str, np.ndarray]]:
         """Return the agent's actions, and the extras that it recorded."""
-        masks = {} if self._mask is None else {MASK: self._mask}
-        step = self._agent.act(self._obs, **masks)
+        if self._mask is None:
+            step = self._agent.act(self._obs)
+        else:
+            step = self._agent.act(self._obs, action_mask=self._mask)
         if not isinstance(step, PolicyStep):
             step = PolicyStep(step)
         _check_finite(step.action)

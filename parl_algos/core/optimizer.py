@@ -16,7 +16,7 @@ from parl_algos.errors import InputError, InputTypeError, NonFiniteError
 from parl_algos.ops.device import has_accelerator, is_on_device
 from parl_algos.ops.kernels.native import Native, native_for
 from parl_algos.ops.kernels.updates import adam_step, read_with_squared_norms
-from parl_algos.ops.private_api import has_memory, own_gradient, to_tensor
+from parl_algos.ops.private_api import have_memory, own_gradient, to_tensor
 from parl_algos.ops.tape.tapes import Call, Results, Tapes
 from parl_algos.ops.tensors import as_tensor, is_traced, moved, read
 
@@ -330,7 +330,10 @@ class Adam(Optimizer):
         parameters, means, squares = self._with_moments(indices)
         step_size, epsilon = self._corrected(lr, count)
         adam_step(parameters, tensors, means, squares, scales, step_size, _BETAS, epsilon)
-        _flush_moments(means + squares, count)
+        is_plain_cpu = not is_on_device(parameters[0]) and native_for(parameters[0]) is None
+        if is_plain_cpu and count % _FLUSH_EVERY == 0:  # The kernels do so at each step.
+            for moment in means + squares:
+                moment.multiply_((moment.abs() > _NEGLIGIBLE).astype(moment.dtype))
 
     def _step_on_tape(self, call: Call, gradients: list[Tensor], rate: float) -> bool:
         counts = {self._counts[i] for i in call.reached}
@@ -346,11 +349,12 @@ class Adam(Optimizer):
         if is_finite and call.first_result():
             for i in call.reached:
                 self._counts[i] = count
-            _flush_moments(means + squares, count)
         return is_finite
 
     def _with_moments(self, indices: list[int]) -> list[list[Tensor]]:
-        lists = self._parameters, self._moments["mean"], self._moments["square"]
+        lists = [self._parameters, self._moments["mean"], self._moments["square"]]
+        if len(indices) == len(self._parameters):
+            return lists
         return [[tensors[i] for i in indices] for tensors in lists]
 
     def _corrected(self, lr: float, count: int) -> tuple[float, float]:
@@ -422,12 +426,6 @@ class SGD(Optimizer):
                 self._parameters[index].add_(gradient * (-lr * scale))
 
 
-def _flush_moments(moments: list[Tensor], count: int) -> None:
-    if count % _FLUSH_EVERY == 0 and not is_on_device(moments[0]):
-        for moment in moments:
-            moment.multiply_((moment.abs() > _NEGLIGIBLE).astype(moment.dtype))
-
-
 def _as_loss(returned: Loss | Tensor) -> Loss:
     loss = returned if isinstance(returned, Loss) else Loss(returned)
     if not (isinstance(loss.value, Tensor) or is_traced(loss.value)):
@@ -458,7 +456,6 @@ class _TapeGradients:
     def of(self, parameters: list[Tensor], positions: list[int]) -> list[Tensor]:
         """Return one for each position. An eager step takes them away, so they are made anew."""
         tensors = self._tensors
-        for i in positions:
-            if i not in tensors or not has_memory(tensors[i]):
-                tensors[i] = own_gradient(parameters[i])
+        if not have_memory(map(tensors.get, positions)):
+            tensors.update({i: own_gradient(parameters[i]) for i in positions})
         return [tensors[i] for i in positions]

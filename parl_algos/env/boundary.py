@@ -1,5 +1,6 @@
 """The one check of what a copy of an environment returns. All code above it trusts the values."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, SupportsFloat
 
@@ -182,6 +183,8 @@ class _ArrayReader:
             value = self._converted(value)
         if self._few_bounds:
             numbers = value.tolist()
+            if self._needs_only_be_finite and math.isfinite(sum(numbers)):
+                return value
             for index, low, high in self._few_bounds:
                 if not low <= numbers[index] <= high:
                     return self._outside(value)
@@ -195,6 +198,7 @@ class _ArrayReader:
         self._high = np.minimum(high, highest)
         spans_dtype = (self._low == lowest).all() and (self._high == highest).all()
         self._can_be_outside = self._dtype.kind == "f" or not spans_dtype
+        self._needs_only_be_finite = bool(spans_dtype)
         self._few_bounds: list[tuple[int, float, float]] = []
         if len(self._shape) == 1 and self._shape[0] <= _FEW:
             lows = np.broadcast_to(self._low, self._shape).tolist()

@@ -181,9 +181,9 @@ def own_gradient(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """Say whether a gradient still has its memory, which clearing may free."""
-    return tensor._is_initialized()
+def have_memory(gradients: Iterable[Tensor | None]) -> bool:
+    """Say whether all are there, and still have their memory, which clearing may free."""
+    return all(gradient is not None and gradient._is_initialized() for gradient in gradients)
 
 
 class Described(NamedTuple):

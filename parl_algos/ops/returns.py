@@ -209,7 +209,7 @@ def _reverse_scan(x: Tensor, c: Tensor, y: Tensor, xp: ModuleType = paddle) -> T
     for x_t, c_t in zip(_rows_of(x, xp)[::-1], _rows_of(c, xp)[::-1], strict=True):
         y = x_t + c_t * y
         rows.append(y)
-    return xp.stack(rows[::-1])
+    return np.array(rows[::-1]) if xp is np else paddle.stack(rows[::-1])
 
 
 def _rows_of(x: Tensor, xp: ModuleType) -> list[Tensor]:

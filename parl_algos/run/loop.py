@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from parl_algos._base.machine import deferred_signals, exit_for
+from parl_algos._base.machine import deferred_signals, exit_for, sparing_old_objects
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Episode, Feed
 from parl_algos.errors import InputError, InputTypeError, NonFiniteError
@@ -267,7 +267,7 @@ def run_loop(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
         run._signal = signal
         run.stop()
 
-    with deferred_signals(stop_for):
+    with deferred_signals(stop_for), sparing_old_objects():
         try:
             _train(run, feed, callbacks)
             _end(run, callbacks)

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.machine import after_fork, is_tuned
-from parl_algos.ops.device import is_on_device
+from parl_algos.ops.device import has_accelerator, is_on_device
 from parl_algos.ops.kernels import build
 from parl_algos.ops.kernels.build import whole_library
 from parl_algos.ops.private_api import (
@@ -234,7 +234,7 @@ def native_for(tensor: Tensor) -> Native | None:
     """Return the kernels, or None if ``tensor`` is for plain Paddle. They check it further."""
     if not paddle.in_dynamic_mode():
         return None
-    if isinstance(tensor, Tensor) and is_on_device(tensor):
+    if has_accelerator() and isinstance(tensor, Tensor) and is_on_device(tensor):
         return None  # So a run on another device needs no build.
     native = _loader.native
     if native is not None:

@@ -103,6 +103,12 @@ class Watch:
             self._attributes += owner, name, value
         return value
 
+    def class_of(self, owner: object) -> type:
+        """Return an object's class, which can be assigned to."""
+        if self._is_new(owner, type):
+            self._attributes += owner, None, type(owner)
+        return type(owner)
+
     def contents(self, container: list[Any] | dict[Any, Any]) -> None:
         """Watch all items, and their order."""
         if self._is_new(container, None):
@@ -213,7 +219,7 @@ class StandIns:
 
     def read(self, stand_in: "_StandIn", real: object, name: str) -> Any:
         """Look up an attribute as Python and Paddle do, and return its stand-in."""
-        kind = self.watch.attribute(real, "__class__")
+        kind = self.watch.class_of(real)
         if name == "__class__":
             return kind
         is_layer = isinstance(real, paddle.nn.Layer)
@@ -252,7 +258,7 @@ class StandIns:
 
     def special_method(self, real: object, name: str) -> Any:
         """Return a method such as ``__len__``, which Python looks up in the class alone."""
-        member = self._class_member(self.watch.attribute(real, "__class__"), name)
+        member = self._class_member(self.watch.class_of(real), name)
         if not inspect.isfunction(member):
             raise TypeError(f"{type(real).__name__} has no method {name}")
         return member

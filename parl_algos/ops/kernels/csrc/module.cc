@@ -202,7 +202,8 @@ bool is_same(PyObject* found, PyObject* expected) {
   return found == expected;
 }
 
-// Each list is flat, and holds threes: where to look, what for, and what was there.
+// Each list is flat, and holds threes: where to look, what for, and what was there. The
+// attribute None is the owner's class.
 bool are_unchanged(const py::list& entries, const py::list& attributes, const py::list& contents,
                    const py::handle absent) {
   const auto all_hold = [](const py::list& list, const auto& holds) {
@@ -217,6 +218,7 @@ bool are_unchanged(const py::list& entries, const py::list& attributes, const py
     return (found == nullptr ? absent.ptr() : found) == value;
   };
   const auto attribute_holds = [](PyObject* owner, PyObject* name, PyObject* value) {
+    if (name == Py_None) return reinterpret_cast<PyObject*>(Py_TYPE(owner)) == value;
     return is_same(PyObject_GetAttr(owner, name), value);
   };
   const auto contents_hold = [](PyObject* container, PyObject* /*unused*/, PyObject* items) {

@@ -58,6 +58,13 @@ inline double sum_of_squares(const float* x, Size count) {
   return total;
 }
 
+// The moments of a unit that gets no gradient would decay into denormal numbers, on which some CPUs
+// are many times slower. Ones this small move no weight.
+inline Vector flushed(Vector moment) {
+  constexpr float kNegligible = 1e-30F;
+  return (moment < kNegligible) & (moment > -kNegligible) ? Vector{} : moment;
+}
+
 inline void adam(const AdamStep& given, const float* gradient, float* parameter, float* mean,
                  float* square, Size count) {
   const AdamStep step = given;  // A copy, which the stores below cannot change.
@@ -67,8 +74,8 @@ inline void adam(const AdamStep& given, const float* gradient, float* parameter,
     const Vector m = step.beta1 * load(mean + i, left) + (1 - step.beta1) * g;
     const Vector v = step.beta2 * load(square + i, left) + (1 - step.beta2) * g * g;
     const Vector move = step.step_size * m / (square_root(v) + step.epsilon);
-    store(mean + i, m, left);
-    store(square + i, v, left);
+    store(mean + i, flushed(m), left);
+    store(square + i, flushed(v), left);
     store(parameter + i, load(parameter + i, left) - move, left);
   }
 }
