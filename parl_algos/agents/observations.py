@@ -82,7 +82,7 @@ class Part:
             return self._for_model(self.standardizer.standardize(value))
         # Pixels that the caller has made floats stay floats: a cast could wrap them around.
         floats = self.dtype == "uint8" and value.dtype != np.uint8
-        return value.astype("float32" if floats else self.model_dtype, order="C", copy=False)
+        return np.asarray(value, "float32" if floats else self.model_dtype, "C")
 
     def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
         """Return that as a tensor on ``place``."""

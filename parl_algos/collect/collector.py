@@ -180,7 +180,8 @@ class Collector:
         self._obs: Nest | None = None
         self._mask: np.ndarray | None = None
         self._returns: np.ndarray = np.zeros(env.num_envs)
-        self._lengths: np.ndarray = np.zeros(env.num_envs, np.int64)
+        self._clock = 0  # The steps of each copy.
+        self._starts: np.ndarray = np.zeros(env.num_envs, np.int64)  # Of episodes, by that clock.
         self._lives: np.ndarray = np.zeros(env.num_envs, np.int64)
 
     def step(self) -> tuple[Experience, list[Episode]]:
@@ -200,8 +201,8 @@ class Collector:
         self.steps += len(reward)
 
         last = over = terminated | truncated
-        self._returns += reward
-        self._lengths += 1
+        self._returns = self._returns + reward
+        self._clock += 1
         next_obs = self._obs
         episodes = []
         if np.count_nonzero(over):  # For a few flags, `any` takes four times as long.
@@ -246,7 +247,7 @@ class Collector:
             "steps": self.steps,
             "env": None if self._obs is None else self.env.state_dict(),
             "returns": self._returns.copy(),
-            "lengths": self._lengths.copy(),
+            "lengths": self._clock - self._starts,
             "lives": self._lives.copy(),
         }
 
@@ -254,7 +255,7 @@ class Collector:
         """Go back to that place or, where the environment cannot, start new episodes."""
         self.steps = state["steps"]
         self._returns = np.array(state["returns"])
-        self._lengths = np.array(state["lengths"])
+        self._starts = self._clock - np.array(state["lengths"])
         self._lives = np.array(state["lives"])
         self._obs = None if state["env"] is None else self.env.load_state_dict(state["env"])
         if self._obs is not None:
@@ -282,7 +283,7 @@ class Collector:
         self._find_masks()
         self._obs = obs
         self._returns[:] = 0
-        self._lengths[:] = 0
+        self._starts[:] = self._clock
         if self._life_ends_return:
             self._lives[:] = info["lives"] if has_lives(info) else 0
 
@@ -313,13 +314,13 @@ class Collector:
         episodes = []
         for copy in np.flatnonzero(over).tolist():
             score = float(self._returns[copy])
-            length = int(self._lengths[copy])
+            length = self._clock - int(self._starts[copy])
             its_info = final_info(info, copy)
             if self._mask is not None:  # The environment did not give these.
                 its_info = {k: v for k, v in its_info.items() if k not in (MASK, NEXT_MASK)}
             episodes.append(Episode(first_step + copy, score, length, copy, its_info))
         self._returns[over] = 0
-        self._lengths[over] = 0
+        self._starts[over] = self._clock
         return episodes
 
     def _lost_a_life(self, lives: np.ndarray, over: np.ndarray) -> np.ndarray:

@@ -257,8 +257,8 @@ class InProcessVectorEnv(ResumableVectorEnv, SyncVectorEnv):  # type: ignore[mis
         return self._step(actions, always_gives_infos=False)
 
     def _step(self, actions: NestLike, always_gives_infos: bool) -> StepResult:
-        is_array = type(actions) is np.ndarray and actions.ndim and self._takes_arrays
-        own_actions = list(actions if is_array else iterate(self.action_space, actions))  # type: ignore[arg-type]
+        is_array = isinstance(actions, np.ndarray) and actions.ndim and self._takes_arrays
+        own_actions: Any = actions if is_array else list(iterate(self.action_space, actions))
         self._check_one_each("actions", own_actions)
         results = map(step_and_reset, self.envs, own_actions)
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)

@@ -54,7 +54,9 @@ def draw_choices(
 
 def draw_normals(mean: np.ndarray, log_std: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Draw float32 ``[B, D]`` from float32 ``mean`` and ``log_std``."""
-    return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
+    noise = rng.standard_normal(mean.shape, mean.dtype)
+    # With the same number of axes, NumPy takes half the time for one row.
+    return mean + np.exp(log_std[None] if log_std.ndim == 1 else log_std) * noise
 
 
 def as_choices(actions: NestLike, shape: list[int]) -> np.ndarray | Tensor:

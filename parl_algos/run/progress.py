@@ -11,6 +11,7 @@ import time
 from tqdm import tqdm
 
 from parl_algos._base.messages import option
+from parl_algos.ops.tape.tapes import telling_of_eager_code
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.store.code_names import as_argument
@@ -39,6 +40,7 @@ class Progress(BuiltInCallback):
         self._say(f"{verb} in {run.run_dir}")
         self._last_line = run.step, time.monotonic()
         self._is_new = run.step == 0
+        self._stack.enter_context(telling_of_eager_code(self._say))
         if sys.stderr.isatty() and not self._name:
             options = {"dynamic_ncols": True, "smoothing": 0.05, "mininterval": 0.5}
             bar = tqdm(total=run.settings.steps, initial=run.step, unit="step", **options)

@@ -12,6 +12,7 @@ import logging
 import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,8 +47,17 @@ _REFUSALS = 3
 """After so many in a row for one reason, what else the function reads is taken not to matter."""
 _MANY_TRACES = 100
 
-listeners: list[Callable[[str], None]] = []
-"""Each is told, once, of a function that runs eagerly on a CPU, and why."""
+_listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=_log.info)
+
+
+@contextlib.contextmanager
+def telling_of_eager_code(say: Callable[[str], None]) -> Iterator[None]:
+    """Have ``say`` told, and not the log, of each function that runs eagerly on a CPU, and why."""
+    token = _listener.set(say)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Traceable(abc.ABC):
@@ -254,9 +264,7 @@ class Tapes:
         line = f"{self._subject or name_of_code(function)} runs eagerly: {reason}."
         if line not in self._told:
             self._told.add(line)
-            _log.info(line)
-            for listener in listeners:
-                listener(line)
+            _listener.get()(line)
 
 
 def _frozen(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
