@@ -45,7 +45,7 @@ test-core: $(VENV)/.core
 test-lowest: $(LOWEST)/.lowest
 	$(LOWEST)/bin/python -m pytest --disable-warnings $(LOWEST_TESTS) $(ARGS)
 
-# The operators' tests, on a build of their own. Python leaks by design, and Paddle mixes up two
+# The tests of the operators and the tape, on a build of their own. Python leaks by design, and Paddle mixes up two
 # kinds of delete at exit. Under the sanitizer, exceptions need libstdc++ loaded early, and Paddle
 # needs the way to its own libraries.
 sanitize: $(VENV)/.full
@@ -53,7 +53,8 @@ sanitize: $(VENV)/.full
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/python*/site-packages/paddle/libs)" \
-	$(BIN)/python -m pytest --capture=sys tests/kernels/test_operators.py $(ARGS)
+	$(BIN)/python -m pytest --capture=sys -m "not slow" tests/kernels/test_operators.py \
+	tests/kernels/test_tape.py $(ARGS)
 
 bench: $(VENV)/.full $(PEERS)/.full
 	$(BIN)/python -m benchmarks --peer-python $(PEERS)/bin/python $(ARGS)

@@ -240,6 +240,9 @@ class RolloutAgent(PolicyAgent):
         actor.begin_rollout()
         source = Source(rollout.columns, actor, self.rng, progress)
         source.has_usual_size = not self._episodes and bool(rollout.counted.all())
+        if self._team is not None:
+            source.turns = _by_row(rollout)
+            source.global_state = self._global_state_tensors
         grid = np.arange(math.prod(rollout.shape)).reshape(rollout.shape)
         counted_rows = rollout.counted.any(axis=2)
         batch = RolloutBatch(source, grid, None if counted_rows.all() else counted_rows)
@@ -249,8 +252,6 @@ class RolloutAgent(PolicyAgent):
 
         source.estimate_again = functools.partial(rollout.estimate_again, self._values)
         if self._team is not None:
-            source.turns = _by_row(rollout)
-            source.global_state = self._global_state_tensors
             with actor.inference():
                 source.record_log_probs_by_agent(grid)
             rollout.keep_earlier_log_probs()

@@ -273,7 +273,7 @@ def recording() -> Iterator[Recording]:
     tracer = framework._dygraph_tracer()
     recorded = Recording()
     # What any code may ask of a tensor, and a traced value of a fixed shape can answer too.
-    as_tensors = {
+    as_tensors: dict[str, Any] = {
         "__len__": lambda value: value.shape[0],
         "place": property(lambda _: None),
         "size": property(lambda value: int(np.prod(value.shape))),

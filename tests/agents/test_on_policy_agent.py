@@ -87,12 +87,12 @@ def test_each_copy_keeps_its_own_recurrent_state():
 @pytest.mark.parametrize("env", ["pong", Nested])
 def test_reusing_the_acting_passes_gives_the_plain_update(env):
     weights = []
-    for keeps_graph in (True, False):
+    for keeps_passes in (True, False):
         with make_env(env, 3, seed=0) as vector:
             both = vector.single_observation_space, vector.single_action_space
             algorithm = A2C(ActorCritic(*both, seed=0), adam_epsilon=1e-3)
             agent = RolloutAgent(algorithm, *both, rollout_steps=4, normalize_obs=True, seed=0)
-            agent.as_actor().keeps_passes = keeps_graph
+            agent.as_actor().keeps_passes = keeps_passes
             collector = Collector(vector, agent)
             for _ in range(3):
                 collector.advance(0)

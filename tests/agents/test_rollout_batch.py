@@ -101,8 +101,6 @@ def test_extras_travel_with_the_step():
     step, _ = Collector(env, agent).step()
     assert {name: value.shape for name, value in step.extras.items()} == {
         "action_mask": (2, 5),
-        "log_prob": (2,),
-        "value": (2,),
         "state": (2, 4),
         "next_state": (2, 4),
     }

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import numpy as np
 import paddle
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos import algorithms
+from parl_algos.core import pure
 
 BATCH, OBS, ACT = 16, 5, 3
 RATES = {"gamma": 0.9, "tau": 0.1, "actor_lr": 3e-3, "critic_lr": 1e-2}
@@ -111,7 +113,15 @@ def numbers(result):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, settings, batch):
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
+def test_same_losses_and_weights(
+    parl, networks, monkeypatch, descents, traced, name, network, settings, batch
+):
+    for kind in vars(networks).values() if traced else ():
+        if isinstance(kind, type):
+            for method in filter(inspect.isfunction, vars(kind).values()):
+                monkeypatch.setattr(method, "__dict__", {})  # So that the mark goes again.
+            pure(kind)
     paddle.seed(0)
     model = getattr(networks, network)(OBS, ACT)
     start = model.get_weights()
@@ -128,6 +138,9 @@ def test_same_losses_and_weights(parl, networks, monkeypatch, name, network, set
             for side in (ours, theirs):
                 side.sync_target()
                 side.optimizer.set_lr(side.optimizer.get_lr() / 2)
+    if traced and name not in ("IMPALA", "PolicyGradient"):  # Their learn calls minimize.
+        assert descents.on_tape >= 20
+        assert not descents.eager
     for part in {"model", "target_model"} & set(vars(theirs)):
         found, expected = (getattr(side, part).get_weights() for side in (ours, theirs))
         for key in start:

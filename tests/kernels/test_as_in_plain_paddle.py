@@ -16,7 +16,7 @@ from paddle.static import InputSpec
 from parl_algos.algorithms import A2C, TD3
 from parl_algos.core import use_kernels
 from parl_algos.models import MLP, ActorCritic, ActorQCritic, NatureCNN
-from parl_algos.models.actor_critic import keeping_passes
+from parl_algos.models.actor_critic import cnns_of, keeping_passes
 from tests.tasks import train
 
 NETWORKS = {
@@ -264,7 +264,7 @@ def test_passes_that_acting_kept_serve_only_the_same_images_and_weights(change, 
     def losses_and_weights(keeps):
         model, batch = ActorCritic(space, spaces.Discrete(2), seed=0), images.copy()
         for step in range(2 if keeps else 0):
-            with keeping_passes(model, is_first=step == 0):
+            with keeping_passes(cnns_of(model), is_first=step == 0), paddle.no_grad():
                 model.policy(paddle.to_tensor(batch[3 * step : 3 * step + 3]))
         if change == "a pixel":
             batch[-1, -1, 20, 20] += 1

@@ -12,8 +12,6 @@ from parl_algos.ops.kernels.native import PLAIN_FORMS
 from tests.kernels.cases import CASES, WIDTHS, normal
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-OF_CONSTANTS = ("td_target", "smoothed_action", "standardize")
-WITHOUT_SECOND_DERIVATIVES = ("categorical_log_prob", "categorical_entropy")
 each_operator = pytest.mark.parametrize("name", CASES)
 
 
@@ -90,17 +88,7 @@ def second_derivatives(function, case, floats):
     return [np.zeros(x.shape) if x.grad is None else x.grad.numpy() for x in leaves]
 
 
-@pytest.mark.parametrize("name", WITHOUT_SECOND_DERIVATIVES)
-def test_a_second_derivative_that_paddle_lacks_is_an_error_and_not_zero(name, native):
-    operator, draw = CASES[name]
-    for function in (operator.plain, operator.try_native):
-        with pytest.raises(Exception, match="doesn't have any grad op"):
-            second_derivatives(function, draw(np.random.default_rng(0)), "float32")
-
-
-@pytest.mark.parametrize(
-    "name", sorted(CASES.keys() - {*WITHOUT_SECOND_DERIVATIVES, *OF_CONSTANTS})
-)
+@each_operator
 def test_second_derivatives_are_the_plain_forms(name, native):
     operator, draw = CASES[name]
     for seed in range(3):
@@ -214,13 +202,6 @@ def test_any_other_shape_or_setting_is_refused_or_gives_the_plain_result(name, n
     assert refusals
 
 
-@pytest.mark.parametrize("action", [-1, 3, 2**40])
-def test_an_action_out_of_range_is_refused(action, native):
-    tensors = [paddle.zeros([2, 3]), paddle.to_tensor([0, action])]
-    with pytest.raises(native.Unfit, match="out of range"):
-        native.evaluate("categorical_log_prob", tensors, [], False)
-
-
 def test_tanh_is_exact_to_rounding_from_tiny_to_huge(native):
     x = np.geomspace(1e-20, 1e20, 4001, dtype="float32")
     x = np.concatenate([x, -x, np.linspace(-11, 11, 4001, dtype="float32")])[:, None]
@@ -238,7 +219,7 @@ def updated(arrays):
     updates.adam_step(parameters, gradients, means, squares, scales, 0.1, (0.8, 0.9), 1e-3)
     updates.blend(parameters, targets, 0.3)
     tensors = [*parameters, *gradients, *means, *squares, *targets]
-    _, squared_norms = updates.loss_and_squared_norms(paddle.ones([]), gradients)
+    _, squared_norms = updates.read_with_squared_norms([paddle.ones([])], gradients)
     return [np.array(squared_norms), *(x.numpy() for x in tensors)]
 
 

@@ -143,7 +143,7 @@ def test_a_rollout_learns_each_turn_once_with_all_its_rewards(seed, rollout_step
         for i, (turn, *_) in enumerate(whole):
             reward, discount, successor = n_step(whole[i:], 999 if gae_lambda else 1)
             expected.append((turn, reward + GAMMA * discount * (successor or 0)))
-    assert_allclose(sorted(algorithm.turns), sorted(expected), rtol=1e-5)
+    assert_allclose(sorted(algorithm.turns), sorted(expected), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -161,7 +161,7 @@ _elementwise("relu", _primitive("relu"), lambda g, y, x: [apply("relu_slope", g,
 _elementwise("sigmoid", _logistic, lambda g, y, x: [g * y * (1 - y)])
 _elementwise("silu", lambda x: x * _logistic(x), lambda g, y, x: [g * _logistic(x) * (1 + x - y)])
 
-for _name, _forward in {
+_WITHOUT_GRADIENT: dict[str, Callable[..., Node]] = {
     "share_data_": lambda x: x,  # This is `detach`.
     "less_than": Node.__lt__,
     "less_equal": Node.__le__,
@@ -175,7 +175,8 @@ for _name, _forward in {
     "bitwise_not": lambda x: 1 - x,
     "bitwise_and": Node.__mul__,
     "bitwise_or": lambda a, b: where(a, 1, b),
-}.items():
+}
+for _name, _forward in _WITHOUT_GRADIENT.items():
     _elementwise(_name, _forward, lambda *_: [])
 
 

@@ -264,7 +264,7 @@ class StandIns:
         return member
 
     def _class_member(self, kind: type, name: str) -> Any:
-        """Return a member as its class holds it. ``super()`` may reach those of the bases."""
+        """Return a member as its class holds it. One that names itself may call its bases' too."""
         definitions = [(base, vars(base)[name]) for base in kind.__mro__ if name in vars(base)]
         if not definitions:
             return _ABSENT
@@ -272,6 +272,8 @@ class StandIns:
             if not isinstance(member, classmethod):  # That is bound anew at each reading.
                 self.watch.attribute(base, name)
             self.check_code(member)
+            if not any(name in _names_in(function.__code__) for function in _layers_of(member)):
+                break
         return definitions[0][1]
 
     def _instance_attribute(self, attributes: dict[str, Any], name: str) -> Any:

@@ -28,6 +28,7 @@ from parl_algos.ops.tape.graph import Node, Shape, Untraceable
 from parl_algos.ops.tape.operations import Translation
 from parl_algos.ops.tape.plan import Slot, make_tape
 from parl_algos.ops.tape.purity import Constant, StandIns, Watch, is_marked
+from parl_algos.ops.tensors import overwrite
 
 Array: TypeAlias = np.ndarray | Tensor
 Mode: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
@@ -276,7 +277,7 @@ def _frozen(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
 
 def _take_apart(values: Iterable[Any], inputs: list[Array], numbers: list[float]) -> Hashable:
     """Add the arguments' arrays and floats to the lists, and return all else about them."""
-    kinds: list[Hashable] = []
+    kinds: list[object] = []
     for value in values:
         kind = type(value)
         if value is None:
@@ -370,8 +371,9 @@ class _Job(NamedTuple):
         except self.native.Unfit:
             return None
         try:
-            values, eager_gradients = self._run_eagerly(inputs)
-        except Exception:  # The caller's own eager call will raise it.
+            with _left_alone(trace.held):
+                values, eager_gradients = self._run_eagerly(inputs)
+        except Exception:  # If it is the user's, the caller's own eager call will raise it.
             return False
         results = leaves(call.results())
         if list(eager_gradients) != trace.reached or len(values) != len(results):
@@ -409,6 +411,19 @@ class _Job(NamedTuple):
     def run(self, owner: object, arguments: tuple[object, ...]) -> Results:
         """Call the function."""
         return self.read(self.function(*(() if self.owner is None else (owner,)), *arguments))
+
+
+@contextlib.contextmanager
+def _left_alone(tensors: list[Tensor]) -> Iterator[None]:
+    """Undo and refuse a change in place. Paddle traces some of those as if they made a copy."""
+    before = [tensor.numpy() for tensor in tensors]
+    yield
+    pairs = zip(tensors, before, strict=True)
+    changed = [(tensor, old) for tensor, old in pairs if tensor.numpy().tobytes() != old.tobytes()]
+    for tensor, old in changed:
+        overwrite(tensor, old)
+    if changed:
+        raise Untraceable("it changes a tensor in place")
 
 
 def _jittered(array: Array, rng: np.random.Generator) -> np.ndarray:

@@ -28,7 +28,7 @@ inline Size count_of(const Shape& shape) {
   return count;
 }
 
-enum class Type : std::uint8_t { kFloat32, kUint8, kInt64 };
+enum class Type : std::uint8_t { kFloat32, kUint8, kBool, kInt64 };
 
 // A contiguous tensor on the CPU, which is not empty.
 struct Array {
@@ -39,7 +39,7 @@ struct Array {
   [[nodiscard]] Size count() const { return count_of(shape); }
 
   [[nodiscard]] Size bytes() const {
-    return count() * (type == Type::kUint8 ? 1 : type == Type::kFloat32 ? 4 : 8);
+    return count() * (type == Type::kInt64 ? 8 : type == Type::kFloat32 ? 4 : 1);
   }
 
   [[nodiscard]] float* floats() const {

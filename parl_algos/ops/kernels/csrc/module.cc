@@ -1,6 +1,7 @@
 // The library as a Python module: all that needs no autograd. `Native` in native.py describes it.
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <tuple>
 
@@ -159,10 +160,12 @@ std::unique_ptr<Tape> make_tape(const std::vector<PlainStage>& plain_stages,
     }
   }
   std::vector<Slot> slots;
-  for (const auto& [dtype, shape] : plain_slots) {
-    const Type narrow = dtype == "float32" ? Type::kFloat32 : Type::kUint8;
-    slots.push_back({dtype == "int64" ? Type::kInt64 : narrow, shape});
-  }
+  const std::map<std::string, Type> types = {{"float32", Type::kFloat32},
+                                             {"uint8", Type::kUint8},
+                                             {"bool", Type::kBool},
+                                             {"int64", Type::kInt64}};
+  slots.reserve(plain_slots.size());
+  for (const auto& [dtype, shape] : plain_slots) slots.push_back({types.at(dtype), shape});
   return std::make_unique<Tape>(stages, slots, outputs, constants, memory_size);
 }
 

@@ -233,7 +233,7 @@ void Tape::execute(const Instruction& instruction, Range rows, const Arrays& arr
       const Array& source = arrays[views[1].slot];
       const Size first = views[1].offset + rows.begin * columns;
       const Size count = rows.size() * columns;
-      if (source.type == Type::kUint8) {
+      if (source.type != Type::kInt64) {
         return load(static_cast<const std::uint8_t*>(source.data) + first, count, block.out.data);
       }
       return load(static_cast<const std::int64_t*>(source.data) + first, count, block.out.data);

@@ -21,7 +21,7 @@ struct View {
 };
 
 // Writes its first view from the others. Its name is that of a `Loop`, or one of:
-//   load           converts uint8 or int64
+//   load           converts flags, bytes or int64
 //   product        activation(a @ b), or activation(a @ b + c)
 //   product_slope  (a @ b) times the slope of the activation that gave c
 //   gather         row i is the row b[i] of a

@@ -20,6 +20,7 @@ Type type_of(phi::DataType dtype) {
     case phi::DataType::FLOAT32:
       return Type::kFloat32;
     case phi::DataType::BOOL:
+      return Type::kBool;
     case phi::DataType::UINT8:
       return Type::kUint8;
     case phi::DataType::INT64:

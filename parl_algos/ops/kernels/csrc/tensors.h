@@ -12,7 +12,7 @@ namespace parl {
 using paddle::Tensor;
 using Tensors = std::vector<Tensor>;
 
-// Flags count as bytes. Throws Unfit for a dtype that no kernel takes.
+// Throws Unfit for a dtype that no kernel takes.
 Type type_of(phi::DataType dtype);
 
 // Throws Unfit unless the tensor is dense, contiguous, on the CPU, not empty and of a known type.
