@@ -5,6 +5,8 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from parl_algos.core import pure
+
 
 class AtariNetwork(nn.Layer):
     """The Nature CNN with a policy head and a value head."""
@@ -36,6 +38,7 @@ def _mlp(inputs: int, outputs: int) -> nn.Layer:
     return nn.Sequential(*hidden, nn.Linear(256, outputs))
 
 
+@pure
 class TD3Network(nn.Layer):
     """An actor and two critics, each with hidden layers of 256 and 256."""
 

@@ -16,6 +16,7 @@ from gymnasium.spaces import Box, Dict
 from paddle import nn
 
 import parl_algos
+from parl_algos.core import pure
 
 
 class Reach(gymnasium.Env):
@@ -40,6 +41,7 @@ def dense(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, outputs))
 
 
+@pure  # It keeps no state in Python, so it may be traced, which is faster.
 class Networks(parl_algos.Model):
     """What TD3 asks of a model. The policy acts in [-1, 1]; the agent scales that to the bounds."""
 

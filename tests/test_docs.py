@@ -13,6 +13,7 @@ import pytest
 from benchmarks import results
 from parl_algos.cli import main
 from parl_algos.cli.parser import build_parser
+from parl_algos.core import kernel_status
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -83,3 +84,15 @@ def test_every_public_name_has_a_docstring(name):
         k for k, v in public.items() if any(kind(v) for kind in documented) and not v.__doc__
     ]
     assert lacking == []
+
+
+def test_the_manuals_own_loss_runs_on_a_tape(tmp_path, monkeypatch, descents):
+    if not kernel_status().startswith("native"):
+        pytest.skip("tapes need the kernels")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "awr.py").write_text(blocks(ROOT / "docs" / "new-algorithm.md", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("awr")
+    del sys.modules["awr"]
+    assert descents.on_tape == 32
+    assert not descents.eager

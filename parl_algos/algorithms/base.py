@@ -42,7 +42,7 @@ def check_never_called(algorithm: object, *names: str) -> None:
         if has_method(algorithm, name):
             raise InputTypeError(
                 f"{type(algorithm).__name__} defines {name}, which would never be called. Override "
-                "update(batch) instead, or learn() if your own loop calls that."
+                "update(batch) or a loss instead, or learn() if your own loop calls that."
             )
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from parl_algos import algorithms
-from parl_algos.core import pure
+from parl_algos.core import kernel_status, pure
 
 BATCH, OBS, ACT = 16, 5, 3
 RATES = {"gamma": 0.9, "tau": 0.1, "actor_lr": 3e-3, "critic_lr": 1e-2}
@@ -138,7 +138,9 @@ def test_same_losses_and_weights(
             for side in (ours, theirs):
                 side.sync_target()
                 side.optimizer.set_lr(side.optimizer.get_lr() / 2)
-    if traced and name not in ("IMPALA", "PolicyGradient"):  # Their learn calls minimize.
+    # The learn of those two calls minimize.
+    can_trace = kernel_status().startswith("native")
+    if traced and can_trace and name not in ("IMPALA", "PolicyGradient"):
         assert descents.on_tape >= 20
         assert not descents.eager
     for part in {"model", "target_model"} & set(vars(theirs)):
