@@ -28,7 +28,7 @@ from parl_algos.ops import Distribution, Joint, Policy, policy_distribution
 from parl_algos.ops.device import Place, is_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.tapes import Held, Traceable
+from parl_algos.ops.tape.tracer import Held, Traceable
 from parl_algos.ops.tensors import as_rows, remember
 
 _ESTIMATES = ("log_prob", "value", "advantage", "returns")

@@ -20,7 +20,7 @@ from parl_algos.models.network import UNROLLED, traits_of, unroll
 from parl_algos.ops import gae, select_values, value_of_best
 from parl_algos.ops.device import place_of
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.tapes import Traceable
+from parl_algos.ops.tape.tracer import Traceable
 from parl_algos.ops.tensors import as_tensor, constant_like, moved
 
 

@@ -17,7 +17,8 @@ from parl_algos.ops.device import has_accelerator, is_on_device
 from parl_algos.ops.kernels.native import Native, native_for
 from parl_algos.ops.kernels.updates import adam_step, read_with_squared_norms
 from parl_algos.ops.private_api import have_memory, own_gradient, to_tensor
-from parl_algos.ops.tape.tapes import Call, Results, Tapes
+from parl_algos.ops.tape.tapes import Tapes
+from parl_algos.ops.tape.tracer import Call, Results
 from parl_algos.ops.tensors import as_tensor, is_traced, moved, read
 
 _BETAS = (0.9, 0.999)
@@ -39,6 +40,10 @@ class Loss:
         value: The scalar to minimise.
         skips_step: A bool scalar. Where it is true, no step is taken. It is reported too.
         **reports: Whatever else the caller needs, such as TD errors. Each is read as float32.
+
+    Attributes:
+        value: As given.
+        reports: The tensors, by name.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ from parl_algos.ops import Policy
 from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.private_api import to_tensor
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.tapes import Traceable
+from parl_algos.ops.tape.tracer import Traceable
 
 
 class RecurrentActorCritic(Model):

@@ -209,6 +209,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.program = paddle.pir.Program()
+        self.value_class = paddle.pir.Value
         self._inputs = 0
 
     def input(self, shape: Sequence[int], dtype: str, is_trained: bool) -> Tensor:

@@ -3,8 +3,7 @@ import sys
 import paddle
 import pytest
 
-from parl_algos.ops.kernels import operator
-from parl_algos.ops.kernels.native import describe_path, native_for
+from parl_algos.ops.kernels.native import Operator, describe_path, native_for
 
 ARE_EXPECTED = sys.platform == "linux" and paddle.__version__.startswith("3.3.")
 
@@ -25,7 +24,7 @@ def native():
 @pytest.fixture
 def native_calls(native, monkeypatch):
     """The name of each operator whose C++ has run."""
-    names, try_native = [], operator.Operator.try_native
+    names, try_native = [], Operator.try_native
 
     def recorded(self, *arguments):
         outputs = try_native(self, *arguments)
@@ -33,5 +32,5 @@ def native_calls(native, monkeypatch):
             names.append(self.name)
         return outputs
 
-    monkeypatch.setattr(operator.Operator, "try_native", recorded)
+    monkeypatch.setattr(Operator, "try_native", recorded)
     return names

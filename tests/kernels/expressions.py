@@ -24,6 +24,8 @@ UNARY = [
     lambda x: x.clone() + x.detach(),
     lambda x: (x * 3).astype("int64").astype("float32") + x,
     lambda x: paddle.full_like(x, 0.5) * x / x.numel().astype("float32"),
+    lambda x: x.masked_fill(x > 0.5, 2.0),
+    lambda x: x + F.l1_loss(x, 2 * x + 0.1),
     paddle.abs,
     paddle.tanh,
     F.relu,
@@ -45,8 +47,9 @@ BINARY = [
     lambda a, b: a / (b.abs() + 0.5),
     lambda a, b: paddle.add_n([a + b, a * b, b - a]),
     lambda a, b: F.smooth_l1_loss(a + 0 * b, b + 0 * a, reduction="none", delta=0.7),
-    lambda a, b: paddle.where(a > b, a - b, a * b),
-    lambda a, b: paddle.where((a >= 0) & (b < 0.3) | ~(a <= b), a + b, a * b),
+    # With a margin, since rounding decides between a small number and its elu or tanh.
+    lambda a, b: paddle.where(a > b + 0.01, a - b, a * b),
+    lambda a, b: paddle.where((a >= 0) & (b < 0.3) | ~(a <= b - 0.01), a + b, a * b),
     lambda a, b: (a == b).astype("float32") + (a != b).astype("float32") * a,
     lambda a, b: (
         paddle.logical_or(paddle.logical_and(a > 0, b > 0), paddle.logical_not(a < 1)).astype(
@@ -134,7 +137,10 @@ def random_loss(seed, weights, x, index, number):
         lambda: paddle.index_sample(output, index),
         lambda: F.one_hot(index[:, 0], x.shape[1]) * output,
         lambda: F.layer_norm(output, x.shape[1:], second_bias + 1, second_bias, 1e-3),
-        lambda: second_bias * number,
+        lambda: second_bias * (1 / number - number**2) + paddle.arange(0, x.shape[1], 1, "float32"),
+        lambda: paddle.take_along_axis(output, index, 1),
+        lambda: F.embedding(index, first),
+        lambda: output / (paddle.concat([output, x]).std() + 1),
     ]
     values = [starts[i]() for i in rng.choice(len(starts), 3)]
     for _ in range(rng.integers(1, 9)):

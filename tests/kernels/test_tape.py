@@ -37,7 +37,7 @@ def plain_loss(*arguments):
 @pytest.fixture
 def unchecked(native, monkeypatch):
     """Tapes that no comparison with Paddle can excuse; and whether each of their runs served."""
-    monkeypatch.setattr(tapes._Job, "agrees", lambda *_: True)
+    monkeypatch.setattr(tapes, "_agrees", lambda *_, **__: True)
     # These losses read lists of functions, which would make a user's run eagerly.
     monkeypatch.setattr(StandIns, "_watch_globals", lambda *_: None)
     served, step = [], SGD._step_on_tape

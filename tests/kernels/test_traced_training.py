@@ -1,7 +1,9 @@
 """Training on tapes is training on eager Paddle, whatever the network does or has done to it."""
 
 import copy
+import dataclasses
 import functools
+import math
 import pickle
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ from paddle import nn
 
 from parl_algos.agents import ReplayAgent
 from parl_algos.algorithms import DQN, PPO
-from parl_algos.core import Adam, Loss, Model, pure
+from parl_algos.core import SGD, Adam, Loss, Model, pure
 from parl_algos.errors import InputError, InputTypeError, NonFiniteError
 from parl_algos.models import MLP, ActorCritic, QNetwork
 from parl_algos.ops.tape import tapes
@@ -291,7 +293,7 @@ class Draws(Users):
         (Drops, "a tape lacks the operation dropout"),
         (KnowsItIsTraced, "other results than Paddle"),
         (ReadsAGlobalTensor, "it reads the global GLOBAL_TENSOR"),
-        (Draws, "it uses a Generator"),
+        (Draws, "it draws random numbers"),
     ],
 )
 def test_a_network_that_is_not_pure_runs_eagerly_and_says_why(
@@ -305,13 +307,96 @@ def test_a_network_that_is_not_pure_runs_eagerly_and_says_why(
 
 
 def test_numbers_may_change_at_every_step_without_a_new_trace(monkeypatch):
-    traces, trace = [], tapes._Job.trace
-    monkeypatch.setattr(tapes._Job, "trace", lambda job: traces.append(job) or trace(job))
+    traces, trace = [], tapes._trace
+    monkeypatch.setattr(tapes, "_trace", lambda job: traces.append(job) or trace(job))
     alg = DQN(Users())
     for update in range(9):
         alg.gamma = alg.model.gain = 1 - update / 10
         alg.learn(*transitions(update))
     assert len(traces) == 1
+
+
+@dataclasses.dataclass
+class Config:
+    k: float = 0.0
+
+
+CONFIG = Config()
+TABLE = {"k": 0.0}
+w = paddle.ones([1])  # A global of the attribute's name, which no loss reads.
+
+
+def swallowing(k):
+    try:
+        return math.log1p(k)
+    except Exception:
+        return 0.0
+
+
+@pure
+class Idioms(nn.Layer):
+    """Each loss is ``w`` times a number that is 0, or harmless, until ``k`` changes."""
+
+    K = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.w = self.create_parameter([], default_initializer=nn.initializer.Constant(1))
+        self.k = 0.0
+
+    def type_test(self, k):
+        return self.w * (self.k if isinstance(self.k, float) else 0.0)
+
+    def type_test_of_an_argument(self, k):
+        return self.w * (k if np.isscalar(k) else 0.0)
+
+    def swallowed_error(self, k):
+        return self.w * swallowing(self.k)
+
+    def branch(self, k):
+        return self.w * (self.k if self.k > 0.5 else 0.0)
+
+    def by_its_class(self, k):
+        return self.w * self.__class__.K
+
+    def global_settings(self, k):
+        return self.w * (CONFIG.k + TABLE["k"])
+
+    def global_noise(self, k):
+        return self.w * self.k * paddle.to_tensor(np.random.randn())
+
+    def beyond_float32(self, k):
+        return self.w / (1 - self.k) * -(2e7 - (2e7 + k))
+
+
+@pytest.mark.parametrize(
+    "name, is_traced",
+    [
+        ("type_test", True),
+        ("type_test_of_an_argument", False),
+        ("swallowed_error", True),
+        ("branch", True),
+        ("by_its_class", False),
+        ("global_settings", True),
+        ("global_noise", False),
+        ("beyond_float32", True),
+    ],
+)
+def test_a_number_that_starts_at_zero_is_followed(name, is_traced, monkeypatch, descents):
+    def losses():
+        np.random.seed(0)
+        model = Idioms()
+        optimizer = SGD(model.parameters(), 0.0)
+        found = []
+        for k in [0.0] * 4 + [0.999999, 0.7]:
+            model.k = Idioms.K = CONFIG.k = TABLE["k"] = k
+            found.append(optimizer.descend(getattr(model, name), k)["loss"])
+        return found
+
+    traced = losses()
+    assert descents.on_tape == 6 * is_traced
+    assert_allclose(traced, without_tapes(monkeypatch, losses), rtol=1e-6)
+    assert all(traced[4:])
 
 
 def test_a_run_says_what_runs_eagerly(tmp_path, capsys):

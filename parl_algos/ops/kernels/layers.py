@@ -14,8 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from parl_algos.ops.kernels.native import Native, native_for
-from parl_algos.ops.kernels.operator import Operator
+from parl_algos.ops.kernels.native import Native, Operator, native_for
 from parl_algos.ops.private_api import (
     is_unmodified,
     plain_convolution_geometry,

@@ -1,4 +1,4 @@
-"""Load the compiled kernels, once, and give them second derivatives by their plain forms."""
+"""Load the compiled kernels, once, and choose between an operator's C++ and its plain form."""
 
 import importlib.util
 import logging
@@ -18,11 +18,14 @@ from parl_algos.ops.kernels.build import whole_library
 from parl_algos.ops.private_api import (
     backward_with_graph,
     register_custom_operators,
+    run_custom_operator,
     use_array_copier,
 )
 
 PlainForm: TypeAlias = Callable[[list[Tensor], Sequence[float]], list[Tensor]]
 PLAIN_FORMS: dict[str, PlainForm] = {}
+
+CUSTOM_OPERATOR = "parl_algos_operator"
 
 _log = logging.getLogger(__name__)
 
@@ -272,3 +275,44 @@ def _import(library: Path) -> Native:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return cast(Native, module)
+
+
+class Operator:
+    """Decorates a plain form. The C++ operator of the same name must give the same results.
+
+    A plain form takes a list of tensors and a sequence of numbers, and returns a list of tensors.
+    Arguments that the C++ refuses go to it, so their results and errors are Paddle's own.
+    """
+
+    def __init__(self, plain: PlainForm) -> None:
+        self.plain = plain
+        self.name = plain.__name__.lstrip("_")
+        PLAIN_FORMS[self.name] = plain
+
+    def __call__(self, tensors: list[Tensor], settings: Sequence[float] = ()) -> list[Tensor]:
+        outputs = self.try_native(tensors, settings)
+        return self.plain(tensors, settings) if outputs is None else outputs
+
+    def try_native(
+        self, tensors: list[Tensor], settings: Sequence[float] = ()
+    ) -> list[Tensor] | None:
+        """Return the outputs of the C++, or None if it cannot be used."""
+        native = native_for(tensors[0])
+        if native is None:
+            return None
+        wanted = wanted_gradients(tensors)
+        try:
+            if not wanted:
+                return native.evaluate(self.name, tensors, settings, False)
+            count = native.count_outputs(self.name, tensors, settings, wanted)
+        except native.Unfit:
+            return None
+        return run_custom_operator(CUSTOM_OPERATOR, tensors, self.name, settings, wanted)[:count]
+
+
+def wanted_gradients(tensors: list[Tensor]) -> list[int]:
+    """Return 1 for each tensor that needs a gradient and 0 for any other; or [] if none does."""
+    if not paddle.is_grad_enabled():
+        return []
+    wanted = [int(isinstance(tensor, Tensor) and not tensor.stop_gradient) for tensor in tensors]
+    return wanted if 1 in wanted else []

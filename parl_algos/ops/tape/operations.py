@@ -95,6 +95,13 @@ def _full_like(call: Call, _: Node, value: Node) -> Result:
 
 
 @operation()
+def _arange(call: Call, *limits: Node) -> Result:
+    return graph.constant(
+        np.arange(*(_known(limit)[0] for limit in limits), dtype=call.dtype)
+    ), None
+
+
+@operation()
 def _numel(call: Call, x: Node) -> Result:
     return graph.constant(x.size), None
 
@@ -145,6 +152,11 @@ _elementwise("divide", Node.__truediv__, lambda g, y, a, b: [g / b, -g * y / b])
 _elementwise("maximum", _primitive("maximum"), _to_the_chosen)
 _elementwise("minimum", _primitive("minimum"), _to_the_chosen)
 _elementwise("where", where, lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)])
+_elementwise(
+    "masked_fill",
+    lambda x, mask, value: where(mask, value, x),
+    lambda g, y, x, mask, value: [where(mask, 0, g), None, where(mask, g, 0)],
+)
 _elementwise("add_n", lambda x, *others: sum(others, x), lambda g, y, *terms: [g] * len(terms))
 _elementwise("assign", lambda x: x, lambda g, y, x: [g])
 _elementwise("square", lambda x: x * x, lambda g, y, x: [g * 2 * x])
@@ -295,9 +307,9 @@ def _sum(call: Call, x: Node, axes: Node) -> Result:
     return reshape(y, call.shape), lambda g: [graph.broadcast(reshape(g, y.shape), x.shape)]
 
 
-@operation()
-def _mean(call: Call, x: Node, axes: Node) -> Result:
-    y = _average(x, _axes(x, _known(axes)))
+@operation("mean", "mean_all")
+def _mean(call: Call, x: Node, axes: Node | None = None) -> Result:
+    y = _average(x, _axes(x, [] if axes is None else _known(axes)))
     count = x.size // y.size
     return reshape(y, call.shape), lambda g: [graph.broadcast(reshape(g, y.shape) / count, x.shape)]
 
@@ -471,8 +483,11 @@ def _one_hot(call: Call, index: Node, _: Node) -> Result:
     return _is_index(call, index, call.shape[-1]), None
 
 
-@operation()
+@operation("index_sample", "take_along_axis")
 def _index_sample(call: Call, x: Node, index: Node) -> Result:
+    is_along_rows = len(x.shape) == 2 and call.attributes.get("axis", 1) in (1, -1)
+    if not is_along_rows or index.shape[0] != x.shape[0]:
+        raise Untraceable("a tape takes along the rows of a matrix only")
     rows, width = x.shape
     is_chosen = _is_index(call, index, width)
     y = _total(where(is_chosen, reshape(x, (rows, 1, width)), 0), [2])
@@ -485,7 +500,10 @@ def _index_sample(call: Call, x: Node, index: Node) -> Result:
 
 @operation()
 def _gather(call: Call, x: Node, index: Node, given: Node) -> Result:
-    axis = _axis(x, _known(given)[0])
+    return _take(call, x, index, _axis(x, _known(given)[0]))
+
+
+def _take(call: Call, x: Node, index: Node, axis: int) -> tuple[Node, Backward]:
     count = x.shape[axis]
     call.require((index >= 0) * (index < count))
     index = reshape(index, (index.size, 1))
@@ -500,6 +518,14 @@ def _gather(call: Call, x: Node, index: Node, given: Node) -> Result:
         return [graph.transpose(reshape(graph.scatter(of_rows, index, count), moved.shape), back)]
 
     return reshape(y, call.shape), backward
+
+
+@operation()
+def _embedding(call: Call, index: Node, table: Node) -> Result:
+    if call.attributes["padding_idx"] != -1 or call.attributes["sparse"]:
+        raise Untraceable("a tape has no embedding that is sparse, or has a padding index")
+    y, backward = _take(call, table, index, 0)
+    return y, lambda g: [None, *backward(g)]
 
 
 @dataclasses.dataclass(eq=False)

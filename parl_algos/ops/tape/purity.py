@@ -5,8 +5,13 @@ objects. They refuse code that is not known to be pure, take no writes, and note
 read in a :class:`Watch`. Tensors, and public attributes that are floats, become inputs.
 """
 
+import argparse
+import dataclasses
+import dis
 import enum
+import functools
 import inspect
+import random
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +20,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.attributes import name_of_code
+from parl_algos._base.attributes import name_of_code, own_attributes
 from parl_algos.errors import InputTypeError
 from parl_algos.ops.kernels.native import Native
 from parl_algos.ops.private_api import HOOK_TABLES, LAYER_TABLES
@@ -25,6 +30,7 @@ _Code = TypeVar("_Code", bound=Callable[..., Any])
 
 _MARK = "_pure_code"
 _ABSENT = object()
+_DRAWS = "it draws random numbers; draw them outside, and pass them to it"
 _TRUSTED_PACKAGES = ("parl_algos", "paddle")
 _LIBRARIES = (*_TRUSTED_PACKAGES, "builtins", "math", "numpy", "typing")
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, range, slice, enum.Enum)
@@ -206,6 +212,8 @@ class StandIns:
             array = value.copy()
             self._copies.array(array)
             return array
+        if _draws(value, set()):
+            raise Untraceable(_DRAWS)
         if inspect.ismethod(value):
             return types.MethodType(self.of(value.__func__), self.of(value.__self__))
         if inspect.isfunction(value):
@@ -213,7 +221,8 @@ class StandIns:
             return value
         if _is_of_a_library(value):
             return value
-        if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
+        is_opaque = isinstance(value, type | types.ModuleType | functools.partial)
+        if is_opaque or not hasattr(value, "__dict__"):
             raise Untraceable(f"it uses a {type(value).__name__}, which may change unnoticed")
         return _StandIn(value, self)
 
@@ -287,8 +296,14 @@ class StandIns:
             return
         self._checked.add(function)
         names = set(_names_in(function.__code__))
-        for name in names & function.__globals__.keys():
-            self._watch_global(name, self.watch.entry(function.__globals__, name), names)
+        for instruction in _instructions_of(function.__code__):
+            name = instruction.argval
+            if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                raise Untraceable(f"it sets the global {name}")
+            if (instruction.opname, name) in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")):
+                raise Untraceable("it asks for an object's class; read a constant as self.NAME")
+            if instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
+                self._watch_global(name, self.watch.entry(function.__globals__, name), names)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             if name != "__class__":
@@ -297,14 +312,23 @@ class StandIns:
             self._watch_global("default argument", default, names)
 
     def _watch_global(self, name: str, value: object, names: set[str]) -> None:
+        if _draws(value, names):
+            raise Untraceable(_DRAWS)
         if isinstance(value, _IMMUTABLE) or _is_of_a_library(value):
             return
-        if isinstance(value, tuple):
-            for item in value:
+        if isinstance(value, tuple | list | dict):
+            if not isinstance(value, tuple):
+                self.watch.contents(value)
+            for item in value.values() if isinstance(value, dict) else value:
                 self._watch_global(name, item, names)
+        elif _is_record(value):
+            self._watch_global(name, self.watch.class_of(value), names)
+            for inner in names:
+                if self.watch.entry(vars(value), inner) is not _ABSENT:
+                    self._watch_global(inner, vars(value)[inner], names)
         elif isinstance(value, np.ndarray):
             self.watch.array(value)
-        elif inspect.isfunction(value):
+        elif _layers_of(value):
             for function in _layers_of(value):
                 if not _is_from(function, _LIBRARIES):
                     self._watch_globals(function)
@@ -320,6 +344,22 @@ class StandIns:
             )
 
 
+def _draws(value: object, names: set[str]) -> bool:
+    """Say whether ``value`` is a global generator, or a way to one for code with these names."""
+    if isinstance(value, types.ModuleType):
+        return value in (random, np.random) or (value is np and "random" in names)
+    owner = (
+        value.__self__ if isinstance(value, types.BuiltinMethodType | types.MethodType) else value
+    )
+    return isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
+
+
+def _is_record(value: object) -> bool:
+    """Say whether ``value`` is an object of plain settings."""
+    is_dataclass = dataclasses.is_dataclass(type(value)) and bool(own_attributes(value))
+    return is_dataclass or isinstance(value, argparse.Namespace | types.SimpleNamespace)
+
+
 def _is_of_a_library(value: object) -> bool:
     """Say whether ``value`` is a module, a class or a compiled function that we know."""
     if isinstance(value, types.ModuleType):
@@ -329,6 +369,13 @@ def _is_of_a_library(value: object) -> bool:
     else:
         return isinstance(value, np.ufunc)
     return module.partition(".")[0] in _LIBRARIES
+
+
+def _instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _instructions_of(inner)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
