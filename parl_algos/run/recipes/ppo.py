@@ -54,7 +54,7 @@ class PPORecipe(RolloutRecipe):
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "any": {"steps": 200_000},
         # With less, a choice is often settled by noise, before its reward has been found.
-        "discrete": {"entropy_coeff": -0.05},
+        "discrete": {"entropy_coeff": -0.1},
         "classic": {"steps": 100_000, "entropy_coeff": 0.0},
         "box2d": {
             "steps": 1_000_000,
