@@ -28,7 +28,7 @@ from parl_algos.ops import Distribution, Joint, Policy, policy_distribution
 from parl_algos.ops.device import Place, is_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.tracer import Held, Traceable
+from parl_algos.ops.tape.tracer import Held, Traceable, check_is_no_image
 from parl_algos.ops.tensors import as_rows, remember
 
 _ESTIMATES = ("log_prob", "value", "advantage", "returns")
@@ -298,6 +298,7 @@ class RolloutBatch(Traceable):
             raise Untraceable(UNROLLED)
         if not source.has_usual_size:
             raise Untraceable("its batches differ in size, as episodes or turns do")
+        map_nest(check_is_no_image, source.columns["obs"])
         fields = {
             "obs": self._actor.arrays(self._arrays("obs")),
             "action": map_nest(_as_model_action, self._arrays("action")),

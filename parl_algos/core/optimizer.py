@@ -342,7 +342,8 @@ class Adam(Optimizer):
 
     def _step_on_tape(self, call: Call, gradients: list[Tensor], rate: float) -> bool:
         counts = {self._counts[i] for i in call.reached}
-        if len(counts) != 1 or type(self)._step is not Adam._step:
+        is_usual = type(self)._step is Adam._step and self.max_grad_norm != 0
+        if len(counts) != 1 or not is_usual:
             return super()._step_on_tape(call, gradients, rate)
         count = counts.pop() + 1
         parameters, means, squares = self._with_moments(call.reached)

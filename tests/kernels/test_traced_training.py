@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import math
 import pickle
+import subprocess
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -510,3 +512,36 @@ def test_descend_and_pure_refuse_what_they_cannot_take():
         optimizer.descend(pure(lambda model, x: model(x)), layer, x)
     with pytest.raises(InputTypeError, match="pure marks a function or a class"):
         pure(layer)
+
+
+def test_a_function_that_is_made_anew_for_each_step_is_only_named(caplog, reasons):
+    layer = nn.Linear(1, 1)
+    optimizer = Adam(layer.parameters())
+    for _ in range(120):
+        optimizer.descend(lambda: layer(paddle.ones([1, 1])).sum())
+    assert [line.rpartition(": ")[2] for line in reasons] == ["it is not marked @pure."]
+    assert not caplog.messages
+
+
+@pytest.mark.slow
+def test_a_network_stays_marked_in_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    @pure
+    class Local(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs) * 2
+
+    command = [sys.executable, "-c", LEARNS_FROM_STDIN]
+    done = subprocess.run(command, input=cloudpickle.dumps(Local), capture_output=True)
+    assert done.stdout.split() == [b"learned"], done.stderr.decode()
+
+
+LEARNS_FROM_STDIN = """
+import pickle, sys
+from parl_algos.algorithms import DQN
+from parl_algos.ops.tape.tapes import telling_of_eager_code
+with telling_of_eager_code(print):
+    DQN(pickle.load(sys.stdin.buffer)(1, 2)).learn([[1.0]], [0], [1.0], [[1.0]], [True])
+print("learned")
+"""

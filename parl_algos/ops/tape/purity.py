@@ -60,7 +60,9 @@ def pure(code: _Code) -> _Code:
 
 def is_marked(function: object) -> bool:
     """Say whether :func:`pure` was applied to this very code, and not to some that it wraps."""
-    return inspect.isfunction(function) and vars(function).get(_MARK) == function.__code__
+    if not isinstance(function, types.FunctionType):
+        return False
+    return function.__dict__.get(_MARK) is function.__code__
 
 
 class Constant:

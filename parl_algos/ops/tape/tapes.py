@@ -20,7 +20,7 @@ from parl_algos._base.nest import Nest, leaves
 from parl_algos.ops.kernels.native import Native
 from parl_algos.ops.private_api import has_had_gradient_hook, to_tensor
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.purity import StandIns, Watch, is_marked
+from parl_algos.ops.tape.purity import StandIns, is_marked
 from parl_algos.ops.tape.tracer import (
     Array,
     Call,
@@ -105,6 +105,8 @@ class Tapes:
         inputs: list[Array] = []
         numbers: list[float] = []
         try:
+            if not is_marked(function):
+                raise Untraceable("it is not marked @pure")
             kinds = take_apart(arguments, inputs, numbers)
             frozen = _frozen(parameters) if parameters else ()
         except Untraceable as refusal:
@@ -164,8 +166,8 @@ class Tapes:
         self._traces[key] = [trace, *variants][:_VARIANTS]
         if len(self._traces) > self._capacity:
             del self._traces[next(iter(self._traces))]
-        self._count += 1
-        if self._count == self._capacity + _MANY_TRACES:
+        self._count += trace.reason is None
+        if trace.reason is None and self._count == self._capacity + _MANY_TRACES:
             _log.warning(
                 "%s has been traced %d times, since its shapes or the attributes that it reads "
                 "keep changing. That is slow: pass such numbers as floats, or take @pure off it.",
@@ -190,8 +192,6 @@ def _frozen(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
 
 def _trace(job: Job) -> Trace:
     """Return a tape, or the reason why there is none."""
-    if not is_marked(job.function):
-        return Trace(Watch(job.native), "it is not marked @pure")
     # Code that branches on an attribute needs it as a constant, and a new trace if it changes.
     for floats_are_inputs in (True, False):
         tracer = Tracer(job, floats_are_inputs)

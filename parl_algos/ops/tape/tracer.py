@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -30,6 +31,7 @@ _Reader: TypeAlias = Callable[[list[np.ndarray]], Any]
 _INPUT_DTYPES = ("float32", "int64", "uint8", "bool")
 _FLOAT_TYPES = (float, np.floating)
 _FLOATS = itertools.repeat(np.dtype(np.float32))
+_IMAGE_SIZE = 4096
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
 
 
@@ -152,6 +154,12 @@ class Call:
         return self._outputs[0][0]
 
 
+def check_is_no_image(batch: Array) -> None:
+    """Refuse large images at once. Even a trace that fails takes megabytes, and a copy of them."""
+    if batch.ndim > 2 and math.prod(batch.shape[1:]) >= _IMAGE_SIZE:
+        raise Untraceable("it takes images, whose time is spent in the kernels anyway")
+
+
 def take_apart(values: Iterable[Any], inputs: list[Array], numbers: list[float]) -> Hashable:
     """Add the arguments' arrays and floats to the lists, and return all else about them."""
     kinds: list[object] = []
@@ -223,6 +231,10 @@ class Tracer:
 
     def trace(self) -> Trace:
         job = self._job
+        arrays: list[Array] = []
+        take_apart(job.arguments, arrays, [])
+        for array in arrays:
+            check_is_no_image(array)
         with self._recorded():
             self._stand_ins.check_code(job.function)
             arguments = put_together(job.arguments, self._argument)
