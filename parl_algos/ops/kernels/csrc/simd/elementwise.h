@@ -62,7 +62,8 @@ inline double sum_of_squares(const float* x, Size count) {
 // are many times slower. Ones this small move no weight.
 inline Vector flushed(Vector moment) {
   constexpr float kNegligible = 1e-30F;
-  return (moment < kNegligible) & (moment > -kNegligible) ? Vector{} : moment;
+  const Integers is_negligible = (moment < kNegligible) & (moment > -kNegligible);
+  return is_negligible ? Vector{} : moment;
 }
 
 inline void adam(const AdamStep& given, const float* gradient, float* parameter, float* mean,

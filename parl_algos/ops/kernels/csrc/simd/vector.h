@@ -148,7 +148,8 @@ inline Vector exp(Vector x) {
 }
 
 inline Vector expm1(Vector x) {
-  return (x > -kLog2 / 2) & (x < kLog2 / 2) ? exp_series(x) : exp(x) - 1.F;
+  const Integers is_small = (x > -kLog2 / 2) & (x < kLog2 / 2);
+  return is_small ? exp_series(x) : exp(x) - 1.F;
 }
 
 // NaN stays NaN, here and in `relu`, so that a diverged network is noticed.
