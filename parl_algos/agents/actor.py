@@ -5,7 +5,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import paddle
@@ -30,7 +30,8 @@ from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.kernels.native import native_for
 from parl_algos.ops.private_api import to_tensor
 from parl_algos.ops.tape.tapes import Tapes
-from parl_algos.ops.tensors import read, remember
+from parl_algos.ops.tape.tracer import are_large_images
+from parl_algos.ops.tensors import as_tensor, read, remember
 
 # Each number of rows has a tape of its own. Beyond, Paddle's overhead no longer matters much.
 _MOST_TRACED_ROWS = 64
@@ -273,6 +274,24 @@ class SamplingActor(Actor):
     def begin_rollout(self) -> None:
         """Have the next :meth:`act` drop whatever the earlier ones have kept."""
         self._begins_rollout = True
+
+    def values(self, obs: Nest) -> np.ndarray:
+        """Return what a feed-forward network's ``value`` gives for a batch, in eval mode."""
+        return self._compute(self._value, obs, None, None)
+
+    def traced_values(self, obs: Nest) -> np.ndarray | None:
+        """Do so for a batch of a size that recurs; but return None unless a tape can."""
+        native = native_for(self._first_parameter)
+        if native is None or self.state_size or any(map(are_large_images, leaves(obs))):
+            return None
+        with self.exclusive():
+            arguments = self.arrays(obs), None, None
+            values = self._tapes.evaluate(native, self._value, arguments, self.inference)
+        return cast(np.ndarray | None, values)
+
+    @pure
+    def _value(self, obs: Nest, state: None, mask: None) -> Tensor:
+        return as_tensor("the model's value", self.network.value(obs))
 
     def _forward(self, obs: Nest, state: Tensor | None) -> Outputs:
         return forward(self.network, obs, state, with_value=False)

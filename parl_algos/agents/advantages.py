@@ -28,11 +28,10 @@ from parl_algos.data.teams import (
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops import gae
 from parl_algos.ops.device import is_on_device
+from parl_algos.ops.returns import gae_of_arrays
 from parl_algos.ops.tensors import as_array, as_tensor
 
-_HOST = paddle.CPUPlace()
-
-ValueFunction = Callable[[Nest, np.ndarray | None, Nest | None], Tensor]
+ValueFunction = Callable[[Nest, np.ndarray | None, Nest | None], np.ndarray | Tensor]
 """Maps observations ``[B, ...]``, with any recurrent and global states, to each agent's value."""
 
 
@@ -86,8 +85,8 @@ class Rollout:
         }
         self.is_of_team = is_of_team(self.columns)
         self._episode_over = self.columns.pop(EPISODE_OVER).reshape(self.shape)
-        first = np.roll(self._episode_over, 1, axis=0)
-        first[0] = False  # The stored state already says so.
+        first = np.zeros_like(self._episode_over)  # Of the first step, the stored state says so.
+        first[1:] = self._episode_over[:-1]
         self.columns["first"] = first.ravel()
 
         self._transitions = self._follow_turns()
@@ -102,6 +101,8 @@ class Rollout:
     def waiting_steps(self) -> list[Experience]:
         """Return the steps of the turns that are not counted yet, to go before the next rollout."""
         waits = self._acted & ~self.counted
+        if not waits.any():
+            return []
         is_kept = [*waits.any(axis=(1, 2)).tolist(), True]
         steps = []
         for t in np.flatnonzero(is_kept[:-1]).tolist():
@@ -153,9 +154,10 @@ class Rollout:
             column = column.reshape([length, -1])
             return column if order is None else np.take_along_axis(column, order, axis=0)
 
-        place = joined.place if isinstance(joined, Tensor) else _HOST
-        estimates = gae(
-            rewards=as_tensor("rewards", by_turn(self._reward), place=place),
+        reward = by_turn(self._reward)
+        estimate = gae if stays_on_device else gae_of_arrays
+        estimates = estimate(
+            rewards=as_tensor("rewards", reward, like=joined) if stays_on_device else reward,
             values=by_turn(self.columns["value"]),
             next_values=by_turn(next_values),
             terminated=by_turn(self._transitions.terminated),
@@ -163,8 +165,7 @@ class Rollout:
             gamma=self._gamma,
             lam=self._gae_lambda,
         )
-        for name, estimate in zip(("advantage", "returns"), estimates, strict=True):
-            column = estimate if stays_on_device else estimate.numpy()
+        for name, column in zip(("advantage", "returns"), estimates, strict=True):
             if order is not None:
                 column = np.take_along_axis(column, order.argsort(axis=0), axis=0)
             self.columns[name] = column.reshape([-1])
@@ -173,7 +174,7 @@ class Rollout:
         """As :meth:`estimate_advantages`, with values from the network as it is now."""
         columns = self.columns
         values = value_of(columns["obs"], columns.get(RECURRENT_STATE), columns.get(GLOBAL_STATE))
-        self.estimate_advantages(values.numpy(), value_of)
+        self.estimate_advantages(as_array("the model's value", values), value_of)
 
     def timeline(self) -> Timeline:
         """Return what the latest advantages of one agent were estimated from."""
@@ -254,9 +255,7 @@ class Rollout:
 
     def _sum_to_ending(self, reward: np.ndarray, gamma: float) -> np.ndarray:
         zeros = np.zeros(self.shape)
-        on_host = as_tensor("reward", reward, place=_HOST)
-        _, returns = gae(on_host, zeros, zeros, self._last, self._episode_over, gamma, lam=1.0)
-        return returns.numpy()
+        return gae_of_arrays(reward, zeros, zeros, self._last, self._episode_over, gamma, 1.0)[1]
 
 
 def steps_of_windows(batch: Experience | Trajectory) -> list[Experience]:

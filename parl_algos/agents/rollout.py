@@ -26,6 +26,7 @@ from parl_algos.data.migrations import steps_of_episodes
 from parl_algos.data.teams import GLOBAL_STATE, PRESENT
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models.network import forward, traits_of
+from parl_algos.ops.device import is_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tensors import read
 
@@ -260,7 +261,10 @@ class RolloutAgent(PolicyAgent):
 
         source.timeline = rollout.timeline
         if self.alg.steps_once:
-            values = cast(Tensor, batch.outputs.value).detach()
+            # A traced loss makes a pass of its own, and an eager one reuses this.
+            values = actor.traced_values(rollout.columns["obs"])
+            if values is None:
+                values = cast(Tensor, batch.outputs.value).detach()
         else:
             log_prob, values = self._log_probs_and_values(source, grid)
             rollout.columns.setdefault("log_prob", log_prob)
@@ -281,8 +285,12 @@ class RolloutAgent(PolicyAgent):
                 values.append(value)
             return read([paddle.concat(log_probs), paddle.concat(values)])
 
-    def _values(self, obs: Nest, state: np.ndarray | None, global_state: Nest | None) -> Tensor:
+    def _values(
+        self, obs: Nest, state: np.ndarray | None, global_state: Nest | None
+    ) -> np.ndarray | Tensor:
         actor = self._own_actor
+        if state is None and self._team is None and not is_accelerator(actor.place):
+            return actor.values(obs)
         for_critic = []
         if self._team is not None:
             for_critic = [self._global_state_tensors(obs if global_state is None else global_state)]

@@ -78,7 +78,7 @@ class RolloutAlgorithm(Algorithm):
 
     model_methods: ClassVar[tuple[str, ...]] = ("policy(obs)", "value(obs)")
     steps_once: ClassVar[bool] = False
-    """Whether :meth:`update` takes one step on ``batch.outputs``, the pass that gave the values."""
+    """Whether :meth:`update` takes one step on ``batch.outputs``, which may give the values."""
     episodes_per_update: int | None = None
     """If set, a batch holds so many whole episodes or more, with the returns that were seen."""
 

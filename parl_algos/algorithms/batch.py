@@ -28,7 +28,7 @@ from parl_algos.ops import Distribution, Joint, Policy, policy_distribution
 from parl_algos.ops.device import Place, is_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.tape.graph import Untraceable
-from parl_algos.ops.tape.tracer import Held, Traceable, check_is_no_image
+from parl_algos.ops.tape.tracer import IMAGES, Held, Traceable, are_large_images
 from parl_algos.ops.tensors import as_rows, remember
 
 _ESTIMATES = ("log_prob", "value", "advantage", "returns")
@@ -227,7 +227,7 @@ class RolloutBatch(Traceable):
     def outputs(self) -> Outputs:
         """The network's ``policy`` and ``value`` for all rows, good for one gradient step.
 
-        For an algorithm that sets ``steps_once``, the advantages were estimated from this pass.
+        For an algorithm that sets ``steps_once``, the advantages may have come from this pass.
         """
         return self._forward(self._network)
 
@@ -298,7 +298,8 @@ class RolloutBatch(Traceable):
             raise Untraceable(UNROLLED)
         if not source.has_usual_size:
             raise Untraceable("its batches differ in size, as episodes or turns do")
-        map_nest(check_is_no_image, source.columns["obs"])
+        if any(map(are_large_images, leaves(source.columns["obs"]))):
+            raise Untraceable(IMAGES)
         fields = {
             "obs": self._actor.arrays(self._arrays("obs")),
             "action": map_nest(_as_model_action, self._arrays("action")),

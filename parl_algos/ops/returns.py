@@ -63,17 +63,50 @@ def gae(
         "truncated": truncated,
     }
     xp, inputs = _checked_rollout(given)
-    with np.errstate(all="ignore"):
-        is_terminal = inputs["terminated"].astype("bool")
-        ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
-        zeros = xp.zeros_like(inputs["values"])
-        bootstrap = xp.where(is_terminal, zeros, inputs["next_values"])
-        td_errors = inputs["rewards"] + gamma * bootstrap - inputs["values"]
-        decay = xp.where(ended, zeros, zeros + gamma * lam)
-        advantages = _reverse_scan(td_errors, decay, zeros[0], xp)
-        returns = advantages + inputs["values"]
+    advantages, returns = _gae(xp, inputs, gamma, lam)
     dtype, place = _dtype_and_place(given)
     return as_tensor("gae", advantages, dtype, place), as_tensor("gae", returns, dtype, place)
+
+
+def gae_of_arrays(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    lam: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """As :func:`gae`, from arrays that are known to fit, to float32 arrays."""
+    inputs = {
+        "rewards": np.asarray(rewards, np.float32),
+        "values": np.asarray(values, np.float32),
+        "next_values": np.asarray(next_values, np.float32),
+        "terminated": terminated,
+        "truncated": truncated,
+    }
+    return _gae(np, inputs, gamma, lam)
+
+
+def _gae(
+    xp: ModuleType, inputs: Mapping[str, Tensor], gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    with np.errstate(all="ignore"):
+        zeros, ended, td_errors = _td_errors(xp, inputs, gamma)
+        decay = xp.where(ended, zeros, zeros + gamma * lam)
+        advantages = _reverse_scan(td_errors, decay, zeros[0], xp)
+        return advantages, advantages + inputs["values"]
+
+
+def _td_errors(
+    xp: ModuleType, inputs: Mapping[str, Tensor], gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return zeros like the values, where an episode ended, and each step's TD error."""
+    is_terminal = inputs["terminated"].astype("bool")
+    ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
+    zeros = xp.zeros_like(inputs["values"])
+    bootstrap = xp.where(is_terminal, zeros, inputs["next_values"])
+    return zeros, ended, inputs["rewards"] + gamma * bootstrap - inputs["values"]
 
 
 def vtrace(
@@ -122,12 +155,7 @@ def vtrace(
     }
     xp, inputs = _checked_rollout(given)
     with np.errstate(all="ignore"):
-        is_terminal = inputs["terminated"].astype("bool")
-        ended = xp.logical_or(is_terminal, inputs["truncated"].astype("bool"))
-        zeros = xp.zeros_like(inputs["values"])
-        bootstrap = xp.where(is_terminal, zeros, inputs["next_values"])
-        td_errors = inputs["rewards"] + gamma * bootstrap - inputs["values"]
-
+        zeros, ended, td_errors = _td_errors(xp, inputs, gamma)
         ratios = xp.exp(inputs["log_ratios"])
         decay = xp.where(ended, zeros, gamma * ratios.clip(max=c_max))
         corrections = _reverse_scan(ratios.clip(max=rho_max) * td_errors, decay, zeros[0], xp)

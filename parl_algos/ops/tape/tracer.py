@@ -28,6 +28,8 @@ Mode: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 _Reader: TypeAlias = Callable[[list[np.ndarray]], Any]
 """Takes a result from a tape's outputs."""
 
+IMAGES = "it takes images, whose time is spent in the kernels anyway"
+
 _INPUT_DTYPES = ("float32", "int64", "uint8", "bool")
 _FLOAT_TYPES = (float, np.floating)
 _FLOATS = itertools.repeat(np.dtype(np.float32))
@@ -154,10 +156,9 @@ class Call:
         return self._outputs[0][0]
 
 
-def check_is_no_image(batch: Array) -> None:
-    """Refuse large images at once. Even a trace that fails takes megabytes, and a copy of them."""
-    if batch.ndim > 2 and math.prod(batch.shape[1:]) >= _IMAGE_SIZE:
-        raise Untraceable("it takes images, whose time is spent in the kernels anyway")
+def are_large_images(batch: Array) -> bool:
+    """Say whether not to try. Even a trace that fails takes megabytes, and a copy of the images."""
+    return batch.ndim > 2 and math.prod(batch.shape[1:]) >= _IMAGE_SIZE
 
 
 def take_apart(values: Iterable[Any], inputs: list[Array], numbers: list[float]) -> Hashable:
@@ -233,8 +234,8 @@ class Tracer:
         job = self._job
         arrays: list[Array] = []
         take_apart(job.arguments, arrays, [])
-        for array in arrays:
-            check_is_no_image(array)
+        if any(map(are_large_images, arrays)):
+            raise Untraceable(IMAGES)
         with self._recorded():
             self._stand_ins.check_code(job.function)
             arguments = put_together(job.arguments, self._argument)

@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
-from scipy.special import stdtrit
-
 from parl_algos._base.files import StrPath, check_output, write_csv
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
@@ -228,6 +226,8 @@ def _summary(pool: Sequence[_LastEvaluation], label: str, column: str) -> Group:
 
 
 def _student_interval(scores: Sequence[float]) -> tuple[float, float]:
+    from scipy.special import stdtrit  # Every run would otherwise hold its 15 MB.
+
     quantile = float(stdtrit(len(scores) - 1, (1 + _CONFIDENCE) / 2))
     standard_error = statistics.stdev(scores) / math.sqrt(len(scores))
     mean = statistics.fmean(scores)
