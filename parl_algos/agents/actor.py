@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
@@ -29,6 +30,7 @@ from parl_algos.ops.device import Place, computing_on, has_accelerator
 from parl_algos.ops.heads import ActionHead
 from parl_algos.ops.kernels.native import native_for
 from parl_algos.ops.private_api import to_tensor
+from parl_algos.ops.tape.purity import is_marked
 from parl_algos.ops.tape.tapes import Tapes
 from parl_algos.ops.tape.tracer import are_large_images
 from parl_algos.ops.tensors import as_tensor, read, remember
@@ -119,7 +121,7 @@ class Actor(abc.ABC):
             state = self.initial_state(self.observations.count(obs))
         if rng is not None:
             return self._explore(obs, state, mask, rng)
-        action, next_state = self._compute(self._best, obs, state, mask)
+        action, next_state = self._compute(self._best, obs, state, _as_flags(mask))
         return PolicyStep(action, self._as_state(next_state), {})
 
     def initial_state(self, count: int) -> Tensor:
@@ -191,25 +193,30 @@ class Actor(abc.ABC):
             yield
 
     def _compute(
-        self, function: Callable[..., Any], obs: Nest, state: Tensor | None, mask: np.ndarray | None
+        self,
+        function: Callable[..., Any],
+        obs: Nest,
+        state: Tensor | None,
+        extra: np.ndarray | None,
     ) -> Any:
-        """Return a pure function of the model's input, the state and the mask, as arrays."""
-        if mask is not None:
-            mask = np.ascontiguousarray(mask, np.bool_)
+        """Return a pure function of the model's input, the state, and a mask or noise."""
         with self.exclusive():
             native = native_for(self._first_parameter)
             if native is None or self.observations.count(obs) > _MOST_TRACED_ROWS:
                 inputs = self.tensors(obs)
             else:
                 arrays = self.observations.arrays(obs)
-                arguments = arrays, state, mask
+                arguments = arrays, state, extra
                 result = self._tapes.evaluate(native, function, arguments, self.inference)
                 if result is not None:
                     return result
                 inputs = map_nest(lambda array: to_tensor(array, self.place), arrays)
             with self.inference():
-                flags = None if mask is None else self.tensor(mask, np.bool_)
-                return _as_arrays(function(inputs, state, flags))
+                tensor = None if extra is None else self.tensor(extra, extra.dtype)
+                return _as_arrays(function(inputs, state, tensor))
+
+    def _normal_noise(self, obs: Nest, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((self.observations.count(obs), self.head.width), np.float32)
 
     def _as_state(self, array: np.ndarray | None) -> Tensor | None:
         if array is None:
@@ -262,6 +269,8 @@ class SamplingActor(Actor):
         self.state_size = int(traits_of(model).state_size)
         self.keeps_passes = False
         self._cnns = cnns_of(model)
+        # A device would be given noise and three more operations, where the host can draw.
+        self._draws_normals = isinstance(head.space, spaces.Box) and not has_accelerator()
         self._begins_rollout = True
 
     def act(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> PolicyStep:
@@ -290,6 +299,11 @@ class SamplingActor(Actor):
         return cast(np.ndarray | None, values)
 
     @pure
+    def _drawn(self, obs: Nest, state: Tensor | None, noise: Tensor) -> tuple[Tensor, Any]:
+        (mean, log_std), next_state = self._policy(obs, state, None)
+        return mean + paddle.exp(log_std) * noise, next_state
+
+    @pure
     def _value(self, obs: Nest, state: None, mask: None) -> Tensor:
         return as_tensor("the model's value", self.network.value(obs))
 
@@ -302,6 +316,10 @@ class SamplingActor(Actor):
     def _explore(
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
+        if self._draws_normals and "log_prob" not in self.extras:
+            noise = self._normal_noise(obs, rng)
+            action, next_state = self._compute(self._drawn, obs, state, noise)
+            return PolicyStep(action, self._as_state(next_state), {})
         policy, next_state = self._compute(self._policy, obs, state, None)
         action = self.head.sample(policy, mask, rng)
         info = {}
@@ -366,24 +384,36 @@ class GreedyActor(Actor):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
         if self.exploration is not None:
-            best, next_state = self._compute(self._best, obs, state, mask)
+            best, next_state = self._compute(self._best, obs, state, _as_flags(mask))
             action = self.exploration.explore(best, self.head, mask, rng, self.steps)
+        elif self._predicts_action and _is_pure(self._algorithm.exploring_action):
+            noise = self._normal_noise(obs, rng)
+            action, next_state = self._compute(self._exploring, obs, state, noise)
         elif self._predicts_action:
-            action, next_state = self._own_exploration(obs, state, rng)
+            with self.inference():
+                action, next_state = _as_arrays(self._exploring(self.tensors(obs), state, rng))
         else:
             policy, next_state = self._compute(self._policy, obs, state, None)
             action = self.head.sample(policy, mask, rng)
         return PolicyStep(action, self._as_state(next_state), {})
 
-    def _own_exploration(self, obs: Nest, state: Tensor | None, rng: np.random.Generator) -> Any:
-        """Return the algorithm's ``exploring_action``, and the next state. It is not pure."""
-        with self.inference():
-            inputs = self.tensors(obs)
-            if state is not None:
-                inputs, state = self._algorithm.remember(inputs, state)
-            action = self._algorithm.exploring_action(inputs, rng)
-            self.head.check_width(action)
-            return _as_arrays((action, state))
+    @pure
+    def _exploring(
+        self, obs: Nest, state: Tensor | None, noise: Tensor | np.random.Generator
+    ) -> tuple[Tensor, Any]:
+        if state is not None:
+            obs, state = self._algorithm.remember(obs, state)
+        action = self._algorithm.exploring_action(obs, noise)
+        self.head.check_width(action)
+        return action, state
+
+
+def _is_pure(method: object) -> bool:
+    return isinstance(method, types.MethodType) and is_marked(method.__func__)
+
+
+def _as_flags(mask: np.ndarray | None) -> np.ndarray | None:
+    return None if mask is None else np.ascontiguousarray(mask, np.bool_)
 
 
 def _as_arrays(nest: Nest) -> Any:

@@ -298,8 +298,9 @@ class PolicyAgent(Agent):
             obs, mask = self._team.complete(obs, mask, self._uses_masks())
         batch, is_single = actor.observations.as_batch(obs)
         outer = () if is_single else (actor.observations.count(batch),)
-        state_rows = self._read_state(state, outer)
-        mask_rows = self._read_mask(mask, obs, outer)
+        state_rows = None if state is None else self._read_state(state, outer)
+        may_have_mask = mask is not None or self._mask_layout.size
+        mask_rows = self._read_mask(mask, obs, outer) if may_have_mask else None
         try:
             step = actor.step(batch, state_rows, mask_rows, rng)
         except ValueError:
@@ -318,9 +319,7 @@ class PolicyAgent(Agent):
         next_state = step.state.numpy()
         return action, next_state[0] if is_single else next_state
 
-    def _read_state(self, state: ArrayLike | None, outer: tuple[int, ...]) -> Tensor | None:
-        if state is None:
-            return None
+    def _read_state(self, state: ArrayLike, outer: tuple[int, ...]) -> Tensor:
         size = self._own_actor.state_size
         if not size:
             raise InputError(

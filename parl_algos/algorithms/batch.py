@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -276,9 +277,13 @@ class RolloutBatch(Traceable):
             counted = None
         order = self._source.rng.permutation(grid.shape[1])
         count = min(max(len(self) // size, 1), len(order))
+        grid = grid[:, order]
+        counted = None if counted is None else counted[:, order]
+        least, longer = divmod(len(order), count)
+        edges = [i * least + min(i, longer) for i in range(count + 1)]
         return (
-            type(self)(self._source, grid[:, part], None if counted is None else counted[:, part])
-            for part in np.array_split(order, count)
+            type(self)(self._source, grid[:, a:b], None if counted is None else counted[:, a:b])
+            for a, b in itertools.pairwise(edges)
         )
 
     def recompute_advantages(self) -> None:

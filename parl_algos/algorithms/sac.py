@@ -77,6 +77,11 @@ class SAC(OffPolicyAlgorithm):
         )
         return action, log_prob.unsqueeze(1)
 
+    @pure
+    def exploring_action(self, obs: Any, rng: np.random.Generator | Tensor) -> Tensor:
+        """Return the actions of :meth:`sample`."""
+        return self.sample(obs, rng)[0]
+
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step both critics, the actor and any learned temperature, and then the targets."""
         check_actor_critic(self)

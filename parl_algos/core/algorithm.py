@@ -51,7 +51,11 @@ class Algorithm(Rebuildable):
         raise NotImplementedError(f"{type(self).__name__} does not define sample")
 
     def exploring_action(self, obs: Any, rng: np.random.Generator) -> Any:
-        """Return training actions for an agent without an exploration: those of ``sample``."""
+        """Return training actions for an agent without an exploration: those of ``sample``.
+
+        An override that is marked :func:`~parl_algos.core.pure` gets standard normal noise
+        ``[B, D]`` in the place of ``rng``.
+        """
         return self.sample(obs, rng)[0]
 
     def start_from(self, state: Mapping[str, Any]) -> None:

@@ -49,7 +49,8 @@ class ActionScaler:
         self._spans_unit_range = not self.center.any() and bool((self.half_range == 1).all())
         # The space's own bounds: their float32 copies may lie just outside a float64 space. With
         # the axes of a batch, NumPy takes a third of the time for one row.
-        self._bounds = (box_space.low, box_space.high), (box_space.low[None], box_space.high[None])
+        self._lowest = box_space.low[None]
+        self._highest = box_space.high[None]
         self._whole = box_space.low.dtype.kind != "f"
 
     def to_env(self, action: ArrayLike) -> np.ndarray:
@@ -57,13 +58,16 @@ class ActionScaler:
 
         Takes one action or a batch. A space of integers gets the nearest integer.
         """
-        scaled = self._checked(action)
-        if not (self._spans_unit_range and scaled.dtype == np.float32):
-            scaled = self.center + self.half_range * scaled
+        return self.batch_to_env(self._checked(action)[None])[0, ...]
+
+    def batch_to_env(self, actions: np.ndarray) -> np.ndarray:
+        """As :meth:`to_env`, for an array that is known to be a batch."""
+        if not (self._spans_unit_range and actions.dtype == np.float32):
+            actions = self.center + self.half_range * actions
         if self._whole:
-            scaled = np.rint(scaled)
-        low, high = self._bounds[scaled.ndim > self.center.ndim]
-        return np.asarray(np.minimum(np.maximum(scaled, low), high), self._space.dtype)
+            actions = np.rint(actions)
+        clipped = np.minimum(np.maximum(actions, self._lowest), self._highest)
+        return np.asarray(clipped, self._space.dtype)
 
     def from_env(self, action: ArrayLike) -> np.ndarray:
         """Undo ``to_env``, as float32 and without clipping. A dimension of no width gives 0."""

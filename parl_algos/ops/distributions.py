@@ -52,13 +52,6 @@ def draw_choices(
     return scores.argmax(-1)
 
 
-def draw_normals(mean: np.ndarray, log_std: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draw float32 ``[B, D]`` from float32 ``mean`` and ``log_std``."""
-    noise = rng.standard_normal(mean.shape, mean.dtype)
-    # With the same number of axes, NumPy takes half the time for one row.
-    return mean + np.exp(log_std[None] if log_std.ndim == 1 else log_std) * noise
-
-
 def as_choices(actions: NestLike, shape: list[int]) -> np.ndarray | Tensor:
     """Return int64 actions of ``shape``: on the host, where their range is checked, or traced."""
     choices: Tensor = actions if is_traced(actions) else as_array("actions", actions, "int64")
@@ -195,7 +188,9 @@ class DiagonalNormal(Distribution):
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw float32 actions ``[B, D]``."""
-        return draw_normals(self._mean.numpy(), self._log_std.numpy(), rng)
+        mean = self._mean.numpy()
+        std = np.exp(self._log_std.numpy())
+        return mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
 
     def mode(self) -> Tensor:
         """Return the mean, ``[B, D]``."""

@@ -27,7 +27,7 @@ from parl_algos.ops import (
     MultiCategorical,
     Policy,
 )
-from parl_algos.ops.distributions import as_choices, draw_choices, draw_normals
+from parl_algos.ops.distributions import as_choices, draw_choices
 from parl_algos.ops.private_api import to_tensor
 from parl_algos.ops.tape.purity import Constant
 from parl_algos.ops.tensors import as_tensor, constant_like
@@ -280,7 +280,7 @@ class _BoxHead(ActionHead):
         return rng.uniform(-1, 1, (count, self.width)).astype(np.float32)
 
     def to_env(self, action: Nest) -> np.ndarray:
-        return self._scaler.to_env(_batch_of(action, self._shape))
+        return self._scaler.batch_to_env(_batch_of(action, self._shape))
 
     def from_env(self, action: Nest) -> np.ndarray:
         scaled = self._scaler.from_env(_batch_of(action, self._shape))
@@ -303,9 +303,6 @@ class _BoxHead(ActionHead):
         self, output: Tensor, log_std: Tensor | None, mask: Tensor | None
     ) -> Distribution:
         return DiagonalNormal(output, log_std)
-
-    def sample(self, policy: Any, mask: np.ndarray | None, rng: np.random.Generator) -> Nest:
-        return draw_normals(policy[0], np.asarray(policy[1], np.float32), rng)
 
 
 class _NestedHead(ActionHead):

@@ -138,7 +138,7 @@ class Call:
         self.tape = trace.tape
         self.reached = trace.reached
         self._results = trace.results
-        self._outputs = list(map(np.empty, trace.shapes, _FLOATS))
+        self._outputs = [*map(np.empty, trace.shapes, _FLOATS)]
         self.arrays = inputs + trace.held
         if numbers or trace.numbers:
             floats = numbers.copy()

@@ -15,6 +15,8 @@ constexpr Size kBlockRows = 256;
 constexpr Size kCostOfAnElement = 8;
 // A stage is shared later than one operator: its rows also have to reach the other core's cache.
 constexpr Size kPatience = 4;
+// Up to this cost, to share out the check of the outputs would take longer than the check.
+constexpr Size kSmallTape = 1 << 22;
 
 Size count_in(const View& view) { return view.shape[0] * view.shape[1] * view.shape[2]; }
 
@@ -177,7 +179,15 @@ bool Tape::run(const Arrays& arrays) {
       parallel_for(shares, [&](Size share) { run_share(phase, share, shares, arrays); });
     }
   }
-  squared_norms_ = squared_norms(Arrays(arrays.end() - outputs_, arrays.end()));
+  const auto outputs = arrays.end() - outputs_;
+  if (cost_ > kSmallTape) {
+    squared_norms_ = squared_norms(Arrays(outputs, arrays.end()));
+  } else {
+    squared_norms_.resize(outputs_);
+    std::transform(outputs, arrays.end(), squared_norms_.begin(), [](const Array& output) {
+      return simd().sum_of_squares(output.floats(), output.count());
+    });
+  }
   return std::isfinite(std::accumulate(squared_norms_.begin(), squared_norms_.end(), 0.0));
 }
 
