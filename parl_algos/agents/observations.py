@@ -40,6 +40,7 @@ class Part:
         discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.dtype = "int64" if discrete else "uint8" if space.dtype == np.uint8 else "float32"
         self.model_dtype = "float32" if self.dtype == "uint8" and not keep_uint8 else self.dtype
+        self._array_dtype = np.dtype(self.model_dtype)
         self.standardizer: Standardizer | None = None
         # A network that takes bytes divides them by their bound, and so it will the scores.
         self._score_factor = 1
@@ -82,7 +83,7 @@ class Part:
             return self._for_model(self.standardizer.standardize(value))
         # Pixels that the caller has made floats stay floats: a cast could wrap them around.
         floats = self.dtype == "uint8" and value.dtype != np.uint8
-        return np.asarray(value, "float32" if floats else self.model_dtype, "C")
+        return np.asarray(value, np.float32 if floats else self._array_dtype, "C")
 
     def upload(self, value: np.ndarray, place: "Place | None") -> Tensor:
         """Return that as a tensor on ``place``."""

@@ -36,6 +36,7 @@ from parl_algos.ops.tensors import overwrite
 
 _log = logging.getLogger(__name__)
 _HOST = paddle.CPUPlace()
+_UNMARKED = "it is not marked @pure"
 _DIFFERS = "its trace gave other results than Paddle, so it may not be pure"
 _FIRST_CHECKS = 2
 _CHECK_EVERY = 1000
@@ -105,8 +106,8 @@ class Tapes:
         inputs: list[Array] = []
         numbers: list[float] = []
         try:
-            if not is_marked(function):
-                raise Untraceable("it is not marked @pure")
+            if type(function) is not types.FunctionType:
+                raise Untraceable(_UNMARKED)
             kinds = take_apart(arguments, inputs, numbers)
             frozen = _frozen(parameters) if parameters else ()
         except Untraceable as refusal:
@@ -118,6 +119,9 @@ class Tapes:
             if trace.refusals >= _REFUSALS or trace.watch.holds():
                 break
         else:
+            if not is_marked(function):  # It is not kept, since it may be made anew for each call.
+                self._tell(function, _UNMARKED)
+                return None
             job = Job(native, function, owner, arguments, read, parameters, eval_mode)
             trace = self._keep(key, job, _trace(job))
         if trace.reason is not None:
@@ -147,7 +151,7 @@ class Tapes:
         eval_mode: Mode,
     ) -> Nest | None:
         """Return the function's result as arrays, or None if it has to run eagerly."""
-        call = self.call(native, function, arguments, eval_mode=eval_mode)
+        call = self.call(native, function, arguments, Results, (), eval_mode)
         if call is None:
             return None
         try:

@@ -183,6 +183,43 @@ inline void dot_products(const Product& p) {
   if (p.activation != Activation::kNone) finish(p, 0, p.rows, 0, 1);
 }
 
+// Acting on one observation: b is read once, so it is read in place, and in the order of memory.
+inline bool is_one_row(const Product& p) {
+  const bool is_plain = p.a_depth.offsets == nullptr && !p.b_is_transposed && !p.adds_to_c;
+  return p.rows == 1 && is_plain && p.depth <= kPanelDepth;
+}
+
+template <int kVectors>
+void multiply_row(const Product& p, Size first_column) {
+  const Size columns = smaller(kVectors * Size{kLanes}, p.columns - first_column);
+  const auto left = [&](Size j) { return j + 1 < kVectors ? kLanes : columns - j * kLanes; };
+  Vector sums[kVectors];
+#pragma GCC unroll 8
+  for (Size j = 0; j < kVectors; ++j) {
+    sums[j] = p.bias != nullptr ? load(p.bias + first_column + j * kLanes, left(j)) : Vector{};
+  }
+  const float* a = p.a + offset(p.a_rows, 0);
+  const float* b = p.b + first_column;
+  for (Size k = 0; k < p.depth; ++k, a += p.a_depth.stride, b += p.b_stride) {
+    const Vector factor = broadcast(*a);
+#pragma GCC unroll 8
+    for (Size j = 0; j < kVectors; ++j) sums[j] += factor * load(b + j * kLanes, left(j));
+  }
+  float* c = p.c + offset(p.c_rows, 0) + first_column;
+#pragma GCC unroll 8
+  for (Size j = 0; j < kVectors; ++j) store(c + j * kLanes, sums[j], left(j));
+}
+
+inline void multiply_one_row(const Product& p) {
+  constexpr Size kWide = Size{8} * kLanes;
+  constexpr Size kNarrow = Size{4} * kLanes;
+  Size column = 0;
+  for (; column + kWide <= p.columns; column += kWide) multiply_row<8>(p, column);
+  for (; column + kNarrow <= p.columns; column += kNarrow) multiply_row<4>(p, column);
+  for (; column < p.columns; column += kLanes) multiply_row<1>(p, column);
+  finish(p, 0, 1, 0, p.columns);
+}
+
 // The CPU does not foresee the long strides of a panel, which matters once b is beyond its cache.
 inline const float* upcoming_panel(const Product& p, const Panel& panel) {
   if (p.b_is_transposed || p.depth * p.b_stride <= kFloatsInCache) return nullptr;
@@ -194,6 +231,7 @@ inline const float* upcoming_panel(const Product& p, const Panel& panel) {
 
 inline void multiply(const Product& p) {
   if (is_dot_products(p)) return dot_products(p);
+  if (is_one_row(p)) return multiply_one_row(p);
   alignas(64) float packed[kPanelDepth * kWidestPanel * kLanes];
   Size a_offsets[kPanelDepth];
   Panel panel{};
