@@ -71,5 +71,15 @@ def test_qmix_finds_the_payoff_of_8_from_the_last_reward_alone(tmp_path):
     assert run(tmp_path, "team_two_step.py", "").stdout.split()[-1] == "8"
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="paddle2onnx does not exist there")
+def test_attention_learns_under_ppo_and_sac(tmp_path):
+    done = run(tmp_path, "attention_encoder.py", "--out b")
+    assert done.stderr.count("Resuming") == 2
+    # To stand still earns about -15.
+    assert [float(line.split()[-1]) > -7 for line in done.stdout.splitlines()] == [True, True]
+    assert (tmp_path / "b" / "sac.onnx").exists()
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))

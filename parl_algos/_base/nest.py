@@ -75,6 +75,11 @@ def pack(structure: object, flat: Iterable[Any]) -> Any:
     return map_nest(lambda _: next(remaining), structure)
 
 
+def pick(structure: object, nest: object) -> Any:
+    """Return those parts of ``nest`` that ``structure`` has too."""
+    return map_nest(lambda _, leaf: leaf, structure, nest)
+
+
 def take_rows(nest: Nest, index: int | slice | np.ndarray) -> Any:
     """Apply one NumPy index to every leaf."""
     return map_nest(operator.itemgetter(index), nest)

@@ -130,11 +130,11 @@ class Actor(abc.ABC):
 
     def tensors(self, obs: Nest) -> Nest:
         """Turn a batch of observations into the model's input: cast, normalised, on its device."""
-        return self.observations.tensors(obs, self.place)
+        return self.observations.fitting(obs).tensors(obs, self.place)
 
     def arrays(self, obs: Nest) -> Nest:
         """As :meth:`tensors`, but leave the input in NumPy arrays."""
-        return self.observations.arrays(obs)
+        return self.observations.fitting(obs).arrays(obs)
 
     def tensor(self, array: ArrayLike, dtype: DTypeLike = np.float32) -> Tensor:
         """Copy an array to the model's device."""
@@ -205,7 +205,7 @@ class Actor(abc.ABC):
             if native is None or self.observations.count(obs) > _MOST_TRACED_ROWS:
                 inputs = self.tensors(obs)
             else:
-                arrays = self.observations.arrays(obs)
+                arrays = self.arrays(obs)
                 arguments = arrays, state, extra
                 result = self._tapes.evaluate(native, function, arguments, self.inference)
                 if result is not None:
@@ -433,7 +433,7 @@ class PredictGraph:
 
     def __init__(self, actor: Actor, *, masked: bool) -> None:
         self._actor = actor
-        parts = actor.observations.parts
+        parts = actor.observations.visible.parts
         self.inputs = {part.name: ((None, *part.shape), part.exported_dtype) for part in parts}
         self.outputs = [name for name, _ in named_leaves(actor.head.spec, "action")]
         check_names_differ([*(part.name for part in parts), *self.outputs])
@@ -452,7 +452,7 @@ class PredictGraph:
     @paddle.jit.not_to_static
     def _prepare(self, tensors: tuple[Tensor, ...]) -> tuple[Nest, Tensor | None, Tensor | None]:
         named = dict(zip(self.inputs, tensors, strict=True))
-        obs = self._actor.observations.from_tensors(named)
+        obs = self._actor.observations.visible.from_tensors(named)
         return obs, named.get("state"), named.get("action_mask")
 
     @paddle.jit.not_to_static

@@ -1,5 +1,6 @@
 """From an environment's observations to a model's inputs."""
 
+import copy
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -9,10 +10,10 @@ from gymnasium import spaces
 from paddle import Tensor
 
 from parl_algos._base.checks import suggestion
-from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, named_leaves, pack
+from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, named_leaves, pack, pick
 from parl_algos.agents.normalize import Standardizer
 from parl_algos.data import ArraySpec, spec_from_space
-from parl_algos.data.spaces import is_image, nest_of_space, space_to_json
+from parl_algos.data.spaces import is_image, nest_of_space, space_to_json, split_space
 from parl_algos.data.specs import SpecNest, is_finite
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import Place, is_accelerator
@@ -125,6 +126,10 @@ class Observations:
         keep_uint8: Whether the model takes bytes as they are.
         image_parts: The positions of the leaves that a built-in encoder scales as images. None
             stands for a network of the user's own, which gets bytes and pixels as they are.
+        critic_only: The keys that a policy does without.
+
+    Attributes:
+        visible: The same for the rest of the keys, by the same statistics.
 
     Raises:
         InputError: A key names nothing that can be standardised.
@@ -137,6 +142,7 @@ class Observations:
         normalize: Normalize,
         keep_uint8: bool,
         image_parts: Collection[int] | None = None,
+        critic_only: Sequence[str] = (),
     ) -> None:
         space_to_json(space)  # Refuses the spaces that a run could not save.
         self.structure = nest_of_space(space)
@@ -153,6 +159,17 @@ class Observations:
             keys = [normalize] if isinstance(normalize, str) else normalize
             chosen = [part for key in keys for part in self._numeric_parts_under(key)]
         self._standardize_only({part.name for part in chosen})
+        self.visible = self._without(space, critic_only) if critic_only else self
+
+    def fitting(self, obs: NestLike) -> "Observations":
+        """Return :attr:`visible` if ``obs`` lacks a part that only critics see, and else this."""
+        if self.visible is self:
+            return self
+        try:
+            pick(self.structure, obs)
+        except (LookupError, TypeError, ValueError):
+            return self.visible
+        return self
 
     @property
     def spec(self) -> SpecNest:
@@ -244,6 +261,14 @@ class Observations:
         self._standardize_only(set(state))
         for name, standardizer in self._standardizers.items():
             standardizer.load_state_dict(state[name])
+
+    def _without(self, space: spaces.Space, keys: Sequence[str]) -> "Observations":
+        view = copy.copy(self)
+        view.structure = nest_of_space(cast(spaces.Space, split_space(space, keys)[0]))
+        names = {name for name, _ in named_leaves(view.structure, "obs")}
+        view.parts = [part for part in self.parts if part.name in names]
+        view.visible = view
+        return view
 
     def _standardize_only(self, names: Collection[str]) -> None:
         check_names_differ([part.name for part in self.parts if part.name in names])

@@ -93,15 +93,19 @@ class PolicyAgent(Agent):
         traits = traits_of(algorithm.model)
         self._team: Roster | None = None
         own_space = observation_space
+        critic_only = traits.critic_only
         if is_team(observation_space):
             self._team = Roster(observation_space, action_space, normalize_obs, traits)
             own_space = self._team.own_spaces
-            normalize_obs = self._team.keys_to_normalize(normalize_obs)
+            critic_only = self._team.keys_of_all(critic_only)
+            if not isinstance(normalize_obs, bool):
+                normalize_obs = self._team.keys_of_all(normalize_obs)
         observations = Observations(
             own_space,
             normalize=normalize_obs,
             keep_uint8=traits.accepts_uint8,
             image_parts=traits.image_parts,
+            critic_only=critic_only,
         )
         self.observation_space = observation_space
         self.action_space = action_space
@@ -131,7 +135,7 @@ class PolicyAgent(Agent):
         A recurrent agent returns ``(action, state)``.
 
         Args:
-            obs: One observation, or ``[B, ...]``.
+            obs: One observation, or ``[B, ...]``. It needs none of the keys of ``critic_only``.
             state: Float32 ``[state_size]``, or ``[B, state_size]`` for a batch. At an episode's
                 start it is zero, or None.
             action_mask: True or 1 for each legal option: ``[mask_size]``, or ``[B, mask_size]``.
@@ -296,7 +300,11 @@ class PolicyAgent(Agent):
         asked = self._own_part(obs)
         if self._team is not None:
             obs, mask = self._team.complete(obs, mask, self._uses_masks())
-        batch, is_single = actor.observations.as_batch(obs)
+        # Exploration may ask the critics, as OAC's does.
+        observations = (
+            actor.observations.visible if rng is None else actor.observations.fitting(obs)
+        )
+        batch, is_single = observations.as_batch(obs)
         outer = () if is_single else (actor.observations.count(batch),)
         state_rows = None if state is None else self._read_state(state, outer)
         may_have_mask = mask is not None or self._mask_layout.size
@@ -305,8 +313,15 @@ class PolicyAgent(Agent):
             step = actor.step(batch, state_rows, mask_rows, rng)
         except ValueError:
             # Only now: a user's own model may well act on values that a one-hot code lacks.
-            actor.observations.check_ranges(batch)
+            observations.check_ranges(batch)
             raise
+        except KeyError as error:
+            if observations is actor.observations:
+                raise
+            raise InputError(
+                f"this {'policy' if rng is None else 'exploration'} reads the key {error}, which "
+                "is critic_only, and which the observation does not bring"
+            ) from error
         action = self.to_env(step.action)
         if is_single and type(action) is np.ndarray:
             action = action[0]

@@ -1,16 +1,17 @@
 """The axis of a team's agents: who is there, whose mask is whose, and what critics see."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, named_leaves
+from parl_algos._base.nest import Nest, NestLike, leaves, map_nest, named_leaves, pick
 from parl_algos.agents.observations import Normalize, Observations, is_under
 from parl_algos.data import ArraySpec
 from parl_algos.data.actions import MASK, MaskLayout
-from parl_algos.data.spaces import nest_of_space
+from parl_algos.data.spaces import nest_of_space, split_space
 from parl_algos.data.specs import SpecNest
 from parl_algos.data.teams import (
     AGENTS,
@@ -50,6 +51,10 @@ class Roster:
             image_parts=traits.state_image_parts,
         )
         self.masked: set[str] = set()
+        self._visible_spaces = {
+            name: cast(spaces.Space, split_space(space, traits.critic_only)[0])
+            for name, space in self.own_spaces.items()
+        }
         self._has_state = STATE in observation_space.spaces
         self._mask_layouts = {name: MaskLayout(space) for name, space in action_space.items()}
         parts = [len(leaves(nest_of_space(space))) for space in self.own_spaces.values()]
@@ -69,13 +74,11 @@ class Roster:
             columns[GLOBAL_STATE] = columns[NEXT_GLOBAL_STATE] = self.global_states.spec
         return columns
 
-    def keys_to_normalize(self, normalize: Normalize) -> Normalize:
+    def keys_of_all(self, own_keys: Sequence[str]) -> list[str]:
         """Turn the keys of an agent's observation into the keys of all agents that have them."""
-        if isinstance(normalize, bool):
-            return normalize
         paths = [path for path, _ in named_leaves(nest_of_space(self.own_spaces), "obs")]
         keys = []
-        for key in normalize:
+        for key in own_keys:
             wanted = [f"{name}.{key}" for name in self.own_spaces]
             found = [each for each in wanted if any(is_under(path, each) for path in paths)]
             keys += found or [key]
@@ -134,8 +137,11 @@ class Roster:
         """Return ``(B,)`` for a batch, and ``()`` for one observation."""
         shapes = {}
         for name, obs in given.items():
+            visible = blank(self._visible_spaces[name])
             first = leaves(obs)[0]
-            single = leaves(blank(self.own_spaces[name]))[0]
+            with contextlib.suppress(LookupError, TypeError, ValueError):  # as_batch names that.
+                first = leaves(pick(visible, obs))[0]
+            single = leaves(visible)[0]
             shapes[name] = np.shape(first)[:1] if np.ndim(first) > np.ndim(single) else ()
         if len(set(shapes.values())) > 1:
             raise InputError(

@@ -232,6 +232,7 @@ class TeamQMIX(QMIX):
         self.model.accepts_uint8 = traits.accepts_uint8
         self.model.image_parts = traits.image_parts
         self.model.state_image_parts = traits.state_image_parts
+        self.model.critic_only = traits.critic_only
         self.target_every = check_count("target_every", target_every)
         self.td_lambda = check_number("td_lambda", td_lambda, 0, 1)
         self._hidden_size = self.agent_model.init_hidden().shape[-1]

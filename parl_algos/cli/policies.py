@@ -51,6 +51,7 @@ def _with_policy(
         "--checkpoint", choices=("latest", "best"), default="latest", help="[latest]"
     )
     parser.add_argument("--model", metavar="MODULE:NAME", help=MODEL_HELP)
+    parser.add_argument("--encoder", metavar="MODULE:NAME", help="The run's own encoder, again.")
     parser.add_argument("--algo", metavar="MODULE:RECIPE", help="The run's own algorithm, again.")
     return parser
 
@@ -60,6 +61,7 @@ def _eval(
     checkpoint: str,
     model: str | None,
     algo: str | None,
+    encoder: str | None,
     env: str | None,
     device: str,
     as_json: bool,
@@ -68,7 +70,7 @@ def _eval(
     for name, low in (("episodes", 1), ("seed", 0), ("num_envs", 1)):
         options[name] = count(low)(name, options[name])
     with contextlib.redirect_stdout(sys.stderr):  # An environment that prints must not spoil JSON.
-        agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo)
+        agent = runs.load(run_dir, model, checkpoint, device=device, algo=algo, encoder=encoder)
         config = Config.parse(agent.run_config or {}, Path(run_dir), algo)
         env = env or _stored_env(config)
         if may_be_same(config.env, env):
@@ -95,9 +97,10 @@ def _export(
     checkpoint: str,
     model: str | None,
     algo: str | None,
+    encoder: str | None,
     out: str,
     format: str | None,
 ) -> None:
-    agent = runs.load(run_dir, model, checkpoint, device="cpu", algo=algo)
+    agent = runs.load(run_dir, model, checkpoint, device="cpu", algo=algo, encoder=encoder)
     for path in runs.export(agent, out, format):
         print(path)

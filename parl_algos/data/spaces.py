@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from parl_algos._base.checks import suggestion
 from parl_algos._base.nest import Nest
 from parl_algos.errors import InputError, InputTypeError
 
@@ -87,6 +88,50 @@ def subspaces(space: Space) -> Iterator[Space]:
     inner = space.spaces if isinstance(space, spaces.OneOf) else (parts_of(space) or {}).values()
     for part in inner:
         yield from subspaces(part)
+
+
+def split_space(space: Space, keys: Sequence[str]) -> tuple[Space | None, Space | None]:
+    """Return a ``Dict`` without some of its keys, and with only those. None stands for no part.
+
+    A key inside another is spelled ``outer.inner``. Keys that the space lacks are passed over.
+    """
+    if not isinstance(space, spaces.Dict):
+        return space, None
+    halves: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+    for key, part in space.items():
+        inner_keys = [each.removeprefix(f"{key}.") for each in keys if each.startswith(f"{key}.")]
+        pieces = (None, part) if key in keys else split_space(part, inner_keys)
+        for half, piece in zip(halves, pieces, strict=True):
+            if piece is not None:
+                half[key] = piece
+    rest, chosen = (spaces.Dict(list(half.items())) if half else None for half in halves)
+    return rest, chosen
+
+
+def keys_in(space: Space) -> list[str]:
+    """Return the keys of a ``Dict``, and as ``outer.inner`` those of each ``Dict`` in it."""
+    if not isinstance(space, spaces.Dict):
+        return []
+    inner = [f"{key}.{name}" for key, part in space.items() for name in keys_in(part)]
+    return [*space, *inner]
+
+
+def check_critic_only(keys: Sequence[str], observation_spaces: Sequence[Space]) -> None:
+    """Refuse a key that none of the spaces has, and keys that leave a policy nothing to see."""
+    known = sorted({key for space in observation_spaces for key in keys_in(space)})
+    for key in keys:
+        if not known:
+            raise InputError(
+                f"critic_only names the key {key!r}, and the observation is no Dict, but "
+                f"{observation_spaces[0]!s:.80}. Give the critic's inputs a key of their own"
+            )
+        if key not in known:
+            raise InputError(
+                f"critic_only must name keys of the observation, of {known!s:.200}, got {key!r}."
+                f"{suggestion(str(key), known)}"
+            )
+    if any(split_space(space, keys)[0] is None for space in observation_spaces):
+        raise InputError(f"critic_only={list(keys)} leaves the policy nothing to see; name fewer")
 
 
 def stack_samples(space: Space, samples: Sequence[Nest]) -> Nest:

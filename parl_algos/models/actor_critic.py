@@ -12,6 +12,7 @@ from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.models.atari import NatureCNN
 from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.inputs import EncoderFactory, Inputs
 from parl_algos.models.mlp import MLP, run_together
 from parl_algos.ops import Policy
 from parl_algos.ops.device import seeded_generator
@@ -30,6 +31,9 @@ class ActorCritic(Model):
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of a ``Dict`` observation that the policy does not see.
         seed: Of the weights, which start orthogonal. By default Paddle's generator gives one.
 
     Raises:
@@ -50,6 +54,8 @@ class ActorCritic(Model):
         center_frames: bool = False,
         any_image_layout: bool | None = None,
         initial_log_std: float = 0.0,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
@@ -61,18 +67,26 @@ class ActorCritic(Model):
             self.log_std = self.create_parameter([head.continuous_size], default_initializer=start)
         else:
             self.log_std = None
-        self.encoder = ObservationEncoder(
+        inputs = Inputs(
             observation_space,
+            encoder,
+            critic_only,
+            rng,
             center_frames=center_frames,
             any_image_layout=any_image_layout,
-            seed=rng,
         )
-        self.image_parts = self.encoder.image_parts
+        self.encoder = inputs.encoder()
+        self.critic_only_encoder = inputs.critic_only_encoder()
+        self.critic_only = inputs.critic_only
+        self.image_parts = inputs.image_parts
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64, 64)
-        sizes = [self.encoder.size, *hidden_sizes]
-        self.actor = MLP([*sizes, head.width], "tanh", output_gain=0.01, seed=rng)
-        self.critic = MLP([*sizes, 1], "tanh", output_gain=1.0, seed=rng)
+        width = self.encoder.size
+        self.actor = MLP([width, *hidden_sizes, head.width], "tanh", output_gain=0.01, seed=rng)
+        if self.critic_only_encoder is not None:
+            width += self.critic_only_encoder.size
+            hidden_sizes = hidden_sizes or (64, 64)  # A CNN does not stand before those parts.
+        self.critic = MLP([width, *hidden_sizes, 1], "tanh", output_gain=1.0, seed=rng)
 
     def policy(self, obs: Nest) -> Policy:
         """Return logits and means ``[B, width]``; with any means, also log deviations ``[D]``."""
@@ -80,17 +94,25 @@ class ActorCritic(Model):
 
     def value(self, obs: Nest) -> Tensor:
         """Return each observation's value, ``[B]``."""
-        return self.critic(self.encoder(obs)).squeeze(1)
+        return self._value(self.encoder(obs), obs)
 
     def policy_and_value(self, obs: Nest) -> tuple[Policy, Tensor]:
         """Return :meth:`policy` and :meth:`value`, from one pass through the encoder."""
-        output, value = run_together([self.actor, self.critic], [self.encoder(obs)])
+        code = self.encoder(obs)
+        if self.critic_only_encoder is not None:
+            return self._policy(self.actor(code)), self._value(code, obs)
+        output, value = run_together([self.actor, self.critic], [code])
         return self._policy(output), value.squeeze(1)
 
     def forward(self, obs: Nest) -> Policy:
         """Return probabilities ``[B, A]`` for a ``Discrete`` space, and otherwise the policy."""
         policy = self.policy(obs)
         return paddle.nn.functional.softmax(policy) if self._is_one_choice else policy
+
+    def _value(self, code: Tensor, obs: Nest) -> Tensor:
+        if self.critic_only_encoder is not None:
+            code = paddle.concat([code, self.critic_only_encoder(obs)], axis=1)
+        return self.critic(code).squeeze(1)
 
     def _policy(self, output: Tensor) -> Policy:
         return output if self.log_std is None else (output, self.log_std)

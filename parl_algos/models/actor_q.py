@@ -13,8 +13,9 @@ from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
-from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.inputs import EncoderFactory, Inputs, size_of, with_critic_only
 from parl_algos.models.mlp import MLP, run_together
+from parl_algos.models.network import parameters_of
 from parl_algos.ops.device import seeded_generator
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -33,6 +34,9 @@ class ActorQCritic(Model):
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         critics: 1 for DDPG; 2 for TD3 and SAC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of a ``Dict`` observation that the policy does not see.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
@@ -51,6 +55,8 @@ class ActorQCritic(Model):
         any_image_layout: bool | None = None,
         critics: int = 2,
         stochastic: bool = False,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
@@ -59,16 +65,18 @@ class ActorQCritic(Model):
         rng = seeded_generator(seed)
         actions = math.prod(action_space.shape)
         self._stochastic, self._actions = stochastic, actions
-        self.actor_encoder = ObservationEncoder(
-            observation_space, any_image_layout=any_image_layout, seed=rng
+        inputs = Inputs(
+            observation_space, encoder, critic_only, rng, any_image_layout=any_image_layout
         )
-        self.critic_encoder = ObservationEncoder(
-            observation_space, any_image_layout=any_image_layout, seed=rng
-        )
-        self.image_parts = self.actor_encoder.image_parts
+        self.actor_encoder = inputs.encoder()
+        self.critic_encoder = inputs.encoder()
+        self.critic_only_encoder = inputs.critic_only_encoder()
+        self.critic_only = inputs.critic_only
+        self.image_parts = inputs.image_parts
         width = self.actor_encoder.size
         self.actor = MLP([width, *hidden_sizes, actions * (2 if stochastic else 1)], seed=rng)
         count = check_count("critics", critics, 1, 2)
+        width += size_of(self.critic_only_encoder)
         self.critics = paddle.nn.LayerList(
             [MLP([width + actions, *hidden_sizes, 1], seed=rng) for _ in range(count)]
         )
@@ -84,12 +92,12 @@ class ActorQCritic(Model):
 
     def value(self, obs: Nest, action: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """Return the critic's value ``[B, 1]``, or a pair of them from two critics."""
-        values = run_together(list(self.critics), [self.critic_encoder(obs), action])
+        values = run_together(list(self.critics), [*self._critic_inputs(obs), action])
         return tuple(values) if len(values) > 1 else values[0]
 
     def Q1(self, obs: Nest, action: Tensor) -> Tensor:
         """Return the first critic's value, ``[B, 1]``."""
-        return run_together([self.critics[0]], [self.critic_encoder(obs), action])[0]
+        return run_together([self.critics[0]], [*self._critic_inputs(obs), action])[0]
 
     def forward(self, obs: Nest) -> Tensor | tuple[Tensor, Tensor]:
         """Return :meth:`policy`."""
@@ -101,7 +109,10 @@ class ActorQCritic(Model):
 
     def get_critic_params(self) -> list[Tensor]:
         """Return the parameters that the critics' loss trains."""
-        return self.critic_encoder.parameters() + self.critics.parameters()
+        return parameters_of(self.critic_encoder, self.critic_only_encoder, self.critics)
+
+    def _critic_inputs(self, obs: Nest) -> list[Tensor]:
+        return with_critic_only(self.critic_encoder(obs), self.critic_only_encoder, obs)
 
 
 class EmbeddingActorQCritic(Model):
@@ -113,6 +124,9 @@ class EmbeddingActorQCritic(Model):
         observation_space: What :class:`ObservationEncoder` takes, but no images.
         action_space: A ``Box`` of D numbers.
         hidden_sizes: The hidden layers of each network. Embeddings are as wide as the last.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of a ``Dict`` observation that the policy does not see.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
@@ -133,6 +147,8 @@ class EmbeddingActorQCritic(Model):
         action_space: spaces.Space,
         hidden_sizes: Sequence[int] = (256, 256),
         *,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
@@ -142,26 +158,34 @@ class EmbeddingActorQCritic(Model):
             raise InputError("hidden_sizes must hold a width, which the embeddings have, got none")
         rng = seeded_generator(seed)
         actions = math.prod(action_space.shape)
-        self.flatten = ObservationEncoder(observation_space, any_image_layout=True, seed=rng)
-        if self.flatten.has_images:
-            raise InputError("TD7's network is for vectors, and this is an image; use td3 or sac")
-        inputs, width = self.flatten.size, hidden_sizes[-1]
-        self.embeddings = _Embeddings(self.flatten, actions, hidden_sizes, rng)
+        inputs = Inputs(observation_space, encoder, critic_only, rng, any_image_layout=True)
+        if inputs.image_parts:
+            raise InputError(
+                "TD7's network is for vectors, and this is an image; give it an encoder, or use "
+                "td3 or sac"
+            )
+        self.actor_encoder = inputs.encoder()
+        self.critic_encoder = inputs.encoder()
+        self.critic_only_encoder = inputs.critic_only_encoder()
+        self.critic_only = inputs.critic_only
+        width = hidden_sizes[-1]
+        self.embeddings = _Embeddings(inputs.encoder(), actions, hidden_sizes, rng)
         self.fixed_embeddings = copy.deepcopy(self.embeddings)
         for parameter in self.fixed_embeddings.parameters():
             parameter.stop_gradient = True
-        self.actor_input = MLP([inputs, width], seed=rng)
+        self.actor_input = MLP([self.actor_encoder.size, width], seed=rng)
         self.actor = MLP([2 * width, *hidden_sizes, actions], seed=rng)
         self.critic_inputs, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
+        code_size = self.critic_encoder.size + size_of(self.critic_only_encoder)
         for _ in range(2):
-            self.critic_inputs.append(MLP([inputs + actions, width], seed=rng))
+            self.critic_inputs.append(MLP([code_size + actions, width], seed=rng))
             self.critics.append(MLP([3 * width, *hidden_sizes, 1], "elu", seed=rng))
 
     def policy(self, obs: Nest, state_embedding: Tensor | None = None) -> Tensor:
         """Return actions ``[B, D]``. Pass the fixed ``state_embedding`` if it is at hand."""
         if state_embedding is None:
             state_embedding = self.fixed_embeddings.of_state(obs)
-        features = _unit_mean_size(self.actor_input(self.flatten(obs)))
+        features = _unit_mean_size(self.actor_input(self.actor_encoder(obs)))
         return run_together([self.actor], [features, state_embedding], squashes=True)[0]
 
     def value(
@@ -171,7 +195,8 @@ class EmbeddingActorQCritic(Model):
         if state_embedding is None:
             state_embedding = self.fixed_embeddings.of_state(obs)
         embeddings = [self.fixed_embeddings.of_pair(state_embedding, action), state_embedding]
-        inputs = run_together(list(self.critic_inputs), [self.flatten(obs), action])
+        codes = with_critic_only(self.critic_encoder(obs), self.critic_only_encoder, obs)
+        inputs = run_together(list(self.critic_inputs), [*codes, action])
         first, second = (
             critic(paddle.concat([_unit_mean_size(features), *embeddings], axis=1))
             for critic, features in zip(self.critics, inputs, strict=True)
@@ -184,28 +209,30 @@ class EmbeddingActorQCritic(Model):
 
     def get_actor_params(self) -> list[Tensor]:
         """Return the parameters that the actor's loss trains."""
-        return self.actor_input.parameters() + self.actor.parameters()
+        return parameters_of(self.actor_encoder, self.actor_input, self.actor)
 
     def get_critic_params(self) -> list[Tensor]:
         """Return the parameters that the critics' loss trains."""
-        return self.critic_inputs.parameters() + self.critics.parameters()
+        encoders = self.critic_encoder, self.critic_only_encoder
+        return parameters_of(*encoders, self.critic_inputs, self.critics)
 
 
 class _Embeddings(Model):
     def __init__(
         self,
-        flatten: ObservationEncoder,
+        encoder: paddle.nn.Layer,
         actions: int,
         hidden_sizes: Sequence[int],
         rng: np.random.Generator,
     ) -> None:
         super().__init__()
-        self.flatten, width = flatten, hidden_sizes[-1]
-        self.state_network = MLP([flatten.size, *hidden_sizes, width], "elu", seed=rng)
+        self.encoder = encoder
+        width = hidden_sizes[-1]
+        self.state_network = MLP([encoder.size, *hidden_sizes, width], "elu", seed=rng)
         self.pair_network = MLP([width + actions, *hidden_sizes, width], "elu", seed=rng)
 
     def of_state(self, obs: Nest) -> Tensor:
-        return _unit_mean_size(self.state_network(self.flatten(obs)))
+        return _unit_mean_size(self.state_network(self.encoder(obs)))
 
     def of_pair(self, state_embedding: Tensor, action: Tensor) -> Tensor:
         return self.pair_network(paddle.concat([state_embedding, action], axis=1))

@@ -102,9 +102,10 @@ def warn_of_large_flat_inputs(model: paddle.nn.Layer) -> None:
         )
 
 
-def image_parts_of(space: spaces.Space) -> list[int]:
-    """Return the positions of the leaves that an encoder with ``any_image_layout`` gives a CNN."""
-    return [i for i, part in enumerate(leaves(nest_of_space(space))) if _pixel_range(part, True)]
+def image_parts_of(space: spaces.Space, any_image_layout: bool | None = True) -> list[int]:
+    """Return the positions of the leaves that an encoder gives a CNN."""
+    parts = leaves(nest_of_space(space))
+    return [i for i, part in enumerate(parts) if _pixel_range(part, any_image_layout)]
 
 
 def _pixel_range(space: Any, any_layout: bool | None) -> tuple[float, float] | None:

@@ -31,11 +31,18 @@ class Traits(NamedTuple):
     """The positions of the observation's leaves that its encoder scales as images."""
     state_image_parts: Collection[int] | None = None
     """The same for a team's global state."""
+    critic_only: Sequence[str] = ()
+    """The keys of the observation that its policy does without."""
 
 
 def traits_of(model: paddle.nn.Layer) -> Traits:
     """Return what ``model`` says of itself. It may be any Paddle layer."""
     return declared(model, Traits)
+
+
+def parameters_of(*layers: paddle.nn.Layer | None) -> list[Tensor]:
+    """Return the parameters of several layers, of which a network may lack some."""
+    return [each for layer in layers if layer is not None for each in layer.parameters()]
 
 
 class PolicyNetwork(Protocol):

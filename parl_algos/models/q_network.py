@@ -8,7 +8,7 @@ from paddle import Tensor
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
-from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.inputs import EncoderFactory, Inputs
 from parl_algos.models.mlp import MLP
 from parl_algos.ops.device import seeded_generator
 
@@ -24,6 +24,8 @@ class QNetwork(Model):
             to Q with the advantages' mean removed (Wang et al., 2016, equation 9).
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
@@ -42,6 +44,7 @@ class QNetwork(Model):
         dueling: bool = False,
         center_frames: bool = False,
         any_image_layout: bool = True,
+        encoder: EncoderFactory | None = None,
         seed: Seed = None,
     ) -> None:
         super().__init__()
@@ -49,13 +52,16 @@ class QNetwork(Model):
             raise InputError(f"action_space must be Discrete, got {action_space}")
         rng = seeded_generator(seed)
         self._actions, self._dueling = int(action_space.n), dueling
-        self.encoder = ObservationEncoder(
+        inputs = Inputs(
             observation_space,
+            encoder,
+            (),
+            rng,
             center_frames=center_frames,
             any_image_layout=any_image_layout,
-            seed=rng,
         )
-        self.image_parts = self.encoder.image_parts
+        self.encoder = inputs.encoder()
+        self.image_parts = inputs.image_parts
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (256, 256)
         self.head = MLP([self.encoder.size, *hidden_sizes, self._actions + dueling], seed=rng)

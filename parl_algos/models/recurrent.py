@@ -16,14 +16,19 @@ from parl_algos.core import Model
 from parl_algos.errors import InputError
 from parl_algos.memory.windows import History
 from parl_algos.models.actor_critic import ActorCritic
-from parl_algos.models.encoder import ObservationEncoder
+from parl_algos.models.inputs import EncoderFactory, Inputs, PartsEncoder
 from parl_algos.models.mlp import orthogonal
-from parl_algos.models.network import UNROLLED, unroll
+from parl_algos.models.network import UNROLLED, parameters_of, unroll
 from parl_algos.ops import Policy
 from parl_algos.ops.device import seeded_generator
 from parl_algos.ops.private_api import to_tensor
 from parl_algos.ops.tape.graph import Untraceable
 from parl_algos.ops.tape.tracer import Traceable
+
+FOR_CRITIC = "for_critic"
+"""With ``critic_only``, the heads take a dict. This key has the code of those parts."""
+
+_FEATURES = "features"
 
 
 class RecurrentActorCritic(Model):
@@ -41,6 +46,9 @@ class RecurrentActorCritic(Model):
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         initial_log_std: Where the log standard deviation of continuous actions starts.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of a ``Dict`` observation that the policy does not see.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
@@ -65,27 +73,35 @@ class RecurrentActorCritic(Model):
         center_frames: bool = False,
         any_image_layout: bool | None = None,
         initial_log_std: float = 0.0,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
         rng = seeded_generator(seed)
         size = check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
-        self.encoder = ObservationEncoder(
+        inputs = Inputs(
             observation_space,
+            encoder,
+            critic_only,
+            rng,
             center_frames=center_frames,
             any_image_layout=any_image_layout,
-            seed=rng,
         )
-        self.image_parts = self.encoder.image_parts
+        self.encoder = inputs.encoder()
+        self.critic_only_encoder = inputs.critic_only_encoder()
+        self.critic_only = inputs.critic_only
+        self.image_parts = inputs.image_parts
         self.cell = lstm_cell(self.encoder.size, size, rng)
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (64,)
         self.heads = ActorCritic(
-            spaces.Box(-1, 1, (size,)),
+            _space_of_heads(size, self.critic_only_encoder),
             action_space,
             hidden_sizes,
             initial_log_std=initial_log_std,
+            critic_only=[FOR_CRITIC] if self.critic_only else [],
             seed=rng,
         )
 
@@ -99,9 +115,11 @@ class RecurrentActorCritic(Model):
         output, state = self._step(obs, state)
         return self.heads.value(output), state
 
-    def policy_and_value(self, obs: Nest, state: Tensor) -> tuple[Policy, Tensor, Tensor]:
-        """Return the policy, the values and the next state."""
+    def policy_and_value(self, obs: Nest, state: Tensor) -> tuple[Policy, Tensor | None, Tensor]:
+        """Return the policy, the values and the next state; no values without ``critic_only``."""
         output, state = self._step(obs, state)
+        if isinstance(output, dict) and FOR_CRITIC not in output:
+            return self.heads.policy(output), None, state
         policy, value = self.heads.policy_and_value(output)
         return policy, value, state
 
@@ -110,8 +128,9 @@ class RecurrentActorCritic(Model):
         output, state = self._step(obs, state)
         return self.heads(output), state
 
-    def _step(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
-        return lstm_step(self.cell, self.encoder(obs), state)
+    def _step(self, obs: Nest, state: Tensor) -> tuple[Nest, Tensor]:
+        output, state = lstm_step(self.cell, self.encoder(obs), state)
+        return _input_of_heads(output, self.critic_only_encoder, obs), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,8 +163,12 @@ class RecurrentNetwork(Model):
         observation_space: What :class:`ObservationEncoder` takes.
         heads: Maps the ``Box`` of the features to a network, such as a :class:`QNetwork` or an
             :class:`ActorQCritic`. The features are the LSTM's output, and beside it its input.
+            With ``critic_only`` it gets a ``Dict``, whose key ``for_critic`` is for critics alone.
         lstm_size: The cell's width.
         center_frames: Passed to each :class:`NatureCNN`.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of a ``Dict`` observation that the policy does not see.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
@@ -161,42 +184,48 @@ class RecurrentNetwork(Model):
     def __init__(
         self,
         observation_space: spaces.Space,
-        heads: Callable[[spaces.Box], paddle.nn.Layer],
+        heads: Callable[[spaces.Space], paddle.nn.Layer],
         lstm_size: int = 64,
         *,
         center_frames: bool = False,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
         rng = seeded_generator(seed)
         size = check_count("lstm_size", lstm_size)
         self.state_size = 2 * size
-        self.encoder = ObservationEncoder(observation_space, center_frames=center_frames, seed=rng)
-        self.image_parts = self.encoder.image_parts
+        inputs = Inputs(observation_space, encoder, critic_only, rng, center_frames=center_frames)
+        self.encoder = inputs.encoder()
+        self.critic_only_encoder = inputs.critic_only_encoder()
+        self.critic_only = inputs.critic_only
+        self.image_parts = inputs.image_parts
         self.cell = lstm_cell(self.encoder.size, size, rng)
-        self.heads = heads(spaces.Box(-np.inf, np.inf, (size + self.encoder.size,)))
+        self.heads = heads(_space_of_heads(size + self.encoder.size, self.critic_only_encoder))
 
-    def remember(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
+    def remember(self, obs: Nest, state: Tensor) -> tuple[Nest, Tensor]:
         """Step from float32 ``[B, state_size]``; return the features and the next state."""
         code = self.encoder(obs)
         output, state = lstm_step(self.cell, code, state)
-        return paddle.concat([output, code], axis=1), state
+        features = paddle.concat([output, code], axis=1)
+        return _input_of_heads(features, self.critic_only_encoder, obs), state
 
-    def forward(self, obs: Tensor | Sequences) -> Any:
+    def forward(self, obs: Nest | Sequences) -> Any:
         """Call the heads, for Q values."""
         return self.heads(self._features(obs))
 
-    def policy(self, obs: Tensor | Sequences) -> Any:
+    def policy(self, obs: Nest | Sequences) -> Any:
         """Call the heads' ``policy``."""
         with paddle.no_grad():
             features = self._features(obs)
         return self.heads.policy(features)
 
-    def value(self, obs: Tensor | Sequences, action: Tensor) -> Any:
+    def value(self, obs: Nest | Sequences, action: Tensor) -> Any:
         """Call the heads' ``value``."""
         return self.heads.value(self._features(obs), action)
 
-    def Q1(self, obs: Tensor | Sequences, action: Tensor) -> Tensor:
+    def Q1(self, obs: Nest | Sequences, action: Tensor) -> Tensor:
         """Call the heads' ``Q1``."""
         return self.heads.Q1(self._features(obs), action)
 
@@ -206,13 +235,10 @@ class RecurrentNetwork(Model):
 
     def get_critic_params(self) -> list[Tensor]:
         """Return the parameters that the critics' loss trains."""
-        return [
-            *self.encoder.parameters(),
-            *self.cell.parameters(),
-            *self.heads.get_critic_params(),
-        ]
+        own = parameters_of(self.encoder, self.critic_only_encoder, self.cell)
+        return own + self.heads.get_critic_params()
 
-    def _features(self, obs: Tensor | Sequences) -> Tensor:
+    def _features(self, obs: Nest | Sequences) -> Nest:
         if not isinstance(obs, Sequences):
             return obs
         past = obs.history
@@ -234,8 +260,29 @@ class RecurrentNetwork(Model):
         outputs, states = run(slice(past.burn_in, None), state)
         if obs.successors is not None:
             return self.remember(obs.successors, take(paddle.concat(states), past.final_rows))[0]
-        own_codes = take(codes, past.rows + past.burn_in * past.first.shape[1])
-        return paddle.concat([take(paddle.concat(outputs), past.rows), own_codes], axis=1)
+        own_rows = past.rows + past.burn_in * past.first.shape[1]
+        remembered = take(paddle.concat(outputs), past.rows)
+        features = paddle.concat([remembered, take(codes, own_rows)], axis=1)
+        if self.critic_only_encoder is None:
+            return features
+        return {_FEATURES: features, FOR_CRITIC: take(self.critic_only_encoder(past.obs), own_rows)}
+
+
+def _space_of_heads(size: int, critic_only_encoder: PartsEncoder | None) -> spaces.Space:
+    features = spaces.Box(-np.inf, np.inf, (size,))
+    if critic_only_encoder is None:
+        return features
+    for_critic = spaces.Box(-np.inf, np.inf, (critic_only_encoder.size,))
+    return spaces.Dict({_FEATURES: features, FOR_CRITIC: for_critic})
+
+
+def _input_of_heads(features: Tensor, critic_only_encoder: PartsEncoder | None, obs: Nest) -> Nest:
+    """The critic's own parts go past the LSTM, whose state the policy reads."""
+    if critic_only_encoder is None:
+        return features
+    if not critic_only_encoder.can_read(obs):
+        return {_FEATURES: features}
+    return {_FEATURES: features, FOR_CRITIC: critic_only_encoder(obs)}
 
 
 def lstm_cell(inputs: int, size: int, rng: np.random.Generator) -> paddle.nn.LSTMCell:

@@ -12,9 +12,11 @@ from paddle.nn import functional
 from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
-from parl_algos.data.teams import AGENTS, global_state, is_team
+from parl_algos.data.spaces import check_critic_only, keys_in
+from parl_algos.data.teams import AGENTS, STATE, global_state, is_team
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import ObservationEncoder, image_parts_of
+from parl_algos.models.inputs import EncoderFactory, Inputs
 from parl_algos.models.mlp import MLP
 from parl_algos.models.recurrent import lstm_cell, lstm_step
 from parl_algos.ops import Policy
@@ -58,11 +60,34 @@ class TeamModel(Model):
     accepts_uint8 = True
     gives_log_std = True
 
-    def __init__(self, observation_space: Space) -> None:
+    def __init__(
+        self, observation_space: Space, encoder: EncoderFactory | None, critic_only: Sequence[str]
+    ) -> None:
         super().__init__()
-        self.agents = list(agents_of(observation_space))
-        self.image_parts = image_parts_of(observation_space[AGENTS])  # type: ignore[index]
+        own = agents_of(observation_space)
+        self.agents = list(own)
+        self.critic_only = tuple(critic_only)
+        if critic_only:
+            check_critic_only(critic_only, list(own.values()))
+        if critic_only and STATE in keys_in(observation_space):
+            raise InputError(
+                "this environment has a state(), which its critics see in the place of the "
+                "agents' observations. Put the parts of critic_only there, and leave it out"
+            )
+        self.image_parts = None if encoder else image_parts_of(spaces.Dict(own))
         self.state_image_parts = image_parts_of(global_state(observation_space))
+
+
+def _agent_encoders(
+    encoder: EncoderFactory | None, critic_only: Sequence[str], rng: np.random.Generator
+) -> EncoderFactory:
+    """Return what makes a new encoder of all that an agent's policy sees."""
+
+    def build(space: Space) -> paddle.nn.Layer:
+        its_keys = [key for key in critic_only if key in keys_in(space)]
+        return Inputs(space, encoder, its_keys, rng, any_image_layout=True).encoder()
+
+    return build
 
 
 class AgentCodes(Model):
@@ -71,10 +96,10 @@ class AgentCodes(Model):
     Agents of equal spaces share an encoder.
     """
 
-    def __init__(self, spaces: Mapping[str, Space], rng: np.random.Generator) -> None:
+    def __init__(self, spaces: Mapping[str, Space], build_encoder: EncoderFactory) -> None:
         super().__init__()
         groups = groups_of(spaces)
-        self.encoders = paddle.nn.LayerList([encoder_of(spaces[each[0]], rng) for each in groups])
+        self.encoders = paddle.nn.LayerList([build_encoder(spaces[each[0]]) for each in groups])
         group_of = {name: i for i, group in enumerate(groups) for name in group}
         self._encoder_of = {name: group_of[name] for name in spaces}
         self._width = max(encoder.size for encoder in self.encoders)
@@ -105,6 +130,9 @@ class TeamActorCritic(TeamModel):
         initial_log_std: Where the log standard deviation of continuous actions starts.
         lstm_size: If given, an LSTM of this width remembers each agent's own observations, for its
             actor and its critic. Only :meth:`policy_and_value` can then be called.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of the agents' ``Dict`` observations that only the global state has.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
@@ -123,10 +151,15 @@ class TeamActorCritic(TeamModel):
         central_critic: bool = True,
         initial_log_std: float = 0.0,
         lstm_size: int | None = None,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
-        super().__init__(observation_space)
+        super().__init__(observation_space, encoder, critic_only)
         rng = seeded_generator(seed)
+        build_encoder = _agent_encoders(encoder, critic_only, rng)
+        if critic_only and not central_critic:
+            raise InputError("critic_only reaches a team's critics only with central_critic")
         own = agents_of(observation_space)
         self._lstm_size = 0 if lstm_size is None else check_count("lstm_size", lstm_size)
         self.state_size = 2 * self._lstm_size * len(own)
@@ -135,7 +168,7 @@ class TeamActorCritic(TeamModel):
         state_size = self.state_encoder.size if self.state_encoder else 0
         self.groups = paddle.nn.LayerList()
         for names in groups_of({name: (own[name], action_space[name]) for name in own}):
-            codes = AgentCodes({name: own[name] for name in names}, rng)
+            codes = AgentCodes({name: own[name] for name in names}, build_encoder)
             head = action_head(action_space[names[0]])
             self.groups.append(
                 _SharedActorCritic(
@@ -243,6 +276,9 @@ class TeamActorQCritic(TeamModel):
         observation_space: A team's, as ``make_env`` gives it for a PettingZoo environment.
         action_space: Likewise.
         hidden_sizes: The ReLU layers of each actor and critic.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of the agents' ``Dict`` observations that only the global state has.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Raises:
@@ -255,19 +291,23 @@ class TeamActorQCritic(TeamModel):
         action_space: spaces.Dict,
         hidden_sizes: Sequence[int] = (64, 64),
         *,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
-        super().__init__(observation_space)
+        super().__init__(observation_space, encoder, critic_only)
         rng = seeded_generator(seed)
+        build_encoder = _agent_encoders(encoder, critic_only, rng)
         all_actions = action_head(action_space).width
         self.actors, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
         for name, space in agents_of(observation_space).items():
-            encoder, width = encoder_of(space, rng), action_head(action_space[name]).width
-            actor = MLP([encoder.size, *hidden_sizes, width], seed=rng)
-            self.actors.append(paddle.nn.Sequential(encoder, actor))
-            encoder = encoder_of(global_state(observation_space), rng)
-            critic = MLP([encoder.size + all_actions, *hidden_sizes, 1], seed=rng)
-            self.critics.append(paddle.nn.LayerList([encoder, critic]))
+            own_encoder = build_encoder(space)
+            width = action_head(action_space[name]).width
+            actor = MLP([own_encoder.size, *hidden_sizes, width], seed=rng)
+            self.actors.append(paddle.nn.Sequential(own_encoder, actor))
+            state_encoder = encoder_of(global_state(observation_space), rng)
+            critic = MLP([state_encoder.size + all_actions, *hidden_sizes, 1], seed=rng)
+            self.critics.append(paddle.nn.LayerList([state_encoder, critic]))
 
     def policy(self, agent: int, obs: Nest) -> Tensor:
         """Map one agent's observations to its logits, or its actions before a tanh, ``[B, A]``."""
@@ -295,6 +335,9 @@ class TeamQNetwork(TeamModel):
         action_space: Likewise, with a ``Discrete`` space for each agent.
         hidden_sizes: The ReLU layers before the GRU, which is as wide as the last of them.
         mixer_size: The width of the mixer's hidden layer.
+        encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
+            observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
+        critic_only: Keys of the agents' ``Dict`` observations that only the global state has.
         seed: Of the first weights. By default Paddle's generator gives one, so a run's seed does.
 
     Attributes:
@@ -314,15 +357,18 @@ class TeamQNetwork(TeamModel):
         hidden_sizes: Sequence[int] = (64,),
         *,
         mixer_size: int = 32,
+        encoder: EncoderFactory | None = None,
+        critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
-        super().__init__(observation_space)
+        super().__init__(observation_space, encoder, critic_only)
         if not all(isinstance(part, spaces.Discrete) for part in action_space.values()):
             raise InputError(f"action_space must be Discrete for each agent, got {action_space}")
         if not hidden_sizes:
             raise InputError("hidden_sizes must hold a width, which is also the GRU's, got none")
         rng = seeded_generator(seed)
-        codes = AgentCodes(agents_of(observation_space), rng)
+        build_encoder = _agent_encoders(encoder, critic_only, rng)
+        codes = AgentCodes(agents_of(observation_space), build_encoder)
         most_actions = max(spaces.flatdim(part) for part in action_space.values())
         self.agent_model = _RecurrentAgent(codes, hidden_sizes, most_actions, rng)
         state_space = global_state(observation_space)

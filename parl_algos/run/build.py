@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
@@ -12,17 +12,24 @@ from gymnasium import Space, spaces
 from parl_algos._base.checks import import_named
 from parl_algos._base.machine import check_fits_in_ram
 from parl_algos._base.messages import option
-from parl_algos._base.nest import leaves
+from parl_algos._base.nest import leaves, map_nest
 from parl_algos.agents import PolicyAgent
 from parl_algos.core.former_images import follow_former_rule, former_rule
-from parl_algos.data.spaces import check_one_hot_width, nest_of_space, space_to_json
+from parl_algos.data.spaces import (
+    check_critic_only,
+    check_one_hot_width,
+    nest_of_space,
+    space_to_json,
+)
+from parl_algos.data.teams import blank
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models import MLP
+from parl_algos.models.team import agents_of
 from parl_algos.ops.backend import paddle
 from parl_algos.ops.device import place_of
 from parl_algos.run.optimizers import replace_optimizers
 from parl_algos.run.recipes.base import Recipe, check_number_of_agents
-from parl_algos.run.store.code_names import is_code
+from parl_algos.run.store.code_names import as_argument, is_code
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -93,9 +100,11 @@ def build_agent(
     check_number_of_agents(recipe, observation_space)
     recipe.check_spaces(*spaces)
     space_to_json(observation_space)  # Refuses the spaces that a run could not save.
-    if model is None:
+    _check_encoder_named(recipe)
+    is_built_in = model is None and recipe.encoder is None
+    if is_built_in:
         check_one_hot_width(observation_space)
-    check_network_fits(recipe, observation_space, is_built_in=model is None)
+    check_network_fits(recipe, observation_space, is_built_in)
     paddle.seed(int(generator(recipe.seed, "paddle").integers(1, 2**31)))
     with former_rule(not recipe.images_by_bounds):
         if model is None:
@@ -113,9 +122,50 @@ def build_agent(
         _set_training(network)
     if recipe.activation:
         _set_activation(network, recipe.activation)
+    if recipe.critic_only:
+        own_spaces = agents_of(observation_space).values() if recipe._for_teams else spaces[:1]
+        check_critic_only(recipe.critic_only, list(own_spaces))
+        network.critic_only = recipe.critic_only  # As a built-in network says by itself.
     agent = recipe.build_agent(network, *spaces, generator(recipe.seed, "agent"))
     replace_optimizers(agent.alg, recipe)
+    if recipe.critic_only:
+        _check_policy_does_without(recipe.critic_only, agent)
     return agent
+
+
+def _check_policy_does_without(keys: Sequence[str], agent: PolicyAgent) -> None:
+    """Try the policy now, or a run could end with one that cannot be served."""
+    actor = agent.as_actor()
+    if actor.observations.visible is actor.observations:
+        raise InputError(
+            f"{type(agent.alg).__name__} acts by another model than the one that it was given. "
+            f"Set that one's critic_only to {list(keys)} too"
+        )
+    obs = map_nest(lambda part: np.asarray(blank(part))[None], actor.observations.visible.structure)
+    try:
+        actor.step(obs)
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"with {option('critic_only', list(keys))}, the policy of "
+            f"{type(agent.alg.model).__name__} must act without those keys, and it fails "
+            f"({type(error).__name__}: {error!s:.200})"
+        ) from error
+
+
+def with_imported_encoder(settings: Mapping[str, object]) -> dict[str, Any]:
+    """Return settings that the user gave, and no file, with the encoder that they name."""
+    encoder = settings.get("encoder")
+    if not isinstance(encoder, str) or encoder.lower() == "none":
+        return dict(settings)
+    return {**settings, "encoder": import_named("encoder", encoder, "nets:MyEncoder")}
+
+
+def _check_encoder_named(recipe: Recipe) -> None:
+    if isinstance(recipe.encoder, str):
+        raise InputError(
+            "the run used an encoder of its own, and nothing is imported because a file says so. "
+            f"Name it again: {option('encoder', as_argument(recipe.encoder))}"
+        )
 
 
 def _set_activation(network: "Layer", activation: str) -> None:

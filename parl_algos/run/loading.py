@@ -1,5 +1,6 @@
 """``load`` and ``export``: from a run's folder to its agent, and from there to deployment."""
 
+import dataclasses
 from pathlib import Path
 
 from parl_algos._base.files import StrPath, check_output
@@ -7,9 +8,10 @@ from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
 from parl_algos.agents.actor import PredictGraph
 from parl_algos.errors import InputError, InputTypeError
+from parl_algos.models.inputs import EncoderFactory
 from parl_algos.ops.device import resolve_device, training_modes, use_device
 from parl_algos.ops.export import save_onnx_model, save_paddle_model
-from parl_algos.run.build import ModelLike, build_agent, check_model_named
+from parl_algos.run.build import ModelLike, build_agent, check_model_named, with_imported_encoder
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.registry import name_algorithm
 from parl_algos.run.store.config import Config
@@ -32,6 +34,7 @@ def load(
     *,
     device: str = "auto",
     algo: str | type[Recipe] | None = None,
+    encoder: str | EncoderFactory | None = None,
 ) -> PolicyAgent:
     """Return a run's :class:`~parl_algos.agents.PolicyAgent`, without its replay memory.
 
@@ -47,6 +50,7 @@ def load(
             trained on.
         algo: If the run had an algorithm of the user's own whose module is not imported yet, that
             again, as ``train`` takes it.
+        encoder: If the run had an encoder of the user's own, that again, as ``train`` takes it.
 
     Raises:
         InputError: The folder holds no such checkpoint, or the model is missing or does not fit.
@@ -56,8 +60,13 @@ def load(
     where = policy.path if policy.run_dir is None else RunFolder(policy.run_dir).config
     config = Config.parse(policy.config, where, name)
     check_model_named(config.model, model, f"the run in {policy.path}")
+    recipe = config.recipe
+    if encoder is not None and recipe.encoder is None:
+        raise InputError(f"the run in {policy.path} had no encoder; leave out {option('encoder')}")
+    if encoder is not None:
+        recipe = dataclasses.replace(recipe, **with_imported_encoder({"encoder": encoder}))
     with training_modes(), use_device(resolve_device(device)):
-        agent = build_agent(config.recipe, model, *policy.spaces)
+        agent = build_agent(recipe, model, *policy.spaces)
         policy.load_into(agent)
     attach_run(agent, policy.run_dir, policy.config)
     return agent

@@ -14,7 +14,7 @@ from parl_algos._base.messages import option
 from parl_algos.ops.tape.tapes import telling_of_eager_code
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
-from parl_algos.run.store.code_names import as_argument
+from parl_algos.run.store.code_names import as_argument, name_code
 from parl_algos.run.store.config import Config
 from parl_algos.run.store.tables import describe_scores
 from parl_algos.run.store.writer import RunWriter
@@ -121,6 +121,7 @@ class Progress(BuiltInCallback):
         policy = [] if self._writer.best is None else ["--checkpoint", "best"]
         policy += ["--algo", as_argument(f"<code {config.algo}>")] if ":" in config.algo else []
         policy += ["--model", config.model] if config.model else []
+        policy += ["--encoder", name_code(config.recipe.encoder)] if config.recipe.encoder else []
         is_named = config.eval_env or config.needs_env_named
         env = ["--env", config.eval_env or config.env] if is_named else []
         env += [word for wrapper in config.wrappers for word in ("--wrapper", wrapper)]

@@ -9,7 +9,7 @@ from parl_algos._base.files import StrPath
 from parl_algos._base.messages import option
 from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers
 from parl_algos.errors import InputError
-from parl_algos.run.build import ModelLike, check_model_named
+from parl_algos.run.build import ModelLike, check_model_named, with_imported_encoder
 from parl_algos.run.identity import TaskCode
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.needs import other_than_defaults
@@ -60,7 +60,7 @@ class Request:
         """Check the user's arguments."""
         name = name_algorithm(algo)
         listed = check_wrappers(wrappers)
-        checked = read_settings(name, settings)
+        checked = read_settings(name, with_imported_encoder(settings))
         return cls(
             algo=name,
             env=env,

@@ -86,6 +86,7 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         config: A JSON file of settings, such as a run's ``config.json``. ``settings`` override it.
         progress: Whether to report progress, evaluations and a summary on standard error.
         **settings: The command line's flags, such as ``steps``, ``seed`` and ``num_envs``.
+            ``encoder`` is a class or function of the observation space, or its ``"module:name"``.
 
     Returns:
         A :class:`~parl_algos.agents.PolicyAgent`; its ``run_dir`` is the folder. With
@@ -120,7 +121,10 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         numbers = read_seeds(seeds)
         folders = train_seeds(request, numbers, jobs, folder, resume, hooks, progress)
     device = request.settings.get("device", "auto")
-    agents = [load(each, model, device=device, algo=request.algo) for each in folders]
+    encoder = request.settings.get("encoder")
+    agents = [
+        load(each, model, device=device, algo=request.algo, encoder=encoder) for each in folders
+    ]
     for agent in agents:
         remember_task(agent, request, request.env_kwargs)
     return agents

@@ -437,6 +437,7 @@ def _print_summary(study: Study, winner: Trial, tuned: Tuned) -> None:
     algo = "MODULE:RECIPE" if fixed["algo"].startswith("__main__:") else fixed["algo"]
     words = [algo, fixed["env"], "--config", str(tuned["config"])]
     words += ["--model", fixed["model"]] if "model" in fixed else []
+    words += ["--encoder", fixed["encoder"]] if fixed.get("encoder") else []
     words += [word for wrapper in fixed.get("wrappers", ()) for word in ("--wrapper", wrapper)]
     words += ["--eval-env", fixed["eval_env"]] if "eval_env" in fixed else []
     if "init_from" in fixed:

@@ -17,11 +17,13 @@ from parl_algos.run.recipes.needs import (
     no_atari_threads,
     same_as_initial_policy,
     stepped_environment,
+    takes_encoder,
 )
 from parl_algos.run.recipes.values import (
     Reader,
     Schedule,
     choice,
+    code_or_name,
     count,
     flag,
     flag_or_names,
@@ -290,6 +292,18 @@ class Recipe:
         optional(sizes, "auto"),
         needs=SHAPES_NETWORK,
     )
+    encoder: str | Callable[[Space], Layer] | None = setting(
+        None,
+        "Your own first layers for the built-in network, as module:name; load needs it again.",
+        optional(code_or_name),
+        needs=takes_encoder,
+    )
+    critic_only: tuple[str, ...] = setting(
+        (),
+        "Keys of the observation that only critics see, such as true_state.",
+        names,
+        needs=same_as_initial_policy,
+    )
     any_image_layout: bool = setting(
         True,
         "A CNN for grey, stacked and float images too, and not only for uint8 with 3 axes.",
@@ -384,6 +398,11 @@ def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
         "normalize_reward": recipe.normalize_reward,
         "seed": rng,
     }
+
+
+def input_options(recipe: Recipe) -> dict[str, Any]:
+    """Return the keyword arguments that every built-in network with a critic takes."""
+    return {"encoder": recipe.encoder, "critic_only": recipe.critic_only}
 
 
 def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:

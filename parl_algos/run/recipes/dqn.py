@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting
+from parl_algos.run.recipes.base import RAW_UNITS, input_options, lr_decay_setting, setting, unused
 from parl_algos.run.recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import ReplayRecipe
@@ -68,6 +68,7 @@ class DQNRecipe(ReplayRecipe):
         "init_from": {"uniform_warmup": False, "epsilon_start": 0.05},
     }
 
+    critic_only: tuple[str, ...] = unused((), "acts by its Q values, and has no critic beside them")
     double_q: bool = setting(True, "Let the model choose the action that the target values.")
     dueling: bool = setting(True, "Give the built-in network a dueling head.", needs=SHAPES_NETWORK)
     center_frames: bool = setting(False, CENTER_HELP, needs=SHAPES_NETWORK)
@@ -111,6 +112,7 @@ class DQNRecipe(ReplayRecipe):
             dueling=self.dueling,
             center_frames=self.center_frames,
             any_image_layout=self.any_image_layout,
+            encoder=input_options(self)["encoder"],
             seed=rng,
         )
 

@@ -215,6 +215,20 @@ def built_in_network(name: str, setup: Setup) -> str | None:
     )
 
 
+def takes_encoder(name: str, setup: Setup) -> str | None:
+    """Need a built-in network, to which the recipe has passed the encoder on."""
+    if setup.agent is None:
+        return built_in_network(name, setup)
+    from parl_algos.models.inputs import has_custom_encoder
+
+    if has_custom_encoder(setup.agent.alg.model):
+        return None
+    return (
+        f"is not in the network that {type(setup.recipe).__name__} builds. Have its build_model "
+        "pass encoder=self.encoder to a built-in network."
+    )
+
+
 def same_as_initial_policy(name: str, setup: Setup) -> str | None:
     """Need the value that the weights of ``init_from`` were trained with."""
     if name not in setup.initial_config:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from parl_algos._base.checks import MOST_EPISODES
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting, unused
-from parl_algos.run.recipes.needs import optimizer_with_epsilon
+from parl_algos.run.recipes.needs import optimizer_with_epsilon, part_of, same_as_initial_policy
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.rollout import RolloutRecipe, entropy_setting
 from parl_algos.run.recipes.values import (
@@ -19,6 +19,7 @@ from parl_algos.run.recipes.values import (
     SHARE,
     TRACE_DECAYS,
     count,
+    names,
     number,
     size,
 )
@@ -47,6 +48,12 @@ class ReinforceRecipe(RolloutRecipe):
     )
     baseline: bool = setting(
         False, "Subtract a learned value from the returns.", search=(False, True)
+    )
+    critic_only: tuple[str, ...] = setting(
+        (),
+        "Keys of the observation that only the baseline sees.",
+        names,
+        needs=(part_of("a learned baseline", "baseline", True), same_as_initial_policy),
     )
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 

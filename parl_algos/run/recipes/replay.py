@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from parl_algos._base.checks import LONGEST_EPISODE, MOST_REPEATS
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting, unused
+from parl_algos.run.recipes.base import (
+    RAW_UNITS,
+    Recipe,
+    agent_options,
+    input_options,
+    setting,
+    unused,
+)
 from parl_algos.run.recipes.needs import HAS_LSTM, SHAPES_LSTM, Setup, part_of
 from parl_algos.run.recipes.rollout import MASKS_HELP, RECURRENT_HELP
 from parl_algos.run.recipes.values import (
@@ -209,15 +216,19 @@ class ReplayRecipe(Recipe):
     def _build_network(
         self, observation_space: Space, action_space: Space, rng: Generator
     ) -> Layer:
-        from parl_algos.models import RecurrentNetwork
+        from parl_algos.models.recurrent import FOR_CRITIC, RecurrentNetwork
 
         if not self.recurrent or self._for_teams:
             return self.build_model(observation_space, action_space, rng)
+        of_heads = replace(
+            self, encoder=None, critic_only=(FOR_CRITIC,) if self.critic_only else ()
+        )
         return RecurrentNetwork(
             observation_space,
-            lambda features: self.build_model(features, action_space, rng),
+            lambda features: of_heads.build_model(features, action_space, rng),
             self.lstm_size,
             center_frames=vars(self).get("center_frames", False),
+            **input_options(self),
             seed=rng,
         )
 
@@ -332,7 +343,8 @@ class OffPolicyRecipe(ReplayRecipe):
         sizes: dict[str, Any] = (
             {} if self.hidden_sizes is None else {"hidden_sizes": self.hidden_sizes}
         )
-        options = {"any_image_layout": self.any_image_layout, **self.model_options}
+        options = {"any_image_layout": self.any_image_layout, **input_options(self)}
+        options |= self.model_options
         return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.checks import MOST_COPIES
 from parl_algos._base.messages import option
-from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, setting
+from parl_algos.run.recipes.base import RAW_UNITS, Recipe, agent_options, input_options, setting
 from parl_algos.run.recipes.needs import HAS_LSTM, SHAPES_LSTM, SHAPES_NETWORK, Setup
 from parl_algos.run.recipes.values import ENTROPY_WEIGHTS, SHARE, TRACE_DECAYS, count, size
 
@@ -90,6 +90,7 @@ class RolloutRecipe(Recipe):
             "any_image_layout": self.any_image_layout,
             "initial_log_std": self.initial_log_std,
             "seed": rng,
+            **input_options(self),
         }
         if self.recurrent:
             options["lstm_size"] = self.lstm_size

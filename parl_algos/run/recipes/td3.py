@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parl_algos.run.recipes.base import setting, unused
+from parl_algos.run.recipes.base import input_options, setting, unused
 from parl_algos.run.recipes.needs import part_of
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe, WithoutLSTM
@@ -109,7 +109,9 @@ class TD7Recipe(WithoutLSTM, DeterministicRecipe):
         from parl_algos.models import EmbeddingActorQCritic
 
         sizes = (256, 256) if self.hidden_sizes is None else self.hidden_sizes
-        return EmbeddingActorQCritic(observation_space, action_space, sizes, seed=rng)
+        return EmbeddingActorQCritic(
+            observation_space, action_space, sizes, **input_options(self), seed=rng
+        )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         """Return :class:`~parl_algos.algorithms.TD7` on ``model``, with these settings."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import setting, unused
+from parl_algos.run.recipes.base import input_options, setting, unused
 from parl_algos.run.recipes.needs import SHAPES_NETWORK, same_as_initial_policy
 from parl_algos.run.recipes.ppo import PPORecipe
 from parl_algos.run.recipes.registry import register_recipe
@@ -61,6 +61,7 @@ class TeamRolloutRecipe(TeamSettings, RolloutRecipe):
             central_critic=self.central_critic,
             initial_log_std=self.initial_log_std,
             lstm_size=self.lstm_size if self.recurrent else None,
+            **input_options(self),
             seed=rng,
         )
 
@@ -150,7 +151,9 @@ class MADDPGRecipe(TeamReplayRecipe):
         from parl_algos.models import TeamActorQCritic
 
         sizes = (64, 64) if self.hidden_sizes is None else self.hidden_sizes
-        return TeamActorQCritic(observation_space, action_space, sizes, seed=rng)
+        return TeamActorQCritic(
+            observation_space, action_space, sizes, **input_options(self), seed=rng
+        )
 
     def build_algorithm(  # type: ignore[override]
         self, model: Layer, action_space: spaces.Dict, rng: Generator
@@ -239,7 +242,12 @@ class QMIXRecipe(TeamReplayRecipe):
 
         sizes = (64,) if self.hidden_sizes is None else self.hidden_sizes
         return TeamQNetwork(
-            observation_space, action_space, sizes, mixer_size=self.mixer_size, seed=rng
+            observation_space,
+            action_space,
+            sizes,
+            mixer_size=self.mixer_size,
+            **input_options(self),
+            seed=rng,
         )
 
     def build_algorithm(  # type: ignore[override]

@@ -63,6 +63,15 @@ def text(name: str, value: object) -> str:
     return str(value)
 
 
+def code_or_name(name: str, value: object) -> object:
+    """Read a class or a function, or its name. Nothing is imported: a file may have given it."""
+    if not (callable(value) or isinstance(value, str)):
+        raise InputTypeError(
+            f"{name} must be a class or a function, or its 'module:name', got {value!r:.80}"
+        )
+    return value
+
+
 def choice(*words: str) -> Reader:
     """Read one of some words."""
 
