@@ -85,6 +85,17 @@ def take_rows(nest: Nest, index: int | slice | np.ndarray) -> Any:
     return map_nest(operator.itemgetter(index), nest)
 
 
+def with_rows(nest: Nest, index: np.ndarray, rows: Nest) -> Any:
+    """Return a copy of ``nest`` in which one NumPy index of every leaf holds those of ``rows``."""
+
+    def replaced(array: np.ndarray, new: np.ndarray) -> np.ndarray:
+        result = np.array(array)
+        result[index] = new
+        return result
+
+    return map_nest(replaced, nest, rows)
+
+
 def join_rows(nests: Iterable[Nest]) -> Any:
     """Concatenate the arrays that several nests hold in each place."""
     return map_nest(lambda *parts: np.concatenate(parts), *nests)

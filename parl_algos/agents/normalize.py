@@ -203,13 +203,22 @@ class RewardScaler:
         self._returns: np.ndarray = np.zeros(0)
         self._largest: float | None = 0.0
 
-    def update(self, reward: np.ndarray, last: np.ndarray, first_copy: int = 0) -> None:
-        """Take in one step, ``[N]``, of the copies from ``first_copy`` on."""
+    def update(
+        self,
+        reward: np.ndarray,
+        last: np.ndarray,
+        first_copy: int = 0,
+        present: np.ndarray | None = None,
+    ) -> None:
+        """Take in one step, ``[N]``, of the copies from ``first_copy`` on that are ``present``."""
         end = first_copy + len(reward)
         if end > len(self._returns):
             self._returns = np.pad(self._returns, (0, end - len(self._returns)))
         returns = self._gamma * self._returns[first_copy:end] + reward
-        self._measure(reward, returns)
+        if present is None:
+            self._measure(reward, returns)
+        elif present.any():
+            self._measure(reward[present], returns[present])
         self._returns[first_copy:end] = np.where(last, 0.0, returns)
 
     def update_along(self, reward: np.ndarray, last: np.ndarray) -> None:

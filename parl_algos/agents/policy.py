@@ -19,7 +19,7 @@ from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK, MaskLayout
 from parl_algos.data.spaces import map_space
-from parl_algos.data.teams import PRESENT, REWARDS, as_columns, is_team
+from parl_algos.data.teams import PRESENT, REWARDS, as_columns, is_team, present_rows
 from parl_algos.env.mask_names import mask_in_observation
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import ReplayMemory
@@ -279,7 +279,7 @@ class PolicyAgent(Agent):
         if not self._rewards:
             return
         if self._team is None:
-            self._rewards.update(step.reward, step.last, first_copy)
+            self._rewards.update(step.reward, step.last, first_copy, present_rows(step))
             return
         # Each agent's own: where one wins what another loses, the mean is always 0.
         rewards = step.extras[REWARDS]

@@ -29,6 +29,7 @@ from parl_algos.data.teams import (
     REWARDS,
     has_future,
     is_team,
+    present_rows,
 )
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory import Hindsight, ReplayMemory
@@ -222,10 +223,11 @@ class ReplayAgent(PolicyAgent):
         step = self._as_stored(self._with_columns(step))
         extras = dict(step.extras)
         self._memory().append_step(step, first_copy)
-        self._measure(step.obs, {} if self._team is None else extras)
+        self._measure(step.obs, extras)
         self._measure_rewards(step, first_copy)
         self._own_actor.end_episodes(extras.get(EPISODE_OVER, step.last), first_copy)
-        self.steps += len(step.reward)
+        present = present_rows(step)
+        self.steps += len(step.reward) if present is None else int(present.sum())
         if self.alg.learns_from_episodes and not self._has_episode:
             self._check_episode_fits()
             self._has_episode = bool(step.last.any())

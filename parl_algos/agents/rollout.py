@@ -123,8 +123,8 @@ class RolloutAgent(PolicyAgent):
         if self._steps and len(self._steps[0].last) != len(step.last):
             self._drop_rollout()  # They were restored from a run with other copies.
         if self._episodes:
-            self._episodes.add(step.last)
-            extras[PRESENT] = np.ones((len(step.last), 1), bool)
+            present = extras.setdefault(PRESENT, np.ones((len(step.last), 1), bool))
+            self._episodes.add(step.last, present[:, 0])
         self._note_masks(extras)
         self._measure_rewards(step)
         self._own_actor.end_episodes(extras[EPISODE_OVER])
@@ -241,6 +241,7 @@ class RolloutAgent(PolicyAgent):
         actor.begin_rollout()
         source = Source(rollout.columns, actor, self.rng, progress)
         source.has_usual_size = not self._episodes and bool(rollout.counted.all())
+        source.has_idle_rows = not (source.has_usual_size or self._episodes or self._team)
         if self._team is not None:
             source.turns = _by_row(rollout)
             source.global_state = self._global_state_tensors
@@ -263,7 +264,9 @@ class RolloutAgent(PolicyAgent):
         if self.alg.steps_once:
             # A traced loss makes a pass of its own, and an eager one reuses this.
             values = actor.traced_values(rollout.columns["obs"])
-            if values is None:
+            if values is None and source.has_idle_rows:
+                values = self._log_probs_and_values(source, grid)[1]
+            elif values is None:
                 values = cast(Tensor, batch.outputs.value).detach()
         else:
             log_prob, values = self._log_probs_and_values(source, grid)
@@ -335,10 +338,10 @@ class _EpisodeCount:
         self._may_be_endless = True
         self._has_warned = False
 
-    def add(self, last: np.ndarray) -> None:
-        """Take in one step's endings, ``[N]``."""
-        self._finished += int(last.sum())
-        self._lengths = (self._lengths + 1) * ~last
+    def add(self, last: np.ndarray, acted: np.ndarray) -> None:
+        """Take in one step's endings, ``[N]``, of the copies that ``acted``."""
+        self._finished += int((last & acted).sum())
+        self._lengths = (self._lengths + acted) * ~last
         self._may_be_endless &= not self._finished
         longest = int(self._lengths.max())
         if longest > LONGEST_EPISODE:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -85,6 +86,8 @@ class Source:
     """For a team: turns global states into the critic's input."""
     has_usual_size: bool = True
     """False where the number of rows to learn from depends on what happened."""
+    has_idle_rows: bool = False
+    """Whether that is only because a simulator spent some steps on resets."""
 
     def observations(self, rows: np.ndarray) -> Nest:
         """Return the model's input for some rows."""
@@ -159,6 +162,7 @@ class RolloutBatch(Traceable):
         self._grid = grid
         self._counted = counted
         self._rows = grid.ravel() if counted is None else grid[counted]
+        self._has_usual_size = source.has_usual_size
         self._network = source.actor.network
         self._head: ActionHead | None = source.actor.head
         self._agents = None if source.turns is None else source.turns.shape[1]
@@ -214,15 +218,28 @@ class RolloutBatch(Traceable):
         """The whole rollout in the order of time, for returns of another kind than ``advantage``.
 
         It is ``(rewards, values, next_values, terminated, truncated)``, each ``[T, N]``. Flattened,
-        they line up with the batch's rows.
+        they line up with the batch's rows. Only a simulator that spends steps on its resets leaves
+        idle rows among them, for which there are :meth:`to_timeline` and :meth:`from_timeline`.
 
         Raises:
             InputError: This is a minibatch, a team's batch, or one of whole episodes.
         """
         timeline = self._source.timeline
-        if timeline is None or not np.array_equal(self._rows, np.arange(timeline().rewards.size)):
+        grid = self._grid.ravel()
+        if timeline is None or not np.array_equal(grid, np.arange(timeline().rewards.size)):
             raise InputError("only a whole rollout has a timeline, and this batch is none")
         return timeline()
+
+    def to_timeline(self, numbers: Tensor) -> Tensor:
+        """Lay out a whole rollout's ``[B]`` as ``[T, N]``. An idle row gets some other row's."""
+        if self._counted is not None:
+            nearest = np.maximum(self._counted.cumsum() - 1, 0)
+            numbers = self._source.take_on_device(numbers, nearest)
+        return numbers.reshape(list(self._grid.shape))
+
+    def from_timeline(self, numbers: Tensor) -> Tensor:
+        """Undo :meth:`to_timeline`."""
+        return self._source.take_on_device(numbers.flatten(), self._rows)
 
     @functools.cached_property
     def outputs(self) -> Outputs:
@@ -276,6 +293,8 @@ class RolloutBatch(Traceable):
             grid = self._rows[None]
             counted = None
         order = self._source.rng.permutation(grid.shape[1])
+        if self._source.has_idle_rows and not self._actor.state_size:
+            return self._equal_minibatches(self._rows[order], size)
         count = min(max(len(self) // size, 1), len(order))
         grid = grid[:, order]
         counted = None if counted is None else counted[:, order]
@@ -285,6 +304,14 @@ class RolloutBatch(Traceable):
             type(self)(self._source, grid[:, a:b], None if counted is None else counted[:, a:b])
             for a, b in itertools.pairwise(edges)
         )
+
+    def _equal_minibatches(self, rows: np.ndarray, size: int) -> Iterator["RolloutBatch"]:
+        """Fill the last one up with rows of the first, so that one tape serves every rollout."""
+        count = math.ceil(len(rows) / size)
+        for its_rows in np.resize(rows, (count, 1, size)):
+            minibatch = type(self)(self._source, its_rows)
+            minibatch._has_usual_size = True
+            yield minibatch
 
     def recompute_advantages(self) -> None:
         """Estimate ``value``, ``advantage`` and ``returns`` anew, by the model as it is now."""
@@ -301,7 +328,7 @@ class RolloutBatch(Traceable):
         source = self._source
         if self._actor.state_size:
             raise Untraceable(UNROLLED)
-        if not source.has_usual_size:
+        if not self._has_usual_size:
             raise Untraceable("its batches differ in size, as episodes or turns do")
         if any(map(are_large_images, leaves(source.columns["obs"]))):
             raise Untraceable(IMAGES)

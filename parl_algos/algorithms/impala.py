@@ -89,7 +89,8 @@ class IMPALA(RolloutAlgorithm):
     def update(self, batch: RolloutBatch) -> Update:
         """Take one step on a whole rollout, and report the four losses by name."""
         log_prob = batch.distribution(batch.outputs.policy).log_prob(batch.action)
-        returns = self._vtrace(log_prob.detach() - batch.log_prob, batch.timeline)
+        log_ratios = batch.to_timeline(log_prob.detach() - batch.log_prob)
+        returns = VTraceReturns(*map(batch.from_timeline, self._vtrace(log_ratios, batch.timeline)))
         check_optimizers(self, "optimizer")
         report = self.optimizer.descend(self.loss, batch, returns)
         return Update({name: report[name] for name in VTraceLoss._fields[:4]})

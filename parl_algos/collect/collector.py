@@ -1,7 +1,7 @@
 """Feeds, which give an agent experience: the collector, and the replay of a data set."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,33 +9,20 @@ from gymnasium.vector import VectorEnv
 
 from parl_algos._base.attributes import declared
 from parl_algos._base.messages import option
-from parl_algos._base.nest import Nest, map_nest, named_leaves
+from parl_algos._base.nest import Nest, map_nest, named_leaves, take_rows, with_rows
 from parl_algos.agents import ReplayAgent
+from parl_algos.collect.episodes import Endings, Episode, Episodes
 from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.data.experience import EPISODE_OVER
 from parl_algos.data.specs import is_finite
-from parl_algos.env.foreign import CheckedVectorEnv
-from parl_algos.env.infos import Info, final_info, has_lives
-from parl_algos.env.vector import ResumableVectorEnv, report_action_masks
+from parl_algos.data.teams import PRESENT
+from parl_algos.env.batched import BatchedEnv
+from parl_algos.env.infos import Info, batch_infos, has_lives, take_infos
+from parl_algos.env.vector import ResumableVectorEnv
 from parl_algos.errors import InputError, NonFiniteError, UserError
 
 _log = logging.getLogger(__name__)
-
-
-class Episode(NamedTuple):
-    """A finished episode: a whole game, at its true score."""
-
-    step: int
-    """The step, counted over all copies, on which it ended. No two episodes share one."""
-    episode_return: float
-    """The sum of the environment's own rewards."""
-    episode_length: int
-    """Its number of steps."""
-    copy: int
-    """The environment copy that played it."""
-    info: Mapping[str, Any]
-    """The ``info`` of its last step. That of an Atari game is empty."""
 
 
 class Acts(Protocol):
@@ -62,7 +49,7 @@ class Feed(Protocol):
     steps: int
     """The steps taken so far, over all copies."""
 
-    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+    def advance(self, progress: float) -> tuple[Sequence[Episode], dict[str, float]]:
         """Collect and learn once, and return the episodes that ended and the losses.
 
         ``progress`` is the share of the run that is done. A checkpoint may follow any call.
@@ -95,7 +82,7 @@ class OfflineFeed:
         self._former_checksum = former_checksum
         self.steps = 0
 
-    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+    def advance(self, progress: float) -> tuple[Sequence[Episode], dict[str, float]]:
         """Make one update, and return no episodes and its losses."""
         self.steps += 1
         return [], self._agent.replay(progress)
@@ -136,7 +123,8 @@ class Collector:
 
     A step's ``extras`` hold what the agent recorded as it acted. If the agent uses masks and the
     environment offers them, they also hold ``action_mask`` and, where the agent needs it,
-    ``next_action_mask``.
+    ``next_action_mask``. If a simulator spends a step on each reset, they hold ``present``, bool
+    ``[N, 1]``. Where that is false the row is no step, and agents and memories pass over it.
 
     Args:
         env: From :func:`~parl_algos.env.make_env`, or a Gymnasium vector environment of your own,
@@ -169,7 +157,7 @@ class Collector:
         life_ends_return: bool = False,
     ) -> None:
         self.env: Any = env
-        self._checked_env = env if isinstance(env, ResumableVectorEnv) else CheckedVectorEnv(env)
+        self._checked_env = env if isinstance(env, ResumableVectorEnv) else BatchedEnv(env)
         self.steps = 0
         self.failed_between_updates = False
         self._agent: Any = agent
@@ -184,7 +172,7 @@ class Collector:
         self._starts: np.ndarray = np.zeros(env.num_envs, np.int64)  # Of episodes, by that clock.
         self._lives: np.ndarray = np.zeros(env.num_envs, np.int64)
 
-    def step(self) -> tuple[Experience, list[Episode]]:
+    def step(self) -> tuple[Experience, Sequence[Episode]]:
         """Step every copy once; return ``[N, ...]``, with the policy's actions, and what ended.
 
         Raises:
@@ -198,16 +186,18 @@ class Collector:
         action, extras = self._act()
         env_action = self._agent.to_env(action)
         self._obs, reward, terminated, truncated, info = self._step_env(env_action)
-        self.steps += len(reward)
-
         last = over = terminated | truncated
         self._returns = self._returns + reward
         self._clock += 1
+        idle = self._checked_env.idle_rows
+        if idle is not None:
+            self._starts[idle] = self._clock
         next_obs = self._obs
-        episodes = []
+        episodes = Episodes()
         if np.count_nonzero(over):  # For a few flags, `any` takes four times as long.
             next_obs = _successors(self._obs, over, info)
-            episodes = self._end_episodes(over, info)
+            episodes = Episodes([self._end_episodes(over, idle, info)])
+        self.steps += len(reward) if idle is None else int(np.count_nonzero(~idle))
         if self._mask is not None:
             extras[MASK] = self._mask
             self._mask = info[MASK]
@@ -218,13 +208,20 @@ class Collector:
             last = terminated | over
             extras[EPISODE_OVER] = over
 
+        if idle is not None:
+            # As an ending, so that no return and no recurrent state runs through an idle row.
+            extras[PRESENT] = ~idle[:, None]
+            terminated = terminated | idle
+            last = last | idle
+            if EPISODE_OVER in extras:
+                extras[EPISODE_OVER] = over | idle
         reward = (np.sign(reward) if self._clip_rewards else reward).astype(np.float32)
         discount = (~terminated).astype(np.float32)
         return Experience(obs, action, reward, discount, next_obs, last, extras or ()), episodes
 
-    def advance(self, progress: float) -> tuple[list[Episode], dict[str, float]]:
+    def advance(self, progress: float) -> tuple[Sequence[Episode], dict[str, float]]:
         """Play one rollout and have the agent learn; return finished episodes and the losses."""
-        episodes = []
+        endings = []
         self.failed_between_updates = False
         for _ in range(self._agent.rollout_steps):
             try:
@@ -238,14 +235,14 @@ class Collector:
                 self.failed_between_updates = True
                 raise
             self._agent.observe(step)
-            episodes += ended
-        return episodes, self._agent.update(progress)
+            endings += Episodes.of(ended).parts
+        return Episodes(endings), self._agent.update(progress)
 
     def state_dict(self) -> dict[str, Any]:
         """Return each copy's place in its episode, and its score so far."""
         return {
             "steps": self.steps,
-            "env": None if self._obs is None else self.env.state_dict(),
+            "env": None if self._obs is None else self._checked_env.state_dict(),
             "returns": self._returns.copy(),
             "lengths": self._clock - self._starts,
             "lives": self._lives.copy(),
@@ -257,7 +254,8 @@ class Collector:
         self._returns = np.array(state["returns"])
         self._starts = self._clock - np.array(state["lengths"])
         self._lives = np.array(state["lives"])
-        self._obs = None if state["env"] is None else self.env.load_state_dict(state["env"])
+        stored = state["env"]
+        self._obs = None if stored is None else self._checked_env.load_state_dict(stored)
         if self._obs is not None:
             self._find_masks()
         elif self.steps:
@@ -271,9 +269,7 @@ class Collector:
     def _step_env(self, action: Nest) -> tuple[Any, ...]:
         env = self._checked_env
         reads_every_info = self._mask is not None or self._life_ends_return
-        if reads_every_info or isinstance(env, CheckedVectorEnv):
-            return env.step(action)
-        return env.step_lean(action)
+        return env.step(action) if reads_every_info else env.step_lean(action)
 
     def _reset(self) -> None:
         seed = self._seed
@@ -291,11 +287,9 @@ class Collector:
         use = declared(self._agent, _MaskUse)
         if not use.action_masks:
             return
-        options = {"final": use.needs_next_mask, "any_name": use.reads_any_mask_name}
-        if isinstance(self._checked_env, CheckedVectorEnv):
-            self._mask = self._checked_env.report_action_masks(**options)
-        else:
-            self._mask = report_action_masks(self.env, **options)
+        self._mask = self._checked_env.report_action_masks(
+            final=use.needs_next_mask, any_name=use.reads_any_mask_name
+        )
 
     def _act(self) -> tuple[Nest, dict[str, np.ndarray]]:
         """Return the agent's actions, and the extras that it recorded."""
@@ -308,20 +302,18 @@ class Collector:
         _check_finite(step.action)
         return step.action, dict(step.info)
 
-    def _end_episodes(self, over: np.ndarray, info: Info) -> list[Episode]:
+    def _end_episodes(self, over: np.ndarray, idle: np.ndarray | None, info: Info) -> Endings:
         """Return the episodes that the latest step ended, and count anew in their copies."""
-        first_step = self.steps - len(over) + 1
-        episodes = []
-        for copy in np.flatnonzero(over).tolist():
-            score = float(self._returns[copy])
-            length = self._clock - int(self._starts[copy])
-            its_info = final_info(info, copy)
-            if self._mask is not None:  # The environment did not give these.
-                its_info = {k: v for k, v in its_info.items() if k not in (MASK, NEXT_MASK)}
-            episodes.append(Episode(first_step + copy, score, length, copy, its_info))
+        copies = np.flatnonzero(over)
+        own_steps = copies + 1 if idle is None else np.cumsum(~idle)[copies]
+        infos = take_infos(_final_infos(info), copies, len(over))
+        if self._mask is not None:  # The environment did not give these.
+            infos = {key: column for key, column in infos.items() if key not in (MASK, NEXT_MASK)}
+        lengths = self._clock - self._starts[copies]
+        endings = Endings(self.steps + own_steps, self._returns[copies], lengths, copies, infos)
         self._returns[over] = 0
         self._starts[over] = self._clock
-        return episodes
+        return endings
 
     def _lost_a_life(self, lives: np.ndarray, over: np.ndarray) -> np.ndarray:
         # Where the game is over, the count is that of the next game.
@@ -332,10 +324,18 @@ class Collector:
 
 def _successors(obs: Nest, over: np.ndarray, info: Mapping[str, Any]) -> Nest:
     """Return ``obs``, but with the final observation of each copy that has just been reset."""
+    finals = info["final_obs"]
+    if not (isinstance(finals, np.ndarray) and finals.dtype.hasobject):  # It is a batch.
+        return with_rows(obs, over, take_rows(finals, over))
     successors = map_nest(np.array, obs)
     for copy in np.flatnonzero(over).tolist():
-        _put_row(successors, copy, info["final_obs"][copy])
+        _put_row(successors, copy, finals[copy])
     return successors
+
+
+def _final_infos(info: Info) -> Info:
+    finals = info.get("final_info", {})
+    return finals if isinstance(finals, dict) else batch_infos([each or {} for each in finals])
 
 
 def _put_row(batch: Nest, index: int, row: Nest) -> None:

@@ -242,7 +242,7 @@ class HostedVectorEnv(ResumableVectorEnv):
 class InStepCollector(Collector):
     """A collector on a :class:`HostedVectorEnv`, for an on-policy agent."""
 
-    def step(self) -> tuple[Experience, list[Episode]]:
+    def step(self) -> tuple[Experience, Sequence[Episode]]:
         while True:
             try:
                 return super().step()

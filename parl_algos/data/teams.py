@@ -78,6 +78,13 @@ def is_of_team(extras: Mapping[str, object]) -> bool:
     return extras.keys() >= {PRESENT, NEXT_PRESENT, REWARDS, TERMINATED}
 
 
+def present_rows(step: Experience) -> np.ndarray | None:
+    """Return bool ``[N]``: the rows of one agent's step that are steps. None stands for all."""
+    if PRESENT not in step.extras or is_of_team(step.extras):
+        return None
+    return np.asarray(step.extras[PRESENT], bool).reshape(len(step.last))
+
+
 def has_future(extras: Mapping[str, np.ndarray]) -> np.ndarray:
     """Say which agents go on from ``next_obs``: those that act on it, and those just cut off."""
     return extras[NEXT_PRESENT] | (extras[PRESENT] & ~extras[TERMINATED])

@@ -108,7 +108,7 @@ def observation_reader(
         nest = _NestReader(path, readers, reporter)
         return nest.read_dict if kind_of(space) == "Dict" else nest.read_tuple
     if kind_of(space) in ARRAY_KINDS:
-        return _ArrayReader(path, space, reporter, terminal).read
+        return ArrayReader(path, space, reporter, terminal).read
     return _unchecked
 
 
@@ -162,7 +162,7 @@ class _NestReader:
         self._reporter.near_miss(f"unused {self._path}", problem)
 
 
-class _ArrayReader:
+class ArrayReader:
     """One comparison with the bounds finds NaN and infinity too, since it holds for neither."""
 
     def __init__(self, path: str, space: Space, reporter: Reporter, terminal: bool) -> None:
@@ -192,6 +192,28 @@ class _ArrayReader:
             return self._outside(value)
         return value
 
+    def screen(self, rows: Sequence[Any] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return ``rows`` as a new batch, and a bool for each that :meth:`read` must replace."""
+        shape = (len(rows), *self._shape)
+        try:
+            is_of_objects = isinstance(rows, np.ndarray) and rows.dtype.hasobject
+            given = as_numbers(self._path, list(rows) if is_of_objects else rows)
+        except UserError:
+            given = None
+        if given is None or _long_axes(given.shape[1:]) != _long_axes(self._shape):
+            return np.zeros(shape, self._dtype), np.ones(len(rows), bool)
+        given = given.reshape(shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            batch = given.astype(self._dtype, order="C")
+        if not self._can_be_outside and given.dtype == self._dtype:
+            return batch, np.zeros(len(rows), bool)
+        is_sound = self._inside(batch)
+        if self._dtype.kind != "f":
+            is_sound &= batch == given
+        if is_sound.all():
+            return batch, np.zeros(len(rows), bool)
+        return batch, np.asarray(~is_sound.reshape(len(rows), -1).all(axis=1))
+
     def _watch_bounds(self, low: np.ndarray, high: np.ndarray) -> None:
         lowest, highest = _finite_range(self._dtype)
         self._low = np.maximum(low, lowest)
@@ -216,7 +238,7 @@ class _ArrayReader:
             expected = f"a {self._dtype} array of shape {self._shape}"
             raise Fault(f"{self._path} must be {expected}, got {brief(value)}") from None
         if given.shape != self._shape:
-            if given.squeeze().shape != tuple(size for size in self._shape if size != 1):
+            if _long_axes(given.shape) != _long_axes(self._shape):
                 raise Fault(f"{self._path} must have the shape {self._shape}, got {given.shape}")
             given = given.reshape(self._shape)
         if given.dtype == self._dtype or self._dtype.kind == "f":
@@ -253,6 +275,10 @@ class _ArrayReader:
         """Return the name and the index of the first number that is ``wrong``."""
         index = [int(i) for i in np.unravel_index(np.argmax(wrong), self._shape)]
         return f"{self._path}{index or ''}", tuple(index)
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _finite_range(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

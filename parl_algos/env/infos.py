@@ -15,6 +15,9 @@ Info: TypeAlias = dict[str, Any]
 Options: TypeAlias = dict[str, Any] | None
 """The ``options`` of ``reset``."""
 
+InfoValue: TypeAlias = int | float | str | None
+"""What a table can hold of an entry."""
+
 # A dict that lies deeper, or inside itself, is passed on whole, as any other object is.
 _DEEPEST = 32
 _NUMBERS = (bool, int, float, np.bool_, np.number, np.ndarray)
@@ -65,6 +68,62 @@ def final_info(infos: Mapping[str, Any], index: int) -> Info:
     if isinstance(finals, dict):
         return info_row(finals, index)
     return {} if finals is None else finals[index] or {}
+
+
+def take_infos(batch: Mapping[Any, Any], copies: np.ndarray, count: int) -> Info:
+    """Return the rows of some ``copies``, from the infos of ``count``, in Gymnasium's layout.
+
+    A simulator may leave out the marks ``_key``, and give one value for all copies.
+    """
+    taken: Info = {}
+    for key, column in batch.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in batch:
+            continue
+        if isinstance(column, Mapping):
+            taken[key] = take_infos(column, copies, count)
+        elif isinstance(column, list | tuple) and len(column) == count:
+            taken[key] = _column(dict(enumerate(column[copy] for copy in copies)), len(copies))
+        elif tuple(getattr(column, "shape", ()))[:1] == (count,):
+            taken[key] = np.asarray(column)[copies]
+        else:
+            taken[key] = _column({0: column}, 1).repeat(len(copies), axis=0)
+        marks = batch.get(f"_{key}")
+        has_marks = isinstance(marks, np.ndarray) and marks.shape == (count,)
+        taken[f"_{key}"] = marks[copies] if has_marks else np.ones(len(copies), bool)  # type: ignore[index]
+    return taken
+
+
+def info_value(info: Mapping[str, Any], key: str) -> InfoValue:
+    """Return a number or a text for a key, or for a path such as ``costs.fuel``, or else None."""
+    if key not in info:
+        for outer, inner in info.items():  # A key may have dots of its own.
+            if isinstance(inner, Mapping) and key.startswith(f"{outer}."):
+                value = info_value(inner, key.removeprefix(f"{outer}."))
+                if value is not None:
+                    return value
+        return None
+    value = info[key]
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 else value.tolist()
+    if isinstance(value, bool):
+        return int(value)
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def info_values(batch: Info, key: str, count: int) -> list[InfoValue]:
+    """Return the :func:`info_value` of each of ``count`` rows; of numbers, all at once."""
+    holders = [name for name in batch if key == name or key.startswith(f"{name}.")]
+    if not holders:
+        return [None] * count
+    column = batch[holders[0]]
+    if len(holders) == 1 and isinstance(column, dict) and key != holders[0]:
+        return info_values(column, key.removeprefix(f"{holders[0]}."), count)
+    is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+    if holders == [key] and is_numeric and column.size == count:
+        numbers = (column.astype(int) if column.dtype == bool else column).ravel().astype(object)
+        numbers[~batch[f"_{key}"].astype(bool)] = None
+        return numbers.tolist()
+    return [info_value(info_row(batch, row), key) for row in range(count)]
 
 
 def sendable(info: Info) -> Info:

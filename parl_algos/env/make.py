@@ -5,7 +5,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from parl_algos._base.checks import MOST_COPIES, check_count, check_size
 from parl_algos._base.machine import check_processes_fit
@@ -13,6 +15,7 @@ from parl_algos._base.messages import once_each
 from parl_algos.data.actions import MASK, sample_legal
 from parl_algos.data.spaces import space_to_json, stack_samples
 from parl_algos.env.atari import AtariGames, with_fixed_frameskip
+from parl_algos.env.batched import BatchedEnv, check_says_autoreset_mode
 from parl_algos.env.boundary import Boundary
 from parl_algos.env.draws import Draws, OwnDraws
 from parl_algos.env.journal import Journal
@@ -68,6 +71,9 @@ def make_env(
             ``[num_envs, 4, 84, 84]`` and ``info["lives"]``, and end after 108,000 frames. A
             PettingZoo parallel environment, or a module that has ``parallel_env``, becomes a team:
             its actions are a dict by agent, as is ``obs["agents"]``, and its reward is their mean.
+            An environment that is made already is the one copy, and is never closed. A
+            ``VectorEnv``, or a factory of one, is a batched simulator. The factory gets
+            ``num_envs`` and ``seed`` if it names them; otherwise the simulator keeps its own size.
         num_envs: The number of copies.
         seed: Seeds the action spaces and the first ``reset()``. Later resets go on with new starts.
             It also governs what a copy draws from ``np.random`` and ``random``, even as it is
@@ -96,12 +102,21 @@ def make_env(
         return AtariGames(source, num_envs, seed, env_kwargs, threads, render)
     if render:
         with contextlib.closing(source.build(env_kwargs, render)) as trial:
-            check_frame(trial)
-    if subprocesses:
-        check_processes_fit(f"num_envs={num_envs} with subprocesses", num_envs)
+            if not isinstance(trial, VectorEnv):
+                check_frame(trial)
     build = functools.partial(_copy, source, env_kwargs, render, seed or 0)
     factories = [functools.partial(build, i, first_copy + i) for i in range(num_envs)]
-    vector = (SubprocessVectorEnv if subprocesses else InProcessVectorEnv)(factories, seed)
+    vector: ResumableVectorEnv
+    if subprocesses:
+        check_processes_fit(f"num_envs={num_envs} with subprocesses", num_envs)
+        vector = SubprocessVectorEnv(factories, seed)
+    else:
+        draws = _draws_of(first_copy, seed or 0)
+        first = _build_first(source, env_kwargs, render, draws, num_envs, seed)
+        if isinstance(first, VectorEnv):
+            return _as_batched(first, seed, draws)
+        first_factory = functools.partial(_guarded, first, draws, 0, first_copy)
+        vector = InProcessVectorEnv([first_factory, *factories[1:]], seed)
     vector.env_fns = factories
     if render and not vector.metadata.get("render_fps"):
         vector.metadata["render_fps"] = _DEFAULT_FPS
@@ -130,10 +145,49 @@ def _copy(
     source: Source, env_kwargs: dict[str, Any], render: bool, seed: int, index: int, number: int
 ) -> Journal:
     """Build the copy that is at ``index`` in its vector, and has ``number`` in the whole run."""
-    draws = Draws(f"copy {number} of {seed}")
+    draws = _draws_of(number, seed)
     # The copies run the same code, so one is enough to learn its habits from.
     env = source.build(env_kwargs, render, draws=draws, check_wrappers=index == 0)
+    if isinstance(env, VectorEnv):
+        env.close()
+        raise InputError(f"{source.name} steps all its copies at once, so it needs no subprocesses")
+    return _guarded(env, draws, index, number)
+
+
+def _draws_of(number: int, seed: int) -> Draws:
+    return Draws(f"copy {number} of {seed}")
+
+
+def _guarded(env: gymnasium.Env, draws: Draws, index: int, number: int) -> Journal:
     return Journal(OwnDraws(ActionMasks(Boundary(env, number)), draws), index)
+
+
+def _build_first(
+    source: Source,
+    env_kwargs: dict[str, Any],
+    render: bool,
+    draws: Draws,
+    num_envs: int,
+    seed: int | None,
+) -> gymnasium.Env | VectorEnv:
+    """Build the first copy or, as only the result tells, a batched simulator of them all."""
+    if source.names("num_envs"):
+        # Some simulators, such as EnvPool's, take their seed only here.
+        seeded = {"seed": seed} if seed is not None and source.names("seed") else {}
+        made = source.build({"num_envs": num_envs, **seeded, **env_kwargs}, render, draws=draws)
+        if isinstance(made, VectorEnv):
+            return made
+        made.close()
+    return source.build(env_kwargs, render, draws=draws)
+
+
+def _as_batched(env: VectorEnv, seed: int | None, draws: Draws) -> BatchedEnv:
+    with contextlib.ExitStack() as stack:
+        stack.callback(env.close)
+        check_says_autoreset_mode(env)
+        batched = BatchedEnv(env, seed, draws)
+        stack.pop_all()
+    return batched
 
 
 def check_env(
@@ -180,13 +234,16 @@ def check_env(
 def _play(vector: ResumableVectorEnv, episodes: int, seed: int, max_steps: int) -> int:
     space = vector.single_action_space
     space.seed(seed + 1)
-    vector.reset(seed=[seed])
+    vector.reset(seed=seed if isinstance(vector, BatchedEnv) else [seed])
     masks: np.ndarray | None = report_action_masks(vector, final=False)
     played = 0
     for _ in range(episodes):
         for _ in range(max_steps):
-            action = space.sample() if masks is None else sample_legal(space, masks[0])
-            _, _, terminated, truncated, info = vector.step(stack_samples(space, [action]))
+            if masks is None:
+                actions = [space.sample() for _ in range(vector.num_envs)]
+            else:
+                actions = [sample_legal(space, mask) for mask in masks]
+            _, _, terminated, truncated, info = vector.step(stack_samples(space, actions))
             played += 1
             masks = None if masks is None else info[MASK]
             if terminated[0] or truncated[0]:

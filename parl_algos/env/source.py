@@ -22,20 +22,28 @@ from gymnasium.envs.registration import (
     load_env_creator,
     parse_env_id,
 )
+from gymnasium.vector import VectorEnv
 
 from parl_algos._base.attributes import name_of_code
 from parl_algos._base.checks import has_method, import_named, require, suggestion
 from parl_algos._base.messages import warn
 from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
 from parl_algos.env.draws import Draws
-from parl_algos.env.legacy_gym import adapt_core, as_gymnasium, legacy_gym, restore_numpy_aliases
+from parl_algos.env.legacy_gym import (
+    adapt_core,
+    as_gymnasium,
+    core_of,
+    legacy_gym,
+    restore_numpy_aliases,
+)
 from parl_algos.env.registry import check_not_retired, portable, registry_of, retirement
 from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
 from parl_algos.env.running_statistics import find_running_statistics
 from parl_algos.env.team import TURN_BASED, Team, has_several_agents
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
-EnvLike = str | Callable[..., Any]
+EnvLike = str | Callable[..., Any] | gymnasium.Env | VectorEnv
+"""An id, a factory, or an environment that is made already."""
 _EXTRAS = ("box2d", "mujoco")  # Named as the packages of Gymnasium that need them.
 _PETTINGZOO_ID = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -54,6 +62,7 @@ class Source:
         spec: Its entry in Gymnasium's registry, if it has one.
         wrappers: What each copy is put into, the innermost first.
         is_resumed: Whether a stored run goes on with it, which nothing new may refuse.
+        is_object: Whether the factory always gives the user's own object, which stays open.
     """
 
     name: str
@@ -61,14 +70,19 @@ class Source:
     spec: EnvSpec | None = None
     wrappers: tuple[Callable[[gymnasium.Env], object], ...] = ()
     is_resumed: bool = False
+    is_object: bool = False
 
-    def __call__(self, **env_kwargs: object) -> gymnasium.Env:
+    def __call__(self, **env_kwargs: object) -> gymnasium.Env | VectorEnv:
         """Make one copy, as any factory does."""
         return self.build(env_kwargs)
 
     def takes(self, keyword: str) -> bool:
         """Say whether the constructor or the factory has this argument."""
         return keyword in self._keywords() or self._takes_any_keyword()
+
+    def names(self, keyword: str) -> bool:
+        """As :meth:`takes`, but for a factory alone, and not by way of ``**kwargs``."""
+        return self.spec is None and keyword in self._keywords()
 
     def build(
         self,
@@ -77,8 +91,8 @@ class Source:
         *,
         draws: Draws | None = None,
         check_wrappers: bool = True,
-    ) -> gymnasium.Env:
-        """Make one copy, with Gymnasium's interface. It is built under ``draws``.
+    ) -> Any:
+        """Make one copy with Gymnasium's interface, or a batched simulator, under ``draws``.
 
         Raises:
             InputError: It cannot be made, or one of its wrappers learns running statistics.
@@ -95,7 +109,7 @@ class Source:
             raise InputError(str(finding))
         return env
 
-    def _build(self, env_kwargs: Mapping[str, Any], render: bool) -> gymnasium.Env:
+    def _build(self, env_kwargs: Mapping[str, Any], render: bool) -> Any:
         silence_ale()
         if legacy_gym():
             restore_numpy_aliases()
@@ -104,6 +118,8 @@ class Source:
             arguments = dict(env_kwargs)
             if render and "render_mode" in self._keywords():
                 arguments["render_mode"] = "rgb_array"
+            if "num_envs" in self._required():
+                arguments.setdefault("num_envs", 1)
             made = self.factory(**arguments)
         except UserError:
             raise
@@ -112,6 +128,9 @@ class Source:
             if explained is None:
                 raise
             raise explained from error
+        if isinstance(made, VectorEnv):
+            batch = functools.reduce(_wrapped, self.wrappers, made)
+            return BorrowedBatch(batch) if self.is_object else batch
         if has_several_agents(made):  # PettingZoo's wrappers go around PettingZoo's interface.
             env: gymnasium.Env = Team(functools.reduce(_wrapped, self.wrappers, made))
         else:
@@ -121,7 +140,7 @@ class Source:
             adapt_core(made)
         if render:
             prepare_rendering(env)
-        return env
+        return Borrowed(env) if self.is_object else env
 
     def _parameters(self) -> list[inspect.Parameter] | None:
         """Return those of the constructor or the factory, if Python can tell them."""
@@ -178,7 +197,7 @@ class Source:
                 hint = suggestion(key, known) or f" It takes: {', '.join(known) or 'none'}."
                 return InputError(f"env_kwargs[{key!r}] is not an option of {self.name}.{hint}")
             hint = next(filter(None, (suggestion(key, known) for key in unknown)), "")
-        if env_kwargs or (isinstance(error, TypeError) and self._needs_arguments()):
+        if env_kwargs or (isinstance(error, TypeError) and self._required() - {"num_envs"}):
             return InputError(
                 f"{self.name} cannot be made with env_kwargs={_shown(env_kwargs):.200} "
                 f"({type(error).__name__}: {reason}); check them against its constructor.{hint}"
@@ -189,23 +208,47 @@ class Source:
         parameters = self._parameters()
         return parameters is None or any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def _needs_arguments(self) -> bool:
+    def _required(self) -> set[str]:
         registered = {} if self.spec is None else self.spec.kwargs
-        return any(
-            p.default is p.empty and p.kind not in _VARIADIC and p.name not in registered
+        return {
+            p.name
             for p in self._parameters() or ()
-        )
+            if p.default is p.empty and p.kind not in _VARIADIC and p.name not in registered
+        }
+
+
+class Borrowed(gymnasium.Wrapper):
+    """Leaves an environment open, since the user made it and may go on with it."""
+
+    def close(self) -> None:
+        pass
+
+
+class BorrowedBatch(gymnasium.vector.VectorWrapper):
+    """The same for a vector environment."""
+
+    def close(self, **kwargs: Any) -> None:
+        pass
+
+
+def is_env_object(env: object) -> bool:
+    """Say whether ``env`` is an environment that is made already, or the source of such a one."""
+    if isinstance(env, Source):
+        return env.is_object
+    return not isinstance(env, type | ModuleType) and has_method(env, "step")
 
 
 def resolve(env: EnvLike) -> Source | tuple[str, float]:
     """Return the source of ``env``, or for an Atari game what ``find_game`` gives."""
     if isinstance(env, Source):
         return env
+    if is_env_object(env):
+        return Source(f"this {type(core_of(env)).__name__}", lambda: env, is_object=True)
     if not isinstance(env, str):
         if not callable(env):
             raise InputTypeError(
-                "env must be an id such as 'CartPole-v1', or a function that makes a new "
-                f"environment, such as `lambda: MyEnv()`; got {env!r:.80}"
+                "env must be an id such as 'CartPole-v1', an environment, or a class or function "
+                f"that makes one, such as `lambda: MyEnv()`; got {env!r:.80}"
             )
         return Source(getattr(env, "__name__", "the environment"), env)
     module_name, _, name = env.strip().rpartition(":")
@@ -217,6 +260,8 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
             return game
         if spec := _find_spec(name):
             check_not_retired(spec.id)
+            if spec.entry_point is None:
+                return Source(name, functools.partial(gymnasium.make_vec, spec))
             # The checker costs time at each step; check_env does its job, and more.
             return Source(
                 name, functools.partial(gymnasium.make, spec, disable_env_checker=True), spec
@@ -306,6 +351,11 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     try:
         wrapped = wrapper(env)
     except Exception as error:
+        if isinstance(env, VectorEnv):
+            raise InputTypeError(
+                f"the wrapper {name} failed on this batched simulator ({error!r:.200}); it must "
+                "take a vector environment, as those of gymnasium.wrappers.vector do"
+            ) from error
         if not has_several_agents(env):
             raise
         # Each of Gymnasium's wrappers fails in a way of its own here, and none names the cause.
@@ -315,6 +365,8 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
         ) from error
     if not has_method(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
+    if isinstance(env, VectorEnv) and not isinstance(wrapped, VectorEnv):
+        raise InputTypeError(f"the wrapper {name} is for one copy, and this simulator is batched")
     return wrapped
 
 

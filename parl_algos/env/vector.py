@@ -70,7 +70,10 @@ def spare_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env | Callable[[
     Where there can be no further one, return the first of ``vector``'s own, to be cloned.
     """
     if not hasattr(vector, "env_fns"):
-        raise InputError("hindsight needs a goal environment, and an Atari game is none")
+        raise InputError(
+            "hindsight needs one copy of a goal environment to compute rewards with, and an Atari "
+            "game or a batched simulator has none"
+        )
     in_process = local_copies(vector)
     try:
         spare = vector.env_fns[0]()
@@ -84,12 +87,19 @@ def spare_copy(vector: gymnasium.vector.VectorEnv) -> gymnasium.Env | Callable[[
     return lambda: spare
 
 
-def is_same_env(first: gymnasium.Env, second: gymnasium.Env) -> bool:
+def spaces_of(env: gymnasium.Env | VectorEnv) -> tuple[gymnasium.Space, gymnasium.Space]:
+    """Return the observation space and the action space of one copy."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def is_same_env(first: gymnasium.Env | VectorEnv, second: gymnasium.Env | VectorEnv) -> bool:
     """Say whether two environments wrap one object."""
     return innermost(first) is innermost(second)
 
 
-def innermost(env: gymnasium.Env) -> object:
+def innermost(env: gymnasium.Env | VectorEnv) -> object:
     """Return the user's own object, beneath all wrappers and adapters."""
     if hasattr(env.unwrapped, "parallel_env"):
         return core_of(env.unwrapped.parallel_env)
@@ -114,6 +124,9 @@ def check_seed(seed: object) -> int:
 
 class ResumableVectorEnv(VectorEnv):
     """The type of ``make_env``'s result. It precedes Gymnasium's or ALE's class among the bases."""
+
+    idle_rows: np.ndarray | None = None
+    """If copies spend a step on their reset: bool ``[N]``, those for which the latest was none."""
 
     _first_seed: int | None
     env_fns: Sequence[Callable[[], gymnasium.Env]]
@@ -160,6 +173,10 @@ class ResumableVectorEnv(VectorEnv):
     def step_lean(self, actions: NestLike) -> StepResult:
         """As ``step``, for a caller that reads the infos only where an episode has ended."""
         return self.step(actions)  # type: ignore[return-value]
+
+    def report_action_masks(self, *, final: bool, any_name: bool = True) -> np.ndarray | None:
+        """Put masks in every later info; return the current ones, ``[N, M]``, if there are any."""
+        return stack_masks(call_copies(self, "report_action_masks", final, any_name))
 
     def _check_one_each(self, name: str, values: Sequence[object]) -> None:
         if len(values) != self.num_envs:
@@ -326,7 +343,9 @@ def report_action_masks(
     env: gymnasium.vector.VectorEnv, *, final: bool, any_name: bool = True
 ) -> np.ndarray | None:
     """Have ``env`` put masks in its infos; return the current ones, ``[N, M]``, if it has any."""
-    return stack_masks(call_copies(env, "report_action_masks", final, any_name))
+    if not isinstance(env, ResumableVectorEnv):
+        return None
+    return env.report_action_masks(final=final, any_name=any_name)
 
 
 def stack_masks(masks: list[Any]) -> np.ndarray | None:

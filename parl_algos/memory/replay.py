@@ -31,7 +31,7 @@ from parl_algos.data.specs import (
     fit_discount,
     fit_leaves,
 )
-from parl_algos.data.teams import is_of_team
+from parl_algos.data.teams import PRESENT, is_of_team, present_rows
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.memory.arena import Arena, SharedArena
 from parl_algos.memory.hindsight import Hindsight, Relabeller
@@ -48,6 +48,9 @@ from parl_algos.memory.windows import (
 )
 
 _SMALLER = "lower max_size, which is a run's memory_size"
+
+# Up to this many, rows are written sooner one by one than as a block.
+_FEW_ROWS = 12
 
 
 def as_spec(name: str, dim: Any, *, zero_is_discrete: bool = False) -> SpecNest:
@@ -258,7 +261,10 @@ class ReplayMemory:
             self._storage.write_row(lane, row)
 
     def append_step(self, batch: Experience, first_writer: int = 0) -> None:
-        """Add a step ``[N, ...]`` of N environments: row i goes to writer ``first_writer + i``."""
+        """Add a step ``[N, ...]`` of N environments: row i goes to writer ``first_writer + i``.
+
+        Rows whose ``extras["present"]`` is false are no steps, and are left out.
+        """
         rows = check_rows("batch", batch, self._storage.layout)
         lane, count = self._lane("first_writer", first_writer), len(rows.reward)
         if lane + count > self.num_writers:
@@ -266,8 +272,13 @@ class ReplayMemory:
                 f"a batch of {count} rows from writer {lane} needs num_writers={lane + count}, "
                 f"but the memory has {self.num_writers}; for one writer's steps, use extend"
             )
+        present = None if PRESENT in self.extras else present_rows(batch)
+        chosen = np.arange(count) if present is None else np.flatnonzero(present)
         with self._lock:
-            for index in range(count):
+            if len(chosen) > _FEW_ROWS:
+                self._storage.write_step(lane + chosen, cut_rows(rows, chosen))
+                return
+            for index in chosen.tolist():
                 self._storage.write_row(lane + index, cut_rows(rows, index))
 
     def extend(self, rows: Experience, writer: int = 0) -> None:

@@ -22,6 +22,8 @@ _DEEPEST_STACK = 16
 _SMALLEST_FRAME = 32  # Bytes. Below that, a pointer for each frame eats what sharing saves.
 
 _BLOCK_BYTES = 16 << 20
+_MANY_LANES = 64
+_SPARE_BYTES = 8192
 
 
 class Ring:
@@ -67,6 +69,11 @@ class Ring:
         head, start = self.heads.item(lane), lane * self.lane_slots
         newest = start + (head - 1) % self.lane_slots if head > self.floors.item(lane) else None
         return start + head % self.lane_slots, newest
+
+    def newest_slots(self, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slot before each lane's head, and whether it holds a row."""
+        heads = self.heads[lanes]
+        return self.slots(lanes, heads - 1), heads > self.floors[lanes]
 
     def spans(self, lane: int) -> tuple[slice, slice]:
         """Return the slots of a lane's rows, oldest first: before the wrap, and after it."""
@@ -163,37 +170,48 @@ class Frames:
             pool[fresh] = next_obs
         return follows
 
-    def write_rows(
-        self,
-        lane: int,
-        slots: np.ndarray,
-        previous: int | None,
-        obs: np.ndarray,
-        next_obs: np.ndarray,
+    def write_block(
+        self, lanes: np.ndarray, slots: np.ndarray, obs: np.ndarray, next_obs: np.ndarray
     ) -> np.ndarray:
-        """Do what ``write_row`` does for consecutive rows."""
-        depth, count = self._depth, len(slots)
-        obs, next_obs = (part.reshape(count, *self._stack_shape) for part in (obs, next_obs))
-        before = self.next_obs[slots[0] if previous is None else previous]
-        follows = np.empty(count, bool)
-        follows[0] = previous is not None and self.pool[before].tobytes() == obs[0].tobytes()
-        follows[1:] = same_bits(obs[1:], next_obs[:-1])
-        shifted = same_bits(next_obs[:, :-1], obs[:, 1:])
+        """Do what ``write_row`` does for T consecutive rows in each of L lanes.
 
-        # Lay the new frames end to end, after the previous row's: each observation is then a
+        ``slots`` and the result are ``[L, T]``, and the observations ``[L * T, ...]``.
+        """
+        depth = self._depth
+        obs = obs.reshape(*slots.shape, *self._stack_shape)
+        next_obs = next_obs.reshape(obs.shape)
+        previous, has_previous = self._ring.newest_slots(lanes)
+        before = self.next_obs[previous]
+        follows = np.empty(slots.shape, bool)
+        follows[:, 0] = has_previous & same_bits(self.pool[before], obs[:, 0], outer_axes=1)
+        follows[:, 1:] = same_bits(obs[:, 1:], next_obs[:, :-1], outer_axes=2)
+        shifted = same_bits(next_obs[:, :, :-1], obs[:, :, 1:], outer_axes=2)
+
+        # Lay a lane's new frames end to end, after its previous row's: each observation is then a
         # window of that line.
         added = np.where(shifted, 1, depth)
-        ends = (added + np.where(follows, 0, depth)).cumsum()
-        top = self._reserve(lane, int(ends[-1]))
-        bottom = self._free_counts[lane] = top - ends[-1]
-        line = np.concatenate([before, self._free[lane, bottom:top][::-1]])
-        window = ends[:, None] + np.arange(depth)
-        obs_frames, next_frames = line[window - added[:, None]], line[window]
+        ends = (added + np.where(follows, 0, depth)).cumsum(axis=1)
+        line = np.concatenate([before, self._take_free(lanes, ends[:, -1])], axis=1)
+        window = ends[:, :, None] + np.arange(depth)
+        own_line = np.arange(len(lanes))[:, None, None]
+        obs_frames = line[own_line, window - added[:, :, None]]
+        next_frames = line[own_line, window]
         self.pool[obs_frames[~follows]] = obs[~follows]
         self.pool[next_frames[~shifted]] = next_obs[~shifted]
-        self.pool[next_frames[:, -1]] = next_obs[:, -1]
-        self.obs[slots], self.next_obs[slots] = obs_frames, next_frames
+        self.pool[next_frames[:, :, -1]] = next_obs[:, :, -1]
+        self.obs[slots] = obs_frames
+        self.next_obs[slots] = next_frames
         return follows
+
+    def _take_free(self, lanes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return ``[L, counts.max()]``, where each lane's first ``counts`` frames are its own."""
+        is_short = self._free_counts[lanes] < counts
+        for lane, count in zip(lanes[is_short].tolist(), counts[is_short].tolist(), strict=True):
+            self._reserve(lane, count)
+        tops = self._free_counts[lanes]
+        self._free_counts[lanes] = tops - counts
+        heights = np.maximum(tops[:, None] - 1 - np.arange(counts.max()), 0)
+        return self._free[lanes[:, None], heights]
 
     def fill(self, value: np.ndarray) -> None:
         """Give every row that is held this value. It must be the first that is written."""
@@ -221,7 +239,11 @@ class Frames:
         height = self._free_counts.item(lane)
         if height >= needed:
             return height
-        used, wanted = self.used(lane), needed + max(self._ring.lane_slots // 64, 32)
+        used = self.used(lane)
+        spare = max(self._ring.lane_slots // 64, 32)
+        if self._ring.lanes > _MANY_LANES:  # Their rows cost no Python, and so must their searches.
+            spare = max(spare, _SPARE_BYTES // max(self.pool[0].nbytes, 16))
+        wanted = needed + spare
         extent = used.stop - used.start
         free = np.ones(min(extent + wanted, self.lane_frames), bool)
         for part in self._pointers(lane):
@@ -237,10 +259,10 @@ class Frames:
         return len(found)
 
 
-def same_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def same_bits(left: np.ndarray, right: np.ndarray, outer_axes: int = 1) -> np.ndarray:
     """Compare rows as ``tobytes`` would: 0.0 must not stand in for -0.0."""
     bits = f"u{left.itemsize}"
-    return (left.view(bits) == right.view(bits)).all(axis=tuple(range(1, left.ndim)))
+    return (left.view(bits) == right.view(bits)).all(axis=tuple(range(outer_axes, left.ndim)))
 
 
 def storage_bytes(max_size: int, layout: "Layout") -> int:
@@ -284,7 +306,7 @@ def _named(
     return named
 
 
-def cut_rows(rows: Experience, part: int | slice) -> Experience:
+def cut_rows(rows: Experience, part: int | slice | np.ndarray) -> Experience:
     """Index the first axis of rows whose ``obs``, ``action`` and ``next_obs`` are leaf lists."""
     return Experience(
         [leaf[part] for leaf in rows.obs],
@@ -356,28 +378,38 @@ class Storage:
         step = min(self.block_rows, self.ring.capacities.item(lane))
         for start in range(0, len(rows.reward), step):
             part = slice(start, start + step)
-            self._write_block(lane, cut_rows(rows, part), None if first is None else first[part])
+            its_first = None if first is None else first[None, part]
+            self._write_block(np.array([lane]), cut_rows(rows, part), its_first)
 
-    def _write_block(self, lane: int, rows: Experience, first: np.ndarray | None) -> None:
-        ring, count = self.ring, len(rows.reward)
-        head, (_, previous) = ring.heads.item(lane), ring.next_slots(lane)
-        ring.floors[lane] = max(ring.floors[lane], head + count - ring.capacities[lane] - 1)
-        slots = ring.slots(lane, np.arange(head, head + count))
-        follows = np.ones(count, bool)
+    def write_step(self, lanes: np.ndarray, rows: Experience) -> None:
+        """Add one row to each of several lanes."""
+        self._write_block(lanes, rows, None)
+
+    def _write_block(self, lanes: np.ndarray, rows: Experience, first: np.ndarray | None) -> None:
+        """Add ``[L * T, ...]``, which are T consecutive rows for each of L lanes."""
+        ring = self.ring
+        length = len(rows.reward) // len(lanes)
+        heads = ring.heads[lanes]
+        oldest_kept = heads + length - ring.capacities[lanes] - 1
+        slots = ring.slots(lanes[:, None], heads[:, None] + np.arange(length))
+        previous, has_previous = ring.newest_slots(lanes)
+        ring.floors[lanes] = np.maximum(ring.floors[lanes], oldest_kept)
+        follows = np.ones(slots.shape, bool)
         for frames, obs, next_obs in zip(self.frames, rows.obs, rows.next_obs, strict=True):
-            follows &= frames.write_rows(lane, slots, previous, obs, next_obs)
+            follows &= frames.write_block(lanes, slots, obs, next_obs)
         for column, action in zip(self.columns, rows.action, strict=True):
-            column[slots] = action
-        self.reward[slots], self.discount[slots] = rows.reward, rows.discount
-        last = rows.last | (rows.discount == 0)
-        last[:-1] |= ~follows[1:]
+            column[slots.ravel()] = action
+        self.reward[slots.ravel()] = rows.reward
+        self.discount[slots.ravel()] = rows.discount
+        last = (rows.last | (rows.discount == 0)).reshape(slots.shape)
+        last[:, :-1] |= ~follows[:, 1:]
         self.last[slots] = last
-        if previous is not None and not follows[0]:
-            self.last[previous] = True
+        begins_anew = ~follows[:, 0] if first is None else ~follows[:, 0] | first[:, 0]
+        self.last[previous[has_previous & begins_anew]] = True
         if first is None:
-            first = np.append(previous is None or self.last[previous], last[:-1])
+            first = np.column_stack([~has_previous | self.last[previous], last[:, :-1]])
         self.first[slots] = first
-        ring.heads[lane] = head + count
+        ring.heads[lanes] = heads + length
 
     def read(self, slots: np.ndarray, final_slots: np.ndarray | None = None) -> Experience:
         """Copy rows out. What follows a step, and ``last``, come from ``final_slots`` if given."""

@@ -13,9 +13,11 @@ from parl_algos._base.machine import release_free_memory
 from parl_algos._base.messages import option
 from parl_algos._base.nest import State, named_leaves
 from parl_algos.agents import PolicyAgent
-from parl_algos.collect import Episode, Feed
+from parl_algos.collect import Feed
+from parl_algos.collect.episodes import Episodes
 from parl_algos.data.spaces import space_to_json
 from parl_algos.data.teams import AGENT_RETURNS, is_team
+from parl_algos.env.infos import InfoValue
 from parl_algos.errors import InputError, NonFiniteError
 from parl_algos.run.loop import BuiltInCallback, Callback, Run, call_hooks, with_step
 from parl_algos.run.recipes.base import Recipe
@@ -56,7 +58,7 @@ class Curves(BuiltInCallback):
 
     def on_update(self, run: Run) -> None:
         if run.episodes:
-            self._writer.episodes.add([self._row(run, episode) for episode in run.episodes])
+            self._writer.episodes.add_by_column(self._columns(run, Episodes.of(run.episodes)))
             if self._episodes_seen >= _PATIENCE:
                 self._warn_of_unseen_keys()
         if run.passed_multiple_of(_SCALARS_EVERY) or run.step >= run.settings.steps:
@@ -67,38 +69,38 @@ class Curves(BuiltInCallback):
             self._write_scalars(run)
             self._warn_of_unseen_keys()
 
-    def _row(self, run: Run, episode: Episode) -> dict[str, object]:
-        """Return an episode's row, and keep its numbers for the next scalars."""
-        row: dict[str, object] = {
-            "step": episode.step,
-            "seconds": round(run.seconds, 2),
-            "episode_return": episode.episode_return,
-            "episode_length": episode.episode_length,
+    def _columns(self, run: Run, episodes: Episodes) -> dict[str, Sequence[object]]:
+        """Return the episodes' columns, and keep their numbers for the next scalars."""
+        columns: dict[str, Sequence[Any]] = {
+            "step": episodes.column("step"),
+            "seconds": [round(run.seconds, 2)] * len(episodes),
+            "episode_return": episodes.column("episode_return"),
+            "episode_length": episodes.column("episode_length"),
         }
-        self._unreported["episode/return"].append(episode.episode_return)
-        self._unreported["episode/length"].append(episode.episode_length)
-        if SUCCESS in episode.info or SUCCESS in self._writer.episodes.columns:
+        self._unreported["episode/return"] += columns["episode_return"]
+        self._unreported["episode/length"] += columns["episode_length"]
+        has_success = set(episodes.info_column(SUCCESS)) != {None}
+        if has_success or SUCCESS in self._writer.episodes.columns:
             try:
-                row[SUCCESS] = is_success(episode)
-                self._unreported["episode/success_rate"].append(row[SUCCESS])
+                columns[SUCCESS] = successes(episodes)
+                self._unreported["episode/success_rate"] += columns[SUCCESS]
             except InputError as error:
                 if run._error is None:
                     run._fail(error)
         if self._has_team:
-            for name, score in episode.info[AGENT_RETURNS].items():
-                row[f"return/{name}"] = score
-                self._unreported[f"episode/return/{name}"].append(score)
+            for name in episodes[0].info[AGENT_RETURNS]:
+                columns[f"return/{name}"] = episodes.info_column(f"{AGENT_RETURNS}.{name}")
+                self._unreported[f"episode/return/{name}"] += columns[f"return/{name}"]
         for key in run.settings.log_info:
-            value = info_value(episode.info, key)
-            row[f"info/{key}"] = value
-            if isinstance(value, int | float) and math.isfinite(value):
-                self._unreported[f"info/{key}"].append(value)
-            if value is not None and key in self._unseen_keys:
+            values = columns[f"info/{key}"] = episodes.info_column(key)
+            if numbers := _finite_numbers(values):
+                self._unreported[f"info/{key}"] += numbers
+            if key in self._unseen_keys and set(values) != {None}:
                 self._unseen_keys.remove(key)
         if self._unseen_keys:
-            self._episodes_seen += 1
-            self._keys_seen.update(map(str, episode.info))
-        return row
+            self._episodes_seen += len(episodes)
+            self._keys_seen.update(str(key) for episode in episodes for key in episode.info)
+        return columns
 
     def _warn_of_unseen_keys(self) -> None:
         if self._unseen_keys and self._episodes_seen:
@@ -123,6 +125,13 @@ class Curves(BuiltInCallback):
         self._unreported.clear()
 
 
+def _finite_numbers(values: Sequence[InfoValue]) -> list[float]:
+    if str in set(map(type, values)):
+        values = [value for value in values if not isinstance(value, str)]
+    numbers = np.array(values, np.float64)  # None becomes NaN.
+    return numbers[np.isfinite(numbers)].tolist()
+
+
 class LoggedValues(BuiltInCallback):
     """Writes what the callbacks before it gave to :meth:`Run.log`."""
 
@@ -139,38 +148,22 @@ class LoggedValues(BuiltInCallback):
     on_start = on_evaluation = on_end = on_update
 
 
-def is_success(episode: Episode) -> float:
-    """Return how far an episode's last info calls it a success, from 0 to 1; without the key, 0.
+def successes(episodes: Episodes) -> list[float]:
+    """Return how far each episode's last info calls it a success, from 0 to 1; without the key, 0.
 
     Raises:
-        InputError: The value is neither a boolean nor a number in that range.
+        InputError: A value is neither a boolean nor a number in that range.
     """
-    value = info_value(episode.info, SUCCESS)
-    if value is None:
-        return 0
-    if isinstance(value, str) or not 0 <= value <= 1:
-        raise InputError(
-            f"info[{SUCCESS!r}] must be true, false or a share from 0 to 1, got {value!r:.40}. "
-            f"Give any other value another key, which {option('log_info')} can record."
-        )
-    return int(value) if value in (0, 1) else value
-
-
-def info_value(info: Mapping[str, Any], key: str) -> int | float | str | None:
-    """Return a number or a text for a key, or for a path such as ``costs.fuel``, or else None."""
-    if key not in info:
-        for outer, inner in info.items():  # A key may have dots of its own.
-            if isinstance(inner, Mapping) and key.startswith(f"{outer}."):
-                value = info_value(inner, key.removeprefix(f"{outer}."))
-                if value is not None:
-                    return value
-        return None
-    value = info[key]
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.item() if value.size == 1 else value.tolist()
-    if isinstance(value, bool):
-        return int(value)
-    return value if isinstance(value, int | float | None) else str(value)
+    values = episodes.info_column(SUCCESS)
+    shares: dict[InfoValue, float] = {None: 0}
+    for value in set(values) - {None}:
+        if not isinstance(value, int | float) or not 0 <= value <= 1:
+            raise InputError(
+                f"info[{SUCCESS!r}] must be true, false or a share from 0 to 1, got {value!r:.40}. "
+                f"Give any other value another key, which {option('log_info')} can record."
+            )
+        shares[value] = int(value) if value in (0, 1) else value
+    return list(map(shares.__getitem__, values))
 
 
 class Evaluation(BuiltInCallback):

@@ -25,19 +25,21 @@ from parl_algos._base.nest import Nest, leaves, map_nest, take_rows
 from parl_algos.agents import PolicyAgent
 from parl_algos.agents.actor import GreedyActor
 from parl_algos.collect import Collector, Episode
+from parl_algos.collect.episodes import Episodes
 from parl_algos.core import use_kernels
 from parl_algos.data.actions import MASK, MaskLayout, choice_sizes
 from parl_algos.data.spaces import nest_of_space
-from parl_algos.data.teams import AGENT_RETURNS, is_team
+from parl_algos.data.teams import AGENT_RETURNS, is_team, present_rows
 from parl_algos.env import is_atari, make_env
+from parl_algos.env.infos import info_value
 from parl_algos.env.legacy_gym import is_game
 from parl_algos.env.mask_names import MASK_METHOD
-from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers
+from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers, is_env_object
 from parl_algos.env.vector import OneCopyError, ResumableVectorEnv, call_copies
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import training_modes
 from parl_algos.run.build import generator
-from parl_algos.run.callbacks import SUCCESS, info_value, is_success
+from parl_algos.run.callbacks import SUCCESS, successes
 from parl_algos.run.own_task import as_in_run, check_has_wrappers
 from parl_algos.run.recipes.values import flag, names
 from parl_algos.run.store.config import Config
@@ -206,7 +208,7 @@ def evaluate(
     Args:
         agent: From ``train`` or ``load``, or any object whose ``predict`` (and, unless
             deterministic, ``sample``) maps one observation to one action.
-        env: An id or a factory, or a vector environment from ``make_env``, which is left open.
+        env: An id or a factory; or an environment or a vector environment, which is left open.
         episodes: How many to play.
         seed: Seeds the environment and a built-in agent's sampling.
         deterministic: Whether to ``predict`` or to ``sample``. By default ``predict``, but on
@@ -314,6 +316,8 @@ def _open(
     make = functools.partial(
         make_env, env, seed=seed, env_kwargs=env_kwargs, threads=threads, render=render
     )
+    if is_env_object(env):
+        return make(1)
     try:
         return make(copies)
     except OneCopyError:
@@ -345,8 +349,10 @@ def _play_round(
             return None
         step, ended = collector.step()
         player.end_episodes(step.last)
+        present = present_rows(step)
+        counted = shares > 0 if present is None else present & (shares > 0)
         for watcher in watchers:
-            watcher.watch(env, step, shares > 0)
+            watcher.watch(env, step, counted)
         for episode in ended:
             if shares[episode.copy]:
                 shares[episode.copy] -= 1
@@ -392,7 +398,7 @@ def _score(
     if cut_episodes:
         result["cut_episodes"] = cut_episodes
     if any(SUCCESS in episode.info for episode in played):
-        result["success_rate"] = sum(map(is_success, played)) / len(played)
+        result["success_rate"] = sum(successes(Episodes(played))) / len(played)
     for key in log_info:
         values = [info_value(episode.info, key) for episode in played]
         numbers = [value for value in values if isinstance(value, int | float)]

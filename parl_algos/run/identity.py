@@ -1,12 +1,17 @@
 """Know a run's task again: by the names of its code, and by hashes of the values in that code."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
+
+from parl_algos._base.attributes import own_attributes
 from parl_algos._base.checks import import_named
 from parl_algos._base.messages import option
-from parl_algos.env.source import EnvLike, Source, WrapperLike, resolve
+from parl_algos.env.legacy_gym import all_layers
+from parl_algos.env.source import EnvLike, Source, WrapperLike, is_env_object, resolve
 from parl_algos.errors import InputError
 from parl_algos.run.build import import_model
 from parl_algos.run.store.code_names import (
@@ -130,6 +135,8 @@ def another_task(where: str, differences: Mapping[str, str]) -> InputError:
 
 def _code_of_environment(env: EnvLike) -> object:
     """Return what an environment's name leaves open: its factory, or how an id was registered."""
+    if is_env_object(env):
+        return [_arguments_kept_by(layer) for layer in all_layers(env)]
     if not isinstance(env, str):
         return env
     source = resolve(env)
@@ -142,3 +149,12 @@ def _code_of_environment(env: EnvLike) -> object:
         return None  # Such an id has a version, which changes with the task.
     factory = None if isinstance(spec.entry_point, str) else spec.entry_point
     return [factory, spec.kwargs, spec.max_episode_steps]
+
+
+def _arguments_kept_by(layer: object) -> dict[str, object]:
+    """Return the attributes that are named as its constructor's arguments. Others are its state."""
+    attributes = own_attributes(layer)
+    names = inspect.signature(type(layer).__init__).parameters.keys() - {"env", "render_mode"}
+    kept = {name: attributes[name] for name in names & attributes.keys()}
+    spec = attributes.get("spec")
+    return {**kept, **spec.kwargs} if isinstance(spec, EnvSpec) else kept

@@ -69,7 +69,7 @@ class Run:
         vars(self).update(agent=agent, settings=settings, step=step)
         self.run_dir = run_dir
         self.seconds = seconds
-        self.episodes: list[Episode] = []
+        self.episodes: Sequence[Episode] = []
         self.losses: dict[str, float] = {}
         self.evaluation: dict[str, Any] | None = None
         self.stopping = False

@@ -12,7 +12,15 @@ from gymnasium.vector import VectorEnv
 from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
 from parl_algos.env.legacy_gym import all_layers
-from parl_algos.env.source import EnvLike, Source, WrapperLike, check_env_kwargs, resolve, wrap
+from parl_algos.env.source import (
+    EnvLike,
+    Source,
+    WrapperLike,
+    check_env_kwargs,
+    is_env_object,
+    resolve,
+    wrap,
+)
 from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 from parl_algos.run.identity import TaskCode
@@ -102,7 +110,7 @@ class _RunsTask:
         """Return the arguments and the wrappers for ``env``, whose ``code`` that is."""
         name = name_code(env)
         is_lambda = "<lambda>" in name
-        role = None if is_lambda else self._role_of(name)
+        role = None if is_lambda or is_env_object(env) else self._role_of(name)
         if role is not None:
             if role in self._config.get("code_values", ()) and "env" not in code.digests:
                 _log.warning(

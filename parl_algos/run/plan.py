@@ -15,7 +15,15 @@ from parl_algos._base.state_files import load_all_or_nothing
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
 from parl_algos.data.spaces import space_from_json
-from parl_algos.env.source import EnvLike, Source, as_resumed, check_env_kwargs, resolve, wrap
+from parl_algos.env.source import (
+    EnvLike,
+    Source,
+    as_resumed,
+    check_env_kwargs,
+    is_env_object,
+    resolve,
+    wrap,
+)
 from parl_algos.errors import InputError
 from parl_algos.run.build import check_model_named
 from parl_algos.run.collectors import share_out
@@ -44,6 +52,7 @@ from parl_algos.run.store.writer import StoredMemory
 from parl_algos.run.task import (
     Environment,
     RecordedEnv,
+    Task,
     check_spaces_match,
     describe_task,
     evaluation_environment,
@@ -65,8 +74,8 @@ class Plan(NamedTuple):
     evaluation: Environment
     setup: Setup | None = None
     """What a new run's settings are checked against, once more when its agent is built."""
-    kinds: Sequence[str] = ()
-    """The kinds of task that chose a new run's defaults."""
+    task: Task | None = None
+    """What chose a new run's defaults."""
 
 
 def plan_new_run(request: Request) -> Plan:
@@ -78,7 +87,7 @@ def plan_new_run(request: Request) -> Plan:
     training = Environment(wrap(request.env, request.wrappers), env_kwargs)
     evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
     task = describe_task(request.env, training)
-    recipe = settle_recipe(request, task.kinds, initial_config)
+    recipe = settle_recipe(request, task, initial_config)
     setup = Setup(
         recipe=recipe,
         asked={name: request.settings[name] for name in request.asked},
@@ -101,19 +110,43 @@ def plan_new_run(request: Request) -> Plan:
         init_from=None if init_from is None else name_start(init_from),
         recipe=recipe,
     )
-    return Plan(config, training, evaluation, setup, task.kinds)
+    return Plan(config, training, evaluation, setup, task)
 
 
-def settle_recipe(
-    request: Request, task_kinds: Sequence[str], initial_config: Mapping[str, Any]
-) -> Recipe:
+def settle_recipe(request: Request, task: Task, initial_config: Mapping[str, Any]) -> Recipe:
     """Return a new run's settings. ``initial_config`` is that of ``init_from``, or empty."""
     settings = dict(request.settings)
     if initial_config:
         settings = {**network_settings(request.algo, initial_config), **settings}
     chosen = [kind for kind, name in _KINDS_BY_SETTING.items() if settings.get(name)]
-    kinds = ["any", *task_kinds, *chosen, *(["init_from"] if initial_config else [])]
-    return share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
+    kinds = ["any", *task.kinds, *chosen, *(["init_from"] if initial_config else [])]
+    if task.copies is None:
+        return share_out(with_defaults(find_recipe(request.algo), kinds, settings), settings)
+    settings = _with_own_copies(request, task, settings)
+    return with_defaults(find_recipe(request.algo), kinds, settings, follows_copies=True)
+
+
+def _with_own_copies(request: Request, task: Task, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a run on an object or a batched simulator, which are as they come."""
+    what = "an environment that is made already" if is_env_object(request.env) else task.name
+    for name in ("subprocesses", "collectors"):
+        if settings.get(name):
+            raise InputError(
+                f"{option(name)} is for copies that the run makes one by one, and {what} is "
+                "stepped as it is, in this process. Leave it out."
+            )
+    if not task.is_resizable and settings.get("num_envs", task.copies) != task.copies:
+        raise InputError(
+            f"{option('num_envs', settings['num_envs'])} cannot be had: {what} has {task.copies} "
+            "by itself. Leave it out, or give env as a class or function; that of a batched "
+            "simulator must take num_envs."
+        )
+    own: dict[str, Any] = {}
+    if not task.is_resizable or task.copies != 1:
+        own["num_envs"] = task.copies
+    if is_env_object(request.env) and request.eval_env is None:
+        own["eval_every"] = 0
+    return {**own, **settings}
 
 
 def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:

@@ -11,6 +11,7 @@ import time
 from tqdm import tqdm
 
 from parl_algos._base.messages import option
+from parl_algos.collect.episodes import Episodes
 from parl_algos.ops.tape.tapes import telling_of_eager_code
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
@@ -47,7 +48,7 @@ class Progress(BuiltInCallback):
             self._bar = self._stack.enter_context(bar)
 
     def on_update(self, run: Run) -> None:
-        self._returns.extend(episode.episode_return for episode in run.episodes)
+        self._returns.extend(Episodes.of(run.episodes).column("episode_return"))
         if self._bar is not None:
             if run.episodes:
                 self._bar.set_postfix_str(self._recent_return(), refresh=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from parl_algos._base.files import StrPath
 from parl_algos._base.messages import option
-from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers
+from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers, is_env_object
 from parl_algos.errors import InputError
 from parl_algos.run.build import ModelLike, check_model_named, with_imported_encoder
 from parl_algos.run.identity import TaskCode
@@ -122,7 +122,12 @@ class Request:
     def _may_be_on(self, recorded: str | None) -> bool:
         """Say whether a file's ``env`` can be this one. A lambda's name is not known yet."""
         name = name_code(self.env)
-        return recorded is None or "<lambda>" in name or is_same_environment(recorded, name)
+        return (
+            recorded is None
+            or "<lambda>" in name
+            or is_env_object(self.env)
+            or is_same_environment(recorded, name)
+        )
 
     def _check_nothing_is_ignored(self, content: Mapping[str, Any], path: StrPath) -> None:
         """Refuse a key that would have no effect. A run's own file may serve another task."""

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from parl_algos._base.messages import option
 from parl_algos._base.nest import leaves, named_leaves
@@ -20,9 +20,18 @@ from parl_algos.data.spaces import nest_of_space, parts_of, space_to_json
 from parl_algos.data.teams import is_team
 from parl_algos.env import make_env
 from parl_algos.env.atari import find_game, lacks_version
+from parl_algos.env.batched import BatchedEnv
 from parl_algos.env.legacy_gym import all_layers, is_game
-from parl_algos.env.source import EnvLike, Source, WrapperLike, imports_users_code, resolve, wrap
-from parl_algos.env.vector import innermost, is_same_env, local_copies
+from parl_algos.env.source import (
+    EnvLike,
+    Source,
+    WrapperLike,
+    imports_users_code,
+    is_env_object,
+    resolve,
+    wrap,
+)
+from parl_algos.env.vector import innermost, is_same_env, local_copies, spaces_of
 from parl_algos.errors import InputError, UserError
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.store.code_names import as_argument, is_code, may_be_same, name_code
@@ -34,6 +43,8 @@ _FAMILIES = {"classic_control": "classic", "box2d": "box2d", "mujoco": "mujoco"}
 _BUILT_IN_CLASS = re.compile(r"(?:gymnasium|gym)\.envs\.(?P<package>\w+)\.")
 # What `make` adds by itself, and what changes no observation, action or reward.
 _HARMLESS_LAYERS = (
+    "Borrowed",
+    "BorrowedBatch",
     "LegacyGymAdapter",
     "OrderEnforcing",
     "PassiveEnvChecker",
@@ -103,13 +114,15 @@ def is_same_environment(first: str, second: str) -> bool:
     return _identity(first) == _identity(second)
 
 
-def name_env(env: EnvLike, made: gymnasium.Env | None) -> str:
+def name_env(env: EnvLike, made: gymnasium.Env | VectorEnv) -> str:
     """Return how a run records ``env``, of which ``made`` is a copy."""
-    inner = None if made is None else innermost(made)
+    if is_env_object(env):
+        return name_made(made)
+    inner = innermost(made)
     return name_code(env, getattr(getattr(inner, "spec", None), "id", inner))
 
 
-def name_made(made: gymnasium.Env) -> str:
+def name_made(made: gymnasium.Env | VectorEnv) -> str:
     """Return how a run records a lambda that makes this: by its id, or else by its class."""
     return name_env(lambda: made, made)
 
@@ -200,6 +213,10 @@ class Task(NamedTuple):
 
     name: str
     kinds: list[str]
+    copies: int | None = None
+    """How many an object or a batched simulator has by itself; None for any other."""
+    is_resizable: bool = False
+    """Whether it is a batched simulator that takes ``num_envs``."""
 
 
 def describe_task(env: EnvLike, environment: Environment) -> Task:
@@ -209,22 +226,34 @@ def describe_task(env: EnvLike, environment: Environment) -> Task:
         return Task(str(env), ["atari"])
     with contextlib.closing(source.build(env_kwargs)) as trial:
         name = name_env(env, trial)
-        if is_game(trial):
-            if (trial.observation_space.shape or ())[:2] == _ATARI_SCREEN:
-                _log.warning(
-                    "This game gives single raw screens, in which no motion shows. Its bare name, "
-                    "such as 'Pong', gives the usual stack of small grey frames."
-                )
-            return Task(name, ["atari"])
-        action_parts = leaves(nest_of_space(trial.action_space))
-        tuned_kinds = _tuned_kinds(trial)
-    is_continuous = any(isinstance(part, spaces.Box) for part in action_parts)
-    return Task(name, ["continuous" if is_continuous else "discrete", *tuned_kinds])
+        kinds = _kinds_of(trial)
+        if not isinstance(trial, VectorEnv):
+            return Task(name, kinds, 1 if source.is_object else None)
+        is_resizable = source.names("num_envs") and "num_envs" not in env_kwargs
+        return Task(name, kinds, trial.num_envs, is_resizable)
 
 
-def _tuned_kinds(env: gymnasium.Env) -> list[str]:
+def _kinds_of(env: gymnasium.Env | VectorEnv) -> list[str]:
+    observation_space, action_space = spaces_of(env)
+    if is_game(env):
+        if (observation_space.shape or ())[:2] == _ATARI_SCREEN:
+            _log.warning(
+                "This game gives single raw screens, in which no motion shows. Its bare name, "
+                "such as 'Pong', gives the usual stack of small grey frames."
+            )
+        return ["atari"]
+    is_continuous = any(
+        isinstance(part, spaces.Box) for part in leaves(nest_of_space(action_space))
+    )
+    return ["continuous" if is_continuous else "discrete", *_tuned_kinds(env)]
+
+
+def _tuned_kinds(env: gymnasium.Env | VectorEnv) -> list[str]:
     """Return the family of one of Gymnasium's own tasks. A subclass of one is the user's task."""
     *wrappers, task = all_layers(env)
+    if isinstance(task, SyncVectorEnv):
+        *inner_wrappers, task = all_layers(task.envs[0])
+        wrappers += inner_wrappers
     built_in = _BUILT_IN_CLASS.match(type(task).__module__)
     if built_in is None or built_in["package"] not in _FAMILIES:
         return []
@@ -235,7 +264,7 @@ def _tuned_kinds(env: gymnasium.Env) -> list[str]:
 
 def has_other_arguments(spec: EnvSpec | None) -> bool:
     """Say whether an environment is anything but a registered id as it was registered."""
-    registered = None if spec is None else gymnasium.registry.get(spec.id)
+    registered = gymnasium.registry.get(spec.id) if isinstance(spec, EnvSpec) else None
     if spec is None or registered is None:
         return True
     given = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
@@ -266,9 +295,15 @@ def check_can_evaluate(
             f"evaluation needs a copy of {source.name} beside those that train, and making it "
             f"failed ({type(error).__name__}: {error}). {remedy}."
         ) from error
-    if not any(is_same_env(extra, copy) for copy in local_copies(training)):
+    in_use = [training.env] if isinstance(training, BatchedEnv) else local_copies(training)
+    if not any(is_same_env(extra, each) for each in in_use):
         extra.close()
-        check_can_play(trained, (extra.observation_space, extra.action_space))
+        check_can_play(trained, spaces_of(extra))
+    elif source.is_object and recipe.eval_every < recipe.steps:
+        raise InputError(
+            "evaluations would step the very object that trains, in the middle of its episodes. "
+            f"Give a second one as {option('eval_env')}. Or: {remedy}."
+        )
     elif recipe.eval_every < recipe.steps:  # One evaluation at the very end disturbs nothing.
         raise InputError(
             "env returned the same object twice, so evaluation would step the copy that trains. "

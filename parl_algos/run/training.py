@@ -60,7 +60,8 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
             ``sac``, ``oac`` or ``cql``; for teams ``mappo``, ``maddpg`` or ``qmix``; or a
             :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
             its registered name.
-        env: An id or a factory, as :func:`~parl_algos.env.make_env` takes it.
+        env: An id, a factory, an environment or a batched simulator, as
+            :func:`~parl_algos.env.make_env` takes it. An object is evaluated only on ``eval_env``.
         model: In place of the built-in network: a Paddle layer, or a class or function (or its
             ``"module:name"``) that takes ``(observation_space, action_space)`` or nothing. Only
             the second kind gets its first weights from the run's seed.

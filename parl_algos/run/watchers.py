@@ -13,8 +13,9 @@ from PIL import Image
 
 from parl_algos._base.checks import require
 from parl_algos._base.files import StrPath, atomic_path, check_output
-from parl_algos._base.nest import map_nest
+from parl_algos._base.nest import map_nest, take_rows
 from parl_algos.data import Experience, save_dataset
+from parl_algos.data.teams import PRESENT
 from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 
@@ -144,7 +145,8 @@ class Recorder:
 
     def watch(self, env: VectorEnv, step: Experience, counted: np.ndarray) -> None:
         """Keep the rows of ``step`` that are ``counted``."""
-        self._steps.append(map_nest(lambda part: part[counted], step))
+        extras = {name: column for name, column in dict(step.extras).items() if name != PRESENT}
+        self._steps.append(take_rows(step._replace(extras=extras or ()), counted))
         self._copies.append(self._earlier_copies + np.flatnonzero(counted))
 
     def end_round(self, env: VectorEnv) -> None:

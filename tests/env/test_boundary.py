@@ -358,5 +358,5 @@ def test_a_users_own_vector_is_checked():
     env.step = lambda actions: (np.zeros((2, 3)), 0.0, [False] * 2, [False] * 2, {})
     with pytest.raises(InputError, match="step 1: reward must have a row for each of 2 copies"):
         parl_algos.evaluate(Zeros(), env)
-    with pytest.raises(InputError, match="SAME_STEP, or use make_env"):
-        parl_algos.evaluate(Zeros(), gymnasium.make_vec("CartPole-v1", 2))
+    scores = parl_algos.evaluate(Zeros(), gymnasium.make_vec("CartPole-v1", 2))
+    assert scores["returns"] == scores["lengths"]

@@ -100,7 +100,7 @@ SHARED = Counter()
         (Counter, {"num_envs": 0}, InputError, "num_envs must be at least 1"),
         (Counter, {"seed": -1}, InputError, "seed must be at least 0"),
         (Counter, {"render": True}, InputError, "cannot be rendered"),
-        (SHARED, {}, InputTypeError, "function that makes a new"),
+        (SHARED, {"num_envs": 2}, InputError, "the same object twice"),
         (lambda: SHARED, {"num_envs": 2}, InputError, "same object twice"),
         (lambda: None, {}, InputTypeError, "got None"),
         (lambda size: None, {}, InputError, "size"),

@@ -149,7 +149,7 @@ class NeedsInfo(Reach):
     ("algo", "env", "message"),
     [
         ("sac", "Pendulum-v1", "dict observations whose 'achieved_goal'"),
-        ("dqn", "pong", "an Atari game is none"),
+        ("dqn", "pong", "an Atari game or a batched simulator has none"),
         ("td3", NoReward, "compute_reward.*NoReward does not define"),
         ("ddpg", NeedsInfo, "infos are not stored"),
     ],

@@ -54,6 +54,7 @@ from parl_algos.run.store.code_names import as_argument, is_code, name_code
 from parl_algos.run.store.config import as_json, network_settings, read_json, write_json
 from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.policies import names_an_agent
+from parl_algos.run.task import Task
 
 _EVALUATIONS = 5
 _COMBINATIONS_TO_CHECK = 200
@@ -79,7 +80,7 @@ class StudyPlan:
         plan = plan_new_run(request)
         self.request = request
         self.setup = cast(Setup, plan.setup)
-        self._kinds = plan.kinds
+        self._task = cast(Task, plan.task)
         content = plan.config.content()
         content["model"] = None if request.model is None else name_code(request.model)
         about = [name for name in _ABOUT if content.get(name)]
@@ -174,7 +175,7 @@ class StudyPlan:
         then = plan_resumed_run(
             dataclasses.replace(self.request, settings={}), folder
         ).config.recipe
-        today = settle_recipe(request, self._kinds, self.setup.initial_config)
+        today = settle_recipe(request, self._task, self.setup.initial_config)
         changed = {}
         for field in dataclasses.fields(today):
             name = field.name
@@ -210,7 +211,7 @@ class StudyPlan:
     def _objection_to(self, settings: Mapping[str, Any]) -> UserError | None:
         request = self.request.with_settings(**settings)
         try:
-            settle_recipe(request, self._kinds, self.setup.initial_config)
+            settle_recipe(request, self._task, self.setup.initial_config)
         except UserError as error:
             return error
         return None

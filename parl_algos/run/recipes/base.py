@@ -387,6 +387,13 @@ class Recipe:
         return self.build_model(observation_space, action_space, rng)
 
     @classmethod
+    def _follow_copies(
+        cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
+    ) -> float:
+        """Suit ``defaults`` to so many copies; return how many times more steps an update takes."""
+        return 1.0
+
+    @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
         """Look over a new run's ``settings``, and suit those not ``given`` to the rest."""
 
@@ -432,9 +439,23 @@ def _has_lr_decay(kind: type[Recipe]) -> bool:
     return field is not None and field.metadata["help"] is _LR_DECAY_HELP
 
 
-def with_defaults(kind: type[Recipe], tasks: Sequence[str], given: Mapping[str, Any]) -> Recipe:
-    """Lay the ``given`` settings over a recipe's defaults for these kinds of task."""
+def with_defaults(
+    kind: type[Recipe],
+    tasks: Sequence[str],
+    given: Mapping[str, Any],
+    *,
+    follows_copies: bool = False,
+) -> Recipe:
+    """Lay the ``given`` settings over a recipe's defaults for these kinds of task.
+
+    ``follows_copies`` is for an environment that brings its own number of copies, such as 1 or
+    4,096, for which no default was chosen.
+    """
     settings = default_settings(kind, tasks)
+    if follows_copies:
+        growth = kind._follow_copies(settings, given.get("num_envs", settings["num_envs"]), given)
+        for name in ("steps", "checkpoint_every", "eval_every"):
+            settings[name] = round(settings[name] * growth)
     settings.update(given)
     kind._settle(settings, given)
     if settings["lr_schedule"] and _has_lr_decay(kind):

@@ -57,6 +57,15 @@ class ReinforceRecipe(RolloutRecipe):
     )
     normalize_returns: bool = setting(True, "Standardise each batch's returns, less any baseline.")
 
+    @classmethod
+    def _follow_copies(
+        cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
+    ) -> float:
+        """Wait for an episode from each copy, or most would be played by older weights."""
+        growth = max(copies / defaults["episodes_per_update"], 1.0)
+        defaults["episodes_per_update"] = max(defaults["episodes_per_update"], copies)
+        return growth
+
     def build_algorithm(self, model: Layer, rng: Generator) -> RolloutAlgorithm:
         """Return :class:`~parl_algos.algorithms.PolicyGradient` with these settings."""
         from parl_algos.algorithms import PolicyGradient

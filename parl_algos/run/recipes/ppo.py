@@ -127,6 +127,14 @@ class PPORecipe(RolloutRecipe):
             )
 
     @classmethod
+    def _follow_copies(
+        cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
+    ) -> float:
+        growth = super()._follow_copies(defaults, copies, given)
+        defaults["batch_size"] = round(defaults["batch_size"] * growth)
+        return growth
+
+    @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:
         if "batch_size" not in given:
             rows = settings["num_envs"] * settings["rollout_steps"]

@@ -45,6 +45,9 @@ if TYPE_CHECKING:
     from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
     from parl_algos.collect import Feed
 
+_MOST_UPDATES_AT_ONCE = 8
+_LEAST_ROWS_OF_A_COPY = 256
+
 
 def _stepping_run(name: str, setup: Setup) -> str | None:
     """Need a run that steps its environment."""
@@ -231,6 +234,20 @@ class ReplayRecipe(Recipe):
             **input_options(self),
             seed=rng,
         )
+
+    @classmethod
+    def _follow_copies(
+        cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
+    ) -> float:
+        """Spread the usual number of updates over enough steps for each copy to play episodes."""
+        if given.get("dataset") is not None:
+            return 1.0
+        usual_rate = defaults["updates_per_step"]
+        defaults["updates_per_step"] = min(usual_rate, _MOST_UPDATES_AT_ONCE / copies)
+        growth = max(usual_rate / given.get("updates_per_step", defaults["updates_per_step"]), 1.0)
+        defaults["warmup_steps"] = round(defaults["warmup_steps"] * growth)
+        defaults["memory_size"] = max(defaults["memory_size"], _LEAST_ROWS_OF_A_COPY * copies)
+        return growth
 
     @classmethod
     def _settle(cls, settings: dict[str, Any], given: Mapping[str, Any]) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
+_SHORTEST_ROLLOUT = 16
+
 CENTER_HELP = "Let the built-in CNN subtract the game's background."
 RECURRENT_HELP = "Give the built-in network an LSTM."
 MASKS_HELP = "Use the action masks that the environment offers."
@@ -118,6 +120,17 @@ class RolloutRecipe(Recipe):
             lagged=self._is_lagged(),
             **agent_options(self, rng),
         )
+
+    @classmethod
+    def _follow_copies(
+        cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
+    ) -> float:
+        """Keep a rollout's rows, until it would become too short for its advantages."""
+        usual_rows = defaults["num_envs"] * defaults["rollout_steps"]
+        shortest = min(defaults["rollout_steps"], _SHORTEST_ROLLOUT)
+        defaults["rollout_steps"] = max(round(usual_rows / copies), shortest)
+        rows = copies * given.get("rollout_steps", defaults["rollout_steps"])
+        return max(rows / usual_rows, 1.0)
 
     def _is_lagged(self) -> bool:
         return False

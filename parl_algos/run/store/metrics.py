@@ -120,6 +120,12 @@ class Table(_Log):
         self.add_columns(name for row in rows for name in row)
         self._write(b"".join(_line([row.get(name) for name in self.columns]) for row in rows))
 
+    def add_by_column(self, columns: Mapping[str, Sequence[object]]) -> None:
+        """As :meth:`add`, for many rows: a sequence of cells under each name."""
+        self.add_columns(columns)
+        empty = [None] * len(columns["step"])
+        self._write(_lines([columns.get(name, empty) for name in self.columns]))
+
     def add_columns(self, names: Iterable[str]) -> None:
         """Add those that are new, and leave them empty in the rows so far."""
         new = [name for name in dict.fromkeys(names) if name not in self.columns]
@@ -155,12 +161,22 @@ class Table(_Log):
         self.last_row = dict(zip(self.columns, _cells(last), strict=False))
 
 
+def _lines(columns: Iterable[Sequence[object]]) -> bytes:
+    """Return one line for each row, whatever the cells hold: a resumed run cuts by lines."""
+    text = io.StringIO()
+    rows = zip(*map(_with_plain_texts, columns), strict=True)
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
 def _line(cells: Iterable[object]) -> bytes:
-    """Return one line, whatever the cells hold: a resumed run cuts the file by lines."""
-    texts = [_as_one_line(cell) if isinstance(cell, str) else cell for cell in cells]
-    line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(texts)
-    return line.getvalue().encode(errors="backslashreplace")
+    return _lines([cell] for cell in cells)
+
+
+def _with_plain_texts(cells: Sequence[object]) -> Sequence[object]:
+    if not any(issubclass(kind, str) for kind in set(map(type, cells))):
+        return cells
+    return [_as_one_line(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def _as_one_line(text: str) -> object:
