@@ -51,6 +51,15 @@ class AleStepper(VecEnv):
     close = set_attr = env_method = env_is_wrapped = get_attr
 
 
+class BatchedCartPole(AleStepper):
+    """Gymnasium's batched CartPole, by the cheapest adapter: its idle rows pass for steps."""
+
+    def __init__(self, copies: int) -> None:
+        self.games = gymnasium.make_vec("CartPole-v1", copies)
+        spaces = self.games.single_observation_space, self.games.single_action_space
+        VecEnv.__init__(self, copies, *spaces)
+
+
 class Stopwatch(BaseCallback):
     """Notes the time at which each step count is reached."""
 
@@ -82,6 +91,15 @@ def build(job: dict[str, Any]) -> Any:
             buffer_size=10_000,
             learning_starts=job["random_steps"],
             train_freq=4 // copies,
+            device="cpu",
+        )
+    if kind == "batched":
+        return stable_baselines3.PPO(
+            "MlpPolicy",
+            BatchedCartPole(copies),
+            n_steps=32,
+            batch_size=4096,
+            n_epochs=4,
             device="cpu",
         )
     env = make_vec_env(job["env"], copies, vec_env_cls=vector)

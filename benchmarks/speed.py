@@ -34,6 +34,8 @@ class Work(NamedTuple):
 
 
 CHEETAH = "HalfCheetah-v5"
+BATCHED = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
+BATCHED_FLAGS = "--rollout-steps 32 --batch-size 4096 --epochs 4"
 WORK = {
     "a2c-pong": Work("a2c", "pong", 16, (1000, 8000), (320, 2720), 53, "AtariNetwork"),
     "dqn-pong": Work("dqn", "pong", 4, (2000, 6000), (1200, 2400)),
@@ -42,6 +44,7 @@ WORK = {
     "sac": Work("sac", CHEETAH, 1, (1000, 2000), (1000, 1400), sbx=True),
     # Whole rollouts, each with its update. A peer's clock is read before the update, ours after.
     "ppo": Work("ppo", CHEETAH, 1, (2048, 30_720), (4096, 10_240), sbx=True, rltools=True),
+    "ppo-batched": Work("ppo", BATCHED, 1024, (2**17, 2**21), (2**16, 2**19)),
     "a2c-cartpole": Work("a2c", "CartPole-v1", 8, (2000, 40_000), (2000, 18_000)),
     "predict": Work("td3", CHEETAH, 1, (500, 80_000), (500, 10_000), predict=True),
 }
@@ -65,6 +68,7 @@ def _ours(work: Work, plain: bool = False) -> Sample:
             run([*TRAIN, work.algo, work.env, "--steps", 1, "--eval-every", 0, "--run-dir", folder])
             return printed_rate([*PROBE, "predict", folder, work.env, *work.ours])
     flags = ["--num-envs", work.num_envs, *FLAGS[work.algo].split()]
+    flags += BATCHED_FLAGS.split() if work.env == BATCHED else []
     if not plain:
         return train(work.algo, work.env, *work.ours, *flags)
     steps = min(work.ours[1], 3000)
@@ -87,6 +91,7 @@ def _rltools(python: str, work: Work) -> Sample:
 def _measure_work(python: str, work: Work, runs: int) -> dict[str, Any]:
     sb3, cores = functools.partial(_peer, python, work, "stable_baselines3"), default_threads()
     vectors = ("dummy", "subproc") if work.num_envs > 1 else ("dummy",)
+    vectors = ("batched",) if work.env == BATCHED else vectors
     trials = {(v, threads): sb3(v, threads) for v in vectors for threads in sorted({1, cores})}
     vector, threads = max(trials, key=lambda choice: trials[choice].rate)
 

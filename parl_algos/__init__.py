@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from parl_algos._base.machine import tune_process
     from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
-    from parl_algos.run import compare, evaluate, load, train, tune
+    from parl_algos.run import Learner, compare, evaluate, load, train, tune
 
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Algorithm",
+    "Learner",
     "Model",
     "compare",
     "connect",
@@ -28,6 +29,7 @@ __all__ = [
 _HOMES = {
     "Agent": "core",
     "Algorithm": "core",
+    "Learner": "run",
     "Model": "core",
     "compare": "run",
     "connect": "cluster",

@@ -81,5 +81,10 @@ def test_attention_learns_under_ppo_and_sac(tmp_path):
     assert (tmp_path / "b" / "sac.onnx").exists()
 
 
+@pytest.mark.slow
+def test_live_plant_learns(tmp_path):
+    assert float(run(tmp_path, "live_plant.py", "").stdout.split()[4]) < 2
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))

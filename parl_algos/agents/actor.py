@@ -78,7 +78,9 @@ class Actor(abc.ABC):
         """Where the model's weights are, or None if it has none."""
         return None if self._first_parameter is None else self._first_parameter.place
 
-    def act(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> PolicyStep:
+    def act(
+        self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator | None
+    ) -> PolicyStep:
         """Explore in each copy that is being trained on, and advance its recurrent state.
 
         The arguments and the result are those of :meth:`step`. Its ``info`` also has any mask.
@@ -273,7 +275,9 @@ class SamplingActor(Actor):
         self._draws_normals = isinstance(head.space, spaces.Box) and not has_accelerator()
         self._begins_rollout = True
 
-    def act(self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator) -> PolicyStep:
+    def act(
+        self, obs: Nest, mask: np.ndarray | None, rng: np.random.Generator | None
+    ) -> PolicyStep:
         if not (self.keeps_passes and self._cnns):
             return super().act(obs, mask, rng)
         with self.exclusive(), keeping_passes(self._cnns, self._begins_rollout):

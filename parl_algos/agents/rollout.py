@@ -171,6 +171,11 @@ class RolloutAgent(PolicyAgent):
         self._measure_if_first(obs, {})
         return self._learn_from(rollout, 0.0)
 
+    def expect_lag(self) -> None:
+        """From now on, take steps that older weights chose, as ``lagged`` does."""
+        self._lagged = True
+        self._choose_what_acting_keeps()
+
     def restart(self) -> None:
         """Drop the rollout under way, and the recurrent state."""
         super().restart()

@@ -281,6 +281,14 @@ class ReplayMemory:
             for index in chosen.tolist():
                 self._storage.write_row(lane + index, cut_rows(rows, index))
 
+    def cut_trace(self, writer: int = 0) -> None:
+        """End the trace at a writer's newest row, as a time limit does, if it has a row."""
+        lane = self._lane("writer", writer)
+        with self._lock:
+            _, newest = self._storage.ring.next_slots(lane)
+            if newest is not None:
+                self._storage.last[newest] = True
+
     def extend(self, rows: Experience, writer: int = 0) -> None:
         """Add consecutive steps ``[N, ...]`` of one writer. Undeclared extras are not stored."""
         checked = check_rows("rows", rows, self._storage.layout)

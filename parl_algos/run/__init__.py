@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from parl_algos.run.experiments.compare import Group, compare
     from parl_algos.run.experiments.plot import plot
     from parl_algos.run.experiments.tune import Tuned, tune
+    from parl_algos.run.learner import Decision, Learner
     from parl_algos.run.loading import export, load
     from parl_algos.run.loop import Callback, Run
     from parl_algos.run.recipes.base import Recipe, setting
@@ -36,9 +37,11 @@ __all__ = [
     "Callback",
     "DDPGRecipe",
     "DQNRecipe",
+    "Decision",
     "DeviceCheck",
     "Group",
     "IMPALARecipe",
+    "Learner",
     "MADDPGRecipe",
     "MAPPORecipe",
     "OACRecipe",
@@ -76,9 +79,11 @@ _HOMES = {
     "Callback": "run.loop",
     "DDPGRecipe": "run.recipes.td3",
     "DQNRecipe": "run.recipes.dqn",
+    "Decision": "run.learner",
     "DeviceCheck": "run.device_check",
     "Group": "run.experiments.compare",
     "IMPALARecipe": "run.recipes.policy_gradient",
+    "Learner": "run.learner",
     "MADDPGRecipe": "run.recipes.team",
     "MAPPORecipe": "run.recipes.team",
     "OACRecipe": "run.recipes.sac",

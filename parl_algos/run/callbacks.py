@@ -337,14 +337,12 @@ class Checkpoints(BuiltInCallback):
 
     def on_update(self, run: Run) -> None:
         if run.passed_multiple_of(run.settings.checkpoint_every) or run.step >= run.settings.steps:
-            self._repair(run)
-            self._save(run)
+            self.save(run)
 
     def after_hooks(self, run: Run) -> None:
         # A resumed run calls no hook of its checkpoint's step again, but for on_start.
         if run._hook_ran_since_save and self._writer.has_saved(run.step):
-            self._repair(run)
-            self._save(run)
+            self.save(run)
 
     def on_end(self, run: Run) -> None:
         self._repair(run)
@@ -352,6 +350,11 @@ class Checkpoints(BuiltInCallback):
             self._save(run)
 
     before_end = on_end
+
+    def save(self, run: Run) -> None:
+        """Save now, even if this step has a checkpoint."""
+        self._repair(run)
+        self._save(run)
 
     def _repair(self, run: Run) -> None:
         self._writer.repair()

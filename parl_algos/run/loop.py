@@ -1,10 +1,11 @@
 """The one training loop."""
 
+import contextlib
 import dis
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -257,44 +258,70 @@ class _RecoveringFeed(Protocol):
     failed_between_updates: bool
 
 
-def run_loop(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
-    """Advance ``feed`` until the total of steps.
+class Loop:
+    """Advances a ``feed``, and tells the ``callbacks``.
 
-    After a signal, or an error that leaves the agent whole, end in good order and then raise.
+    ``train`` runs it to its end. A ``Learner`` calls its parts, whenever its feed has steps.
     """
 
-    def stop_for(signal: int) -> None:
-        run._signal = signal
-        run.stop()
+    def __init__(self, run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
+        self.run = run
+        self.feed = feed
+        self._callbacks = callbacks
+        self._built_in = [each for each in callbacks if isinstance(each, BuiltInCallback)]
 
-    with deferred_signals(stop_for), sparing_old_objects():
+    @property
+    def goes_on(self) -> bool:
+        """Whether there are steps left, and nothing has stopped the run."""
+        run = self.run
+        return run.step < run.settings.steps and not run.stopping and run._error is None
+
+    def run_to_end(self) -> None:
+        """Advance until the total of steps."""
+        with self.guarded(), sparing_old_objects():
+            self.start()
+            while self.goes_on:
+                self.advance()
+            self.end()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Let a signal, or an error that leaves the agent whole, stop the run; raise it later."""
+        run = self.run
+
+        def stop_for(signal: int) -> None:
+            run._signal = signal
+            run.stop()
+
+        with deferred_signals(stop_for):
+            try:
+                yield
+            except Exception as error:
+                if run._error is not None:
+                    _log.warning("Step %d could not be saved after the error: %s", run.step, error)
+                elif isinstance(error, NonFiniteError):
+                    raise with_step(error, self.feed.steps, run) from error
+                else:
+                    raise
+        if run._error is not None:
+            raise run._error
+        if run._signal is not None:
+            raise exit_for(run._signal)
+
+    def start(self) -> None:
+        """Start the clock, and tell the callbacks."""
+        self._started = time.monotonic() - self.run.seconds
+        self._seed_paddle()
+        call_hooks("on_start", self._callbacks, self.run)
+        call_hooks("after_hooks", self._built_in, self.run)
+
+    def advance(self) -> None:
+        """Collect and learn once, and tell the callbacks."""
+        run = self.run
+        feed = self.feed
+        self._seed_paddle()
         try:
-            _train(run, feed, callbacks)
-            _end(run, callbacks)
-        except Exception as error:
-            if run._error is not None:
-                _log.warning("Step %d could not be saved after the error: %s", run.step, error)
-            elif isinstance(error, NonFiniteError):
-                raise with_step(error, feed.steps, run) from error
-            else:
-                raise
-    if run._error is not None:
-        raise run._error
-    if run._signal is not None:
-        raise exit_for(run._signal)
-
-
-def _train(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
-    total = run.settings.steps
-    started = time.monotonic() - run.seconds
-    built_in = [each for each in callbacks if isinstance(each, BuiltInCallback)]
-    call_hooks("on_start", callbacks, run)
-    call_hooks("after_hooks", built_in, run)
-    while run.step < total and not run.stopping and run._error is None:
-        # Paddle's generator, which Dropout uses, cannot be saved on every release.
-        paddle.seed((run.settings.seed * 1_000_003 + run.step) % (2**31 - 1) + 1)
-        try:
-            run.episodes, losses = feed.advance(run.step / total)
+            run.episodes, losses = feed.advance(run.step / run.settings.steps)
         except BaseException as error:
             if not (isinstance(feed, _RecoveringFeed) and feed.failed_between_updates):
                 raise
@@ -303,15 +330,19 @@ def _train(run: Run, feed: Feed, callbacks: Sequence[Callback]) -> None:
             return
         run.losses.update(losses)
         run._move_to(feed.steps)
-        run.seconds = time.monotonic() - started
-        call_hooks("on_update", callbacks, run)
-        call_hooks("after_hooks", built_in, run)
+        run.seconds = time.monotonic() - self._started
+        call_hooks("on_update", self._callbacks, run)
+        call_hooks("after_hooks", self._built_in, run)
 
+    def end(self) -> None:
+        """Save, and tell the callbacks."""
+        run = self.run
+        call_hooks("before_end", self._built_in, run)
+        call_hooks("on_end", self._callbacks if run._error is None else self._built_in, run)
 
-def _end(run: Run, callbacks: Sequence[Callback]) -> None:
-    built_in = [each for each in callbacks if isinstance(each, BuiltInCallback)]
-    call_hooks("before_end", built_in, run)
-    call_hooks("on_end", callbacks if run._error is None else built_in, run)
+    def _seed_paddle(self) -> None:
+        """Paddle's generator, which Dropout uses, cannot be saved on every release."""
+        paddle.seed((self.run.settings.seed * 1_000_003 + self.run.step) % (2**31 - 1) + 1)
 
 
 def with_step(error: BaseException, step: int, run: Run) -> BaseException:

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from parl_algos._base.files import StrPath
 from parl_algos._base.machine import default_threads
@@ -17,6 +17,7 @@ from parl_algos.env import make_env
 from parl_algos.errors import InputError
 from parl_algos.models.encoder import warn_of_large_flat_inputs
 from parl_algos.ops.device import resolve_device, training_modes, use_device
+from parl_algos.ops.tape.tapes import telling_of_eager_code
 from parl_algos.run.build import ModelLike, build_agent, generator
 from parl_algos.run.callbacks import (
     Checkpoints,
@@ -29,7 +30,7 @@ from parl_algos.run.callbacks import (
 from parl_algos.run.collectors import build_with_collectors, check_cluster
 from parl_algos.run.evaluation import evaluate_in_run
 from parl_algos.run.identity import another_task
-from parl_algos.run.loop import Callback, Run, run_loop
+from parl_algos.run.loop import Callback, Loop, Run
 from parl_algos.run.optimizers import RateSchedule
 from parl_algos.run.own_task import remember_task
 from parl_algos.run.plan import (
@@ -55,6 +56,27 @@ from parl_algos.run.task import check_can_evaluate
 Resume = bool | Literal["auto"]
 
 
+class OpenRun(NamedTuple):
+    """A run whose files are open, and whose loop has yet to start."""
+
+    loop: Loop
+    checkpoints: Checkpoints
+    progress: Progress | None
+    device: str
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Put Paddle and the process into the modes that the loop needs."""
+        run = self.loop.run
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_modes())
+            stack.enter_context(use_device(self.device))
+            stack.enter_context(use_kernels(run.agent.alg.model, run.settings.threads))
+            if self.progress is not None:
+                stack.enter_context(telling_of_eager_code(self.progress.say))
+            yield
+
+
 def train_one(
     request: Request,
     folder: RunFolder | None,
@@ -64,18 +86,40 @@ def train_one(
     name: str = "",
 ) -> PolicyAgent:
     """Do what ``train`` does for one seed. A run that has others beside it has a ``name``."""
+    with _modes(), contextlib.ExitStack() as stack:
+        opened = open_run(request, folder, resume, callbacks, progress, stack, name=name)
+        with opened.learning():
+            opened.loop.run_to_end()
+    return opened.loop.run.agent
+
+
+def open_run(
+    request: Request,
+    folder: RunFolder | None,
+    resume: Resume,
+    callbacks: Sequence[Callback],
+    progress: bool,
+    stack: contextlib.ExitStack,
+    *,
+    name: str = "",
+    collector: Callable[..., Feed] | None = None,
+) -> OpenRun:
+    """Build or restore a run. ``stack`` gets all that must be closed.
+
+    ``collector`` takes the place of :class:`~parl_algos.collect.Collector`.
+    """
     resumed = _folder_to_resume(resume, folder)
-    with forgiving_streams(), training_modes(), once_each(), contextlib.ExitStack() as stack:
+    with _modes(), contextlib.ExitStack() as on_device:
         if resumed is not None:
             stack.enter_context(resumed.locked())
             plan = plan_resumed_run(request, resumed)
         else:
             plan = plan_new_run(request)
-
         recipe = plan.config.recipe
         check_cluster(recipe, request.names_cluster)
-        stack.enter_context(use_device(resolve_device(recipe.device)))
-        agent, feed = _build(plan, request.model, stack)
+        device = resolve_device(recipe.device)
+        on_device.enter_context(use_device(device))
+        agent, feed = _build(plan, request.model, stack, collector)
         changes = AgentChanges(agent)
         config = _with_model_name(plan.config, request, agent, resumed)
         if recipe.schedule:
@@ -95,8 +139,16 @@ def train_one(
         remember_task(agent, request, plan.training.env_kwargs)
         plan = plan._replace(config=config)
         reported_as = name if progress else None
-        _run(plan, folder, agent, feed, start, changes, callbacks, reported_as, stack)
-    return agent
+        parts = _hang_callbacks(
+            plan, folder, agent, feed, start, changes, callbacks, reported_as, stack
+        )
+        return OpenRun(*parts, device)
+
+
+@contextlib.contextmanager
+def _modes() -> Iterator[None]:
+    with forgiving_streams(), training_modes(), once_each():
+        yield
 
 
 def fresh_folder(request: Request) -> RunFolder:
@@ -132,7 +184,10 @@ def _folder_to_resume(resume: Resume, folder: RunFolder | None) -> RunFolder | N
 
 
 def _build(
-    plan: Plan, model: ModelLike | None, stack: contextlib.ExitStack
+    plan: Plan,
+    model: ModelLike | None,
+    stack: contextlib.ExitStack,
+    collector: Callable[..., Feed] | None,
 ) -> tuple[PolicyAgent, Feed]:
     recipe, vector = plan.config.recipe, None
     if recipe.collectors:
@@ -149,7 +204,9 @@ def _build(
         stack.callback(vector.close)
         spaces = vector.single_observation_space, vector.single_action_space
         agent = build_agent(recipe, model, *spaces)
-        feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"))
+        # A user's recipe may build its feed without that argument.
+        options = {} if collector is None else {"collector": collector}
+        feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"), **options)
         stack.callback(feed.close)
     if plan.setup is not None:
         check_needs(dataclasses.replace(plan.setup, agent=agent))
@@ -159,7 +216,7 @@ def _build(
     return agent, feed
 
 
-def _run(
+def _hang_callbacks(
     plan: Plan,
     folder: RunFolder,
     agent: PolicyAgent,
@@ -169,8 +226,8 @@ def _run(
     users_hooks: Sequence[Callback],
     name: str | None,
     stack: contextlib.ExitStack,
-) -> None:
-    """Open the run's files, hang the callbacks in their order, and run the loop.
+) -> tuple[Loop, Checkpoints, Progress | None]:
+    """Open the run's files, and give its loop the callbacks in their order.
 
     Progress is reported unless ``name`` is None.
     """
@@ -185,15 +242,16 @@ def _run(
     run.evaluation = stored_evaluation(writer)
 
     threads = recipe.threads or default_threads()
-    stack.enter_context(use_kernels(agent.alg.model, threads))
     evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
     hooks = [*users_hooks, LoggedValues(writer)]
-    reporters = [] if name is None else [Progress(config, writer, stack, name)]
+    progress = None if name is None else Progress(config, writer, stack, name)
+    reporters = [] if progress is None else [progress]
     evaluation = Evaluation(writer, evaluate, start.evaluation_due, [*hooks, *reporters])
 
     curves = Curves(writer, start.curves)
     # A checkpoint holds what the user's callbacks changed, and an evaluation cannot cost it.
-    saving = Checkpoints(writer, curves, feed), evaluation
+    checkpoints = Checkpoints(writer, curves, feed)
+    saving = checkpoints, evaluation
 
     has_reached_target = run.has_reached_target() and writer.evaluations.last_step == run.step
     if feed.steps >= recipe.steps or has_reached_target:
@@ -204,9 +262,8 @@ def _run(
                 file=sys.stderr,
             )
         run.stop()
-        run_loop(run, feed, saving)  # A kill may have come during the last one.
-        return
-    run_loop(run, feed, [curves, *hooks, *saving, *reporters])
+        return Loop(run, feed, saving), checkpoints, None  # A kill may have cut the last save.
+    return Loop(run, feed, [curves, *hooks, *saving, *reporters]), checkpoints, progress
 
 
 def _with_model_name(

@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from parl_algos._base.messages import option
 from parl_algos.collect.episodes import Episodes
-from parl_algos.ops.tape.tapes import telling_of_eager_code
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.store.code_names import as_argument, name_code
@@ -21,6 +20,7 @@ from parl_algos.run.store.tables import describe_scores
 from parl_algos.run.store.writer import RunWriter
 
 _SECONDS_BETWEEN_LINES = 10
+_PLANT = "<code parl_algos.run.learner:Plant>"
 
 
 class Progress(BuiltInCallback):
@@ -38,10 +38,9 @@ class Progress(BuiltInCallback):
 
     def on_start(self, run: Run) -> None:
         verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-        self._say(f"{verb} in {run.run_dir}")
+        self.say(f"{verb} in {run.run_dir}")
         self._last_line = run.step, time.monotonic()
         self._is_new = run.step == 0
-        self._stack.enter_context(telling_of_eager_code(self._say))
         if sys.stderr.isatty() and not self._name:
             options = {"dynamic_ncols": True, "smoothing": 0.05, "mininterval": 0.5}
             bar = tqdm(total=run.settings.steps, initial=run.step, unit="step", **options)
@@ -63,7 +62,7 @@ class Progress(BuiltInCallback):
             line += "; the best so far"
         elif score := self._best_score():
             line += f"; the best is {score}"
-        self._say(line)
+        self.say(line)
 
     def on_end(self, run: Run) -> None:
         if self._bar is not None:
@@ -75,11 +74,11 @@ class Progress(BuiltInCallback):
             rest = f"; it has reached the return of {run.settings.stop_at_return:g}"
         elif run.step >= run.settings.steps:
             rest = ""
-        self._say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
+        self.say(f"Saved step {run.step:,} in {run.run_dir}{rest}")
         if run._error is not None:
             return
         if self._is_new and run.step >= run.settings.steps and not run.losses:
-            self._say(_no_update(run))
+            self.say(_no_update(run))
         if self._name:
             return
         summary = f"Trained for {datetime.timedelta(seconds=round(run.seconds))}."
@@ -87,7 +86,7 @@ class Progress(BuiltInCallback):
             summary += f" Last evaluation: {describe_scores(run.evaluation)}."
         if score := self._best_score():
             summary += f" Best: {score}."
-        self._say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
+        self.say("\n  ".join([f"{summary} Next:", *self._next_commands(run)]))
 
     def _best_score(self) -> str:
         """Return what the best policy scored by the run's objective, or nothing."""
@@ -98,7 +97,8 @@ class Progress(BuiltInCallback):
         score = best["scores"][column]
         return f"{score:.2f}" if column == "mean_return" else f"{column} {score:.4g}"
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
+        """Print one line, above any bar."""
         signed = f"{self._name}: {line}" if self._name else line
         tqdm.write(
             f"{signed}\n", file=sys.stderr, end=""
@@ -113,7 +113,7 @@ class Progress(BuiltInCallback):
             f"{run.step:,}/{run.settings.steps:,} steps",
             f"{(run.step - step) / max(now - then, 1e-9):,.0f} a second",
         ]
-        self._say(", ".join([*parts, self._recent_return()] if self._returns else parts))
+        self.say(", ".join([*parts, self._recent_return()] if self._returns else parts))
         self._last_line = run.step, now
 
     def _next_commands(self, run: Run) -> list[str]:
@@ -131,6 +131,8 @@ class Progress(BuiltInCallback):
             ["plot", folder],
             ["export", folder, "policy.safetensors", *policy],
         ]
+        if config.env == _PLANT and not config.eval_env:
+            del commands[0]
         return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]
 
 
