@@ -33,6 +33,7 @@ from parl_algos.ops.tensors import read
 _log = logging.getLogger(__name__)
 # A pass without gradients takes no more numbers of observations at once, to bound its memory.
 _MOST_NUMBERS = 2**22
+_MOST_ROWS = 2048  # Beyond, a small network's activations leave the cache.
 _LONG_EPISODE = 2000
 _ENDLESS_EPISODE = 5000
 _REMEDY = "Give the environment a time limit (max_episode_steps), or use ppo or a2c."
@@ -282,7 +283,7 @@ class RolloutAgent(PolicyAgent):
     def _log_probs_and_values(self, source: Source, grid: np.ndarray) -> list[np.ndarray]:
         actor = self._own_actor
         numbers = sum(leaf.size for leaf in leaves(source.columns["obs"]))
-        parts = min(math.ceil(numbers / _MOST_NUMBERS), len(grid))
+        parts = min(math.ceil(max(numbers / _MOST_NUMBERS, grid.size / _MOST_ROWS)), len(grid))
         log_probs = []
         values = []
         with actor.inference():

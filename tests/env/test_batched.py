@@ -177,7 +177,7 @@ def test_ppo_stays_on_a_tape_whatever_the_number_of_idle_rows(tmp_path, descents
 @pytest.mark.parametrize(
     ("algo", "env", "asked", "expected"),
     [
-        ("ppo", Walks, {"num_envs": 1024}, {"rollout_steps": 16, "batch_size": 4096}),
+        ("ppo", Walks, {"num_envs": 1024}, {"rollout_steps": 32, "batch_size": 1024}),
         ("ppo", Walks, {}, {"num_envs": 4, "rollout_steps": 256, "batch_size": 256}),
         ("ppo", CartPoleVectorEnv, {}, {"num_envs": 8, "rollout_steps": 128}),
         ("ppo", lambda: Walks(64), {}, {"num_envs": 64, "eval_every": 25_000}),

@@ -454,8 +454,9 @@ def with_defaults(
     settings = default_settings(kind, tasks)
     if follows_copies:
         growth = kind._follow_copies(settings, given.get("num_envs", settings["num_envs"]), given)
-        for name in ("steps", "checkpoint_every", "eval_every"):
-            settings[name] = round(settings[name] * growth)
+        settings["steps"] = round(settings["steps"] * growth)
+        for interval in ("checkpoint_every", "eval_every"):
+            settings[interval] = round(settings[interval] * max(growth / 4, 1))
     settings.update(given)
     kind._settle(settings, given)
     if settings["lr_schedule"] and _has_lr_decay(kind):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -130,8 +131,12 @@ class PPORecipe(RolloutRecipe):
     def _follow_copies(
         cls, defaults: dict[str, Any], copies: int, given: Mapping[str, Any]
     ) -> float:
+        """Double the minibatch for each fourfold rollout. A large one needs fewer passes."""
         growth = super()._follow_copies(defaults, copies, given)
-        defaults["batch_size"] = round(defaults["batch_size"] * growth)
+        doublings = int(math.log2(growth) / 2)
+        defaults["batch_size"] *= 2**doublings
+        if doublings:
+            defaults["epochs"] = min(defaults["epochs"], 4)
         return growth
 
     @classmethod

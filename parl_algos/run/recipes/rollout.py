@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.algorithms import RolloutAlgorithm
 
-_SHORTEST_ROLLOUT = 16
+_SHORTEST_ROLLOUT = 32
 
 CENTER_HELP = "Let the built-in CNN subtract the game's background."
 RECURRENT_HELP = "Give the built-in network an LSTM."
