@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from parl_algos import run as runs
+from parl_algos._base.checks import import_named
 from parl_algos.cli.train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.values import count
@@ -29,6 +30,8 @@ def add_policy_commands(commands: Commands) -> None:
     add_wrappers(parser)
     switch = argparse.BooleanOptionalAction
     add("--deterministic", action=switch, help="Take the best action. [on; atari: off]")
+    text = "In a game: random, a run, a policy file, or a module:function. [random]"
+    add("--opponent", metavar="WHO", help=text)
     add("--video", metavar="FILE", help="Write the first episode as .gif or .mp4.")
     add("--record", metavar="FILE", help="Write the episodes as an .npz data set.")
     add("--device", default="auto", help=DEVICE_HELP)
@@ -77,9 +80,30 @@ def _eval(
             check_wrappers_named(config.wrappers, options["wrappers"], f"the run in {run_dir}")
         if env == config.env or is_code(config.env):
             options["env_kwargs"] = stored_arguments(agent.run_config or {}, options["env_kwargs"])
+        options["opponent"] = _opponent(options["opponent"], model, algo, encoder, device)
         scores = runs.evaluate(agent, env, **options)
     line = f"{describe_scores(scores)} over {len(scores['returns'])} episodes"
     print(json.dumps(scores) if as_json else line)
+
+
+def _opponent(
+    name: str | None, model: str | None, algo: str | None, encoder: str | None, device: str
+) -> object:
+    """Return ``--opponent``. A run that had code of its own gets that which the flags name."""
+    from parl_algos.run.store.policies import read_policy
+
+    if name is None or name == "random":
+        return name
+    if ":" in name and not Path(name).exists():
+        return import_named("opponent", name, "rules:minimax")
+    config = read_policy(name).config
+    return runs.load(
+        name,
+        model if config.get("model") else None,
+        device=device,
+        algo=algo if ":" in config["algo"] else None,
+        encoder=encoder if config.get("encoder") else None,
+    )
 
 
 def _stored_env(config: Config) -> str:

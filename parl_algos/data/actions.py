@@ -1,13 +1,14 @@
 """Actions: the map from a policy's [-1, 1] to an environment's units, and the layout of masks."""
 
 import itertools
+import math
 from collections.abc import Mapping
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from parl_algos._base.nest import Nest
+from parl_algos._base.nest import Nest, leaves
 from parl_algos.data.spaces import map_space, parts_of, start_of
 from parl_algos.errors import InputError, InputTypeError
 
@@ -189,6 +190,28 @@ def _split(
 
 def _is_in_parts(mask: tuple[object, ...]) -> bool:
     return not any(np.isscalar(each) for each in mask)
+
+
+def is_legal(space: spaces.Space, action: Nest, mask: np.ndarray | None) -> bool:
+    """Say whether one action lies in ``space``, and a row of flags allows each of its choices."""
+    choices: list[int] = []
+
+    def is_inside(leaf: spaces.Space, part: object) -> bool:
+        values = np.asarray(part)
+        if values.dtype.kind not in "biuf" or values.size != math.prod(leaf.shape or ()):
+            return False
+        cast = values.astype(leaf.dtype).reshape(leaf.shape or ())
+        if choice_sizes(leaf):
+            choices.extend(np.ravel(cast - start_of(leaf)).tolist())
+        return cast in leaf and np.allclose(cast.ravel(), values.ravel())
+
+    try:
+        if not all(leaves(map_space(is_inside, space, action))):
+            return False
+    except (LookupError, TypeError, ValueError):
+        return False
+    starts = np.cumsum([0, *choice_sizes(space)])[:-1]
+    return mask is None or bool(mask[starts + np.array(choices, int)].all())
 
 
 def sample_legal(space: spaces.Space, mask: np.ndarray) -> Nest:

@@ -39,7 +39,8 @@ from parl_algos.env.legacy_gym import (
 from parl_algos.env.registry import check_not_retired, portable, registry_of, retirement
 from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
 from parl_algos.env.running_statistics import find_running_statistics
-from parl_algos.env.team import TURN_BASED, Team, has_several_agents
+from parl_algos.env.team import Team, has_several_agents
+from parl_algos.env.turns import Turns, TwoPlayerGame, has_two_equal_players, is_turn_based
 from parl_algos.errors import InputError, InputTypeError, MissingPackageError, UserError
 
 EnvLike = str | Callable[..., Any] | gymnasium.Env | VectorEnv
@@ -63,6 +64,7 @@ class Source:
         wrappers: What each copy is put into, the innermost first.
         is_resumed: Whether a stored run goes on with it, which nothing new may refuse.
         is_object: Whether the factory always gives the user's own object, which stays open.
+        for_one_policy: Whether a game of two equal players is built for self-play, not as a team.
     """
 
     name: str
@@ -71,6 +73,7 @@ class Source:
     wrappers: tuple[Callable[[gymnasium.Env], object], ...] = ()
     is_resumed: bool = False
     is_object: bool = False
+    for_one_policy: bool = False
 
     def __call__(self, **env_kwargs: object) -> gymnasium.Env | VectorEnv:
         """Make one copy, as any factory does."""
@@ -132,7 +135,10 @@ class Source:
             batch = functools.reduce(_wrapped, self.wrappers, made)
             return BorrowedBatch(batch) if self.is_object else batch
         if has_several_agents(made):  # PettingZoo's wrappers go around PettingZoo's interface.
-            env: gymnasium.Env = Team(functools.reduce(_wrapped, self.wrappers, made))
+            wrapped = functools.reduce(_wrapped, self.wrappers, made)
+            team = Team(Turns(wrapped) if is_turn_based(wrapped) else wrapped)
+            is_for_self_play = self.for_one_policy and has_two_equal_players(team)
+            env: gymnasium.Env = TwoPlayerGame(team) if is_for_self_play else team
         else:
             env = as_gymnasium(made)
             for wrapper in self.wrappers:
@@ -268,8 +274,8 @@ def resolve(env: EnvLike) -> Source | tuple[str, float]:
             )
     if in_gym:
         return Source(name, functools.partial(_make_legacy, module_name, name))
-    if _is_in_pettingzoo(name):
-        return Source(env, functools.partial(_make_parallel, module_name, name))
+    if _kind_in_pettingzoo(name):
+        return Source(env, functools.partial(_make_in_pettingzoo, module_name, name))
     if has_method(module, name):
         return Source(env, getattr(module, name))
     if module is None and (source := _parallel_env_of(name)):
@@ -291,7 +297,7 @@ def _is_module_name(name: str) -> bool:
 
 
 def _parallel_env_of(name: str) -> Source | None:
-    """Return the source of a module that has ``parallel_env``, as PettingZoo's have."""
+    """Return the source of a module that has ``parallel_env`` or ``env``, as PettingZoo's have."""
     if _PETTINGZOO_ID.fullmatch(name):
         require(name.partition(".")[0], "pettingzoo", name)
     if not (_is_module_name(name) and importlib.util.find_spec(name.partition(".")[0])):
@@ -304,29 +310,28 @@ def _parallel_env_of(name: str) -> Source | None:
     if has_method(module, "parallel_env"):
         return Source(name, module.parallel_env)
     if has_method(module, "env"):
-        raise InputError(TURN_BASED.format(name))
+        return Source(name, module.env)
     return None
 
 
-def _is_in_pettingzoo(name: str) -> bool:
-    """Say whether PettingZoo's registry has this id, as a parallel environment."""
+def _kind_in_pettingzoo(name: str) -> str | None:
+    """Return ``parallel`` or else ``aec``, if PettingZoo's registry has this id."""
     if name.startswith("mpe/"):
         require("mpe2", "pettingzoo", name)  # It registers its ids.
+    if name.startswith("classic/"):
+        require("pettingzoo", "pettingzoo", name)
     if "-v" not in name or not importlib.util.find_spec("pettingzoo"):
-        return False
+        return None
     pettingzoo = vars(importlib.import_module("pettingzoo"))  # Older ones have no registry.
-    if name in pettingzoo.get("parallel_registry", ()):
-        return True
-    if name in pettingzoo.get("aec_registry", ()):
-        raise InputError(TURN_BASED.format(name))
-    return False
+    kinds = (kind for kind in ("parallel", "aec") if name in pettingzoo.get(f"{kind}_registry", ()))
+    return next(kinds, None)
 
 
-def _make_parallel(module_name: str, name: str, /, **env_kwargs: object) -> object:
+def _make_in_pettingzoo(module_name: str, name: str, /, **env_kwargs: object) -> object:
     if module_name:  # A new process has yet to register the id.
         importlib.import_module(module_name)
-    _is_in_pettingzoo(name)
-    return importlib.import_module("pettingzoo").make("parallel", name, **env_kwargs)
+    kind = _kind_in_pettingzoo(name)
+    return importlib.import_module("pettingzoo").make(kind, name, **env_kwargs)
 
 
 def _other_versions(package: str, stem: str) -> list[str]:
@@ -361,7 +366,7 @@ def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
         # Each of Gymnasium's wrappers fails in a way of its own here, and none names the cause.
         raise InputTypeError(
             f"the wrapper {name} failed on this environment of several agents ({error!r:.200}); it "
-            "must take a PettingZoo parallel environment, which Gymnasium's wrappers do not"
+            "must take a PettingZoo environment, which Gymnasium's wrappers do not"
         ) from error
     if not has_method(wrapped, "step"):
         raise InputTypeError(f"the wrapper {name} must return an environment, got {wrapped!r:.80}")
@@ -460,6 +465,12 @@ def wrap(env: EnvLike, wrappers: Sequence[WrapperLike]) -> EnvLike:
     if not isinstance(source, Source):
         source = Source(str(env), functools.partial(OneGame, source))
     return dataclasses.replace(source, wrappers=(*source.wrappers, *map(_imported, wrappers)))
+
+
+def for_one_policy(env: EnvLike) -> EnvLike:
+    """Return ``env`` as one policy plays it, which matters only to a game of two equal players."""
+    source = resolve(env)
+    return dataclasses.replace(source, for_one_policy=True) if isinstance(source, Source) else env
 
 
 def as_resumed(env: EnvLike) -> EnvLike:

@@ -30,10 +30,6 @@ from parl_algos.env.mask_names import Place, as_flags, attributes_of, can_ask, i
 from parl_algos.errors import InputError
 
 _SUCCESS = "is_success"
-TURN_BASED = (
-    "{} is turn-based, and agents must act at once. Give its parallel_env, if it has one. If all "
-    "move in each round, convert it with pettingzoo.utils.aec_to_parallel"
-)
 
 
 def has_several_agents(env: object) -> bool:
@@ -49,8 +45,6 @@ class Team(gymnasium.Env):
     """
 
     def __init__(self, env: Any) -> None:
-        if has_method(type(env), "agent_iter"):
-            raise InputError(TURN_BASED.format(type(env.unwrapped).__name__))
         if not has_method(env, "observation_space"):
             raise InputError(
                 "with several agents, observation_space must be a method that takes an agent, as "
@@ -219,11 +213,20 @@ class Team(gymnasium.Env):
 
     def find_masks(self, any_name: bool) -> Info:
         """Return the latest info's masks, and with ``any_name`` look in every place from now on."""
-        self._any_name = any_name
+        self._any_name = False
         if any_name:
-            owners = [self.parallel_env, self._core]
-            self._mask_attributes = [place for owner in owners for place in attributes_of(owner)]
+            self.look_for_masks_everywhere()
         return self._masks(*self._latest)
+
+    def look_for_masks_everywhere(self) -> None:
+        """From now on, take masks under any of their names, and from the game's attributes."""
+        self._any_name = True
+        owners = [self.parallel_env, self._core]
+        self._mask_attributes = [place for owner in owners for place in attributes_of(owner)]
+
+    def spaces_of(self, name: str) -> tuple[gymnasium.Space, gymnasium.Space]:
+        """Return one agent's observation space and action space."""
+        return self.observation_space[AGENTS][name], self.action_space[name]  # type: ignore[index]
 
     def _masks(self, obs: Mapping[Any, Nest], infos: Mapping[Any, Info]) -> Info:
         """Return an info with a mask for every agent, if any agent has ever offered one."""
@@ -233,7 +236,7 @@ class Team(gymnasium.Env):
             layout = self._mask_layouts[name]
             if not layout.size:
                 continue
-            mask = self._offered_mask(name, obs.get(id), infos.get(id), acts)
+            mask = self.offered_mask(name, obs.get(id), infos.get(id), acts)
             if mask is not None:
                 self._masked.add(name)
             # Whoever has no turn may have no legal action either. None is refused further up.
@@ -241,9 +244,11 @@ class Team(gymnasium.Env):
             masks[name] = mask if is_binding else np.ones(layout.size, bool)
         return {MASK: masks} if self._masked else {}
 
-    def _offered_mask(self, name: str, obs: object, info: object, acts: bool) -> Any:
+    def offered_mask(self, name: str, obs: object, info: object, acts: bool) -> Any:
         """Return one agent's flags, as yet unchecked, or None."""
         layout = self._mask_layouts[name]
+        if not layout.size:
+            return None
         # The game may know nothing of an agent that is away.
         places = [*keys_of(obs, info), *(self._mask_attributes if acts else ())]
         for place in sorted(places, key=Place.rank):

@@ -4,6 +4,7 @@ import parl_algos.ops.backend  # noqa: F401
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.actor_q import ActorQCritic, EmbeddingActorQCritic
 from parl_algos.models.atari import NatureCNN
+from parl_algos.models.board import BoardEncoder
 from parl_algos.models.content_memory import ContentMemory
 from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
@@ -15,6 +16,7 @@ __all__ = [
     "MLP",
     "ActorCritic",
     "ActorQCritic",
+    "BoardEncoder",
     "ContentMemory",
     "EmbeddingActorQCritic",
     "NatureCNN",

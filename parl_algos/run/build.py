@@ -44,7 +44,7 @@ _IMAGE_FEATURES = 512
 ModelLike: TypeAlias = Union["Layer", str, Callable[..., "Layer"]]
 """A network, a class or function that makes one, or the ``module:name`` of either."""
 
-_STREAMS = ("model", "agent", "feed", "evaluation", "paddle")
+_STREAMS = ("model", "agent", "feed", "evaluation", "paddle", "opponents")
 
 
 def check_network_fits(recipe: Recipe, observation_space: Space, is_built_in: bool) -> None:

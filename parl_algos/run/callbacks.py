@@ -20,7 +20,7 @@ from parl_algos.data.teams import AGENT_RETURNS, is_team
 from parl_algos.env.infos import InfoValue
 from parl_algos.errors import InputError, NonFiniteError
 from parl_algos.run.loop import BuiltInCallback, Callback, Run, call_hooks, with_step
-from parl_algos.run.recipes.base import Recipe
+from parl_algos.run.recipes.base import GAME_COLUMNS, Recipe
 from parl_algos.run.store.writer import RunWriter
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _SCALARS_EVERY = 1000
 # A key may be missing from some episodes, so it is called unknown only after this many.
 _PATIENCE = 20
 
-_SCORES = ("mean_return", "std_return", "success_rate")
+_SCORES = ("mean_return", "std_return", "success_rate", *GAME_COLUMNS)
 
 Evaluate = Callable[[Callable[[], bool]], Mapping[str, Any] | None]
 
@@ -239,7 +239,9 @@ class Evaluation(BuiltInCallback):
         if score is None or math.isnan(score) or objective.merit(score) == math.inf:
             run._fail(_unusable_objective(run, row))
             return False
-        if best_score is None or objective.merit(score) >= objective.merit(best_score):
+        # Where returns always sum to a constant, their means differ only by rounding.
+        is_tie = best_score is not None and math.isclose(score, best_score, abs_tol=1e-9)
+        if best_score is None or is_tie or objective.merit(score) > objective.merit(best_score):
             writer.save_best(state, row)
         return True
 
@@ -268,8 +270,13 @@ class Evaluation(BuiltInCallback):
         return True
 
 
-def check_objective(recipe: Recipe, agent: PolicyAgent) -> None:
-    """Refuse to go by the return of an agent that the environment does not have."""
+def check_objective(recipe: Recipe, agent: PolicyAgent, is_self_play: bool) -> None:
+    """Refuse to go by the return of an agent that the environment lacks, or by a game's score."""
+    if recipe.objective.column in GAME_COLUMNS and not is_self_play:
+        raise InputError(
+            f"{recipe.objective.as_option()} is for self-play, in a turn-based game of two equal "
+            "players; use mean_return"
+        )
     group, _, name = recipe.objective.column.partition("/")
     if group != "return":
         return

@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from gymnasium import Space
@@ -26,6 +26,8 @@ from parl_algos.agents import PolicyAgent
 from parl_algos.agents.actor import GreedyActor
 from parl_algos.collect import Collector, Episode
 from parl_algos.collect.episodes import Episodes
+from parl_algos.collect.matches import OUTCOME, Matches, is_for_two
+from parl_algos.collect.self_play import PolicySide
 from parl_algos.core import use_kernels
 from parl_algos.data.actions import MASK, MaskLayout, choice_sizes
 from parl_algos.data.spaces import nest_of_space
@@ -34,13 +36,28 @@ from parl_algos.env import is_atari, make_env
 from parl_algos.env.infos import info_value
 from parl_algos.env.legacy_gym import is_game
 from parl_algos.env.mask_names import MASK_METHOD
-from parl_algos.env.source import EnvLike, WrapperLike, check_wrappers, is_env_object
+from parl_algos.env.source import (
+    EnvLike,
+    WrapperLike,
+    check_wrappers,
+    for_one_policy,
+    is_env_object,
+)
 from parl_algos.env.vector import OneCopyError, ResumableVectorEnv, call_copies
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.ops.device import training_modes
 from parl_algos.run.build import generator
 from parl_algos.run.callbacks import SUCCESS, successes
+from parl_algos.run.opponents import (
+    RANDOM,
+    Opponent,
+    SeatedPlayer,
+    as_side,
+    check_can_take_a_seat,
+    with_agent_loaded,
+)
 from parl_algos.run.own_task import as_in_run, check_has_wrappers
+from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.values import flag, names
 from parl_algos.run.store.config import Config
 from parl_algos.run.task import Environment, check_can_play
@@ -195,6 +212,7 @@ def evaluate(
     log_info: Sequence[str] | None = None,
     video: StrPath | None = None,
     record: StrPath | None = None,
+    opponent: Opponent | None = None,
 ) -> dict[str, Any]:
     """Play whole episodes, and return their true scores. The agent's training is not disturbed.
 
@@ -223,13 +241,18 @@ def evaluate(
             By default the run's.
         video: Also write the first episode to this ``.gif`` or ``.mp4`` file.
         record: Also write all episodes to this ``.npz`` data set, for ``load_dataset``.
+        opponent: In a turn-based game of two equal players: ``"random"``, which is the default; an
+            agent, a run or a policy file; or a function of ``(obs, action_mask)`` that returns a
+            move. The agent has each seat in half of the games. Two policies would repeat one game,
+            so unless ``deterministic`` is given, both then sample.
 
     Returns:
         ``mean_return``, ``std_return``, and for each episode ``returns`` and ``lengths``. If the
         last ``info`` of any episode has ``is_success``, also ``success_rate``, over all episodes.
         With several agents, a return is the mean of theirs, and ``agent_returns`` has each one's.
         For each of ``log_info``, ``info/KEY`` is the mean over the episodes that have that number.
-        If any were cut, ``cut_episodes`` says how many.
+        If any were cut, ``cut_episodes`` says how many. Against an opponent, returns are the
+        agent's own, and there are ``win_rate``, ``draw_rate`` and ``loss_rate``.
 
     Raises:
         UserError: An argument cannot be used, or the environment does not fit the agent.
@@ -245,6 +268,9 @@ def evaluate(
     log_info = names("log_info", config.get("log_info", ()) if log_info is None else log_info)
     if wrappers is not None:
         wrappers = check_wrappers(wrappers)
+    if opponent is not None:
+        opponent = with_agent_loaded(opponent)
+    is_of_team = isinstance(agent, PolicyAgent) and is_team(agent.observation_space)
     threads = default_threads()
     with contextlib.ExitStack() as stack:
         stack.enter_context(once_each())
@@ -266,7 +292,18 @@ def evaluate(
             playing = as_in_run(agent, env, env_kwargs, wrappers)
             played = stack.enter_context(playing)
             on_atari = deterministic is None and is_atari(*played)
+            if opponent is not None or not is_of_team:
+                played = played._replace(env=for_one_policy(played.env))
             vector = stack.enter_context(_open(*played, copies, seed, threads, video is not None))
+        if is_for_two(vector):
+            games = cast(ResumableVectorEnv, vector)
+            match = Match(agent, RANDOM if opponent is None else opponent, deterministic)
+            return play_match(match, games, episodes, seed, log_info, watchers=watchers) or {}
+        if opponent is not None:
+            raise InputError(
+                "opponent is for a turn-based game of two players with equal spaces, given as an "
+                "id, a class or a PettingZoo AECEnv, and this environment is none"
+            )
         if isinstance(agent, PolicyAgent):
             given = vector.single_observation_space, vector.single_action_space
             check_can_play((agent.observation_space, agent.action_space), given)
@@ -297,12 +334,62 @@ def evaluate_in_run(
     """Play a run's fixed episodes. Return None as soon as ``cancelled()`` is true."""
     recipe = config.recipe
     episodes = recipe.eval_episodes
-    seed = recipe.eval_seed
-    if seed is None:
-        seed = int(generator(recipe.seed, "evaluation").integers(2**31))
-    with _open(*environment, min(episodes, _USUAL_COPIES), seed, threads, render=False) as vector:
+    seed = evaluation_seed(recipe)
+    with open_copies(environment, episodes, seed, threads) as vector:
+        if is_for_two(vector):
+            match = Match(agent, RANDOM, None)
+            return play_match(match, vector, episodes, seed, recipe.log_info, cancelled)
         player = Player(agent, vector, None, config.atari, seed, in_run=True)
         return _score(player, vector, episodes, seed, recipe.log_info, cancelled)
+
+
+def evaluation_seed(recipe: Recipe) -> int:
+    """Return what decides the episodes of a run's evaluations."""
+    if recipe.eval_seed is not None:
+        return recipe.eval_seed
+    return int(generator(recipe.seed, "evaluation").integers(2**31))
+
+
+def open_copies(
+    environment: Environment, episodes: int, seed: int, threads: int
+) -> ResumableVectorEnv:
+    """Make the copies on which a run plays so many episodes."""
+    return _open(*environment, min(episodes, _USUAL_COPIES), seed, threads, render=False)
+
+
+class Match(NamedTuple):
+    """Two sides of a game, and whether their policies play only their best moves."""
+
+    agent: Predictor
+    opponent: Opponent
+    deterministic: bool | None
+
+
+def play_match(
+    match: Match,
+    games: ResumableVectorEnv,
+    episodes: int,
+    seed: int,
+    log_info: Sequence[str] = (),
+    cancelled: Callable[[], bool] = bool,
+    watchers: Sequence[Video | Recorder] = (),
+) -> dict[str, Any] | None:
+    """Return the agent's scores in so many games, or None as soon as ``cancelled()`` is true."""
+    agent, opponent, deterministic = match
+    varies = isinstance(opponent, PolicyAgent) if deterministic is None else not deterministic
+    rng = np.random.default_rng([seed, 1])
+    videos = [each for each in watchers if isinstance(each, Video)]
+    recorders = [each for each in watchers if isinstance(each, Recorder)]
+    film = functools.partial(videos[0].add_frame, games) if videos else None
+    matches = Matches(games, as_side(opponent, games, rng, varies=varies), film)
+    player: Player | SeatedPlayer
+    if isinstance(agent, PolicyAgent):
+        check_can_take_a_seat("the agent", agent, games)
+        side = PolicySide(agent, games.num_envs, rng if varies else None)
+        player = SeatedPlayer(side, matches, records=bool(recorders))
+    else:
+        player = Player(agent, matches, deterministic, False, seed, records=bool(recorders))
+    return _score(player, matches, episodes, seed, log_info, cancelled, recorders)
 
 
 def _open(
@@ -326,7 +413,7 @@ def _open(
 
 
 def _play_round(
-    player: Player,
+    player: Player | SeatedPlayer,
     env: VectorEnv,
     episodes: int,
     seed: int,
@@ -370,7 +457,7 @@ def _play_round(
 
 
 def _score(
-    player: Player,
+    player: Player | SeatedPlayer,
     env: VectorEnv,
     episodes: int,
     seed: int,
@@ -399,6 +486,10 @@ def _score(
         result["cut_episodes"] = cut_episodes
     if any(SUCCESS in episode.info for episode in played):
         result["success_rate"] = sum(successes(Episodes(played))) / len(played)
+    if isinstance(env, Matches):
+        outcomes = np.array([episode.info.get(OUTCOME, 0) for episode in played])
+        for name, outcome_of_game in (("win_rate", 1), ("draw_rate", 0), ("loss_rate", -1)):
+            result[name] = float(np.mean(outcomes == outcome_of_game))
     for key in log_info:
         values = [info_value(episode.info, key) for episode in played]
         numbers = [value for value in values if isinstance(value, int | float)]

@@ -12,6 +12,8 @@ from parl_algos._base.machine import default_threads
 from parl_algos._base.messages import forgiving_streams, once_each, option
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
+from parl_algos.collect.matches import is_for_two
+from parl_algos.collect.self_play import Pool, SelfPlay
 from parl_algos.core import use_kernels
 from parl_algos.env import make_env
 from parl_algos.errors import InputError
@@ -22,6 +24,7 @@ from parl_algos.run.build import ModelLike, build_agent, generator
 from parl_algos.run.callbacks import (
     Checkpoints,
     Curves,
+    Evaluate,
     Evaluation,
     LoggedValues,
     check_objective,
@@ -43,6 +46,8 @@ from parl_algos.run.plan import (
     take_policy,
 )
 from parl_algos.run.progress import Progress
+from parl_algos.run.rating import Snapshots
+from parl_algos.run.recipes.games import SelfPlaySettings
 from parl_algos.run.recipes.needs import check_needs
 from parl_algos.run.request import Request, stored_start
 from parl_algos.run.store.changes import AgentChanges
@@ -116,6 +121,9 @@ def open_run(
         else:
             plan = plan_new_run(request)
         recipe = plan.config.recipe
+        if plan.training is not None and plan.evaluation is not None:
+            training = plan.training.played_by(recipe)
+            plan = plan._replace(training=training, evaluation=plan.evaluation.played_by(recipe))
         check_cluster(recipe, request.names_cluster)
         device = resolve_device(recipe.device)
         on_device.enter_context(use_device(device))
@@ -204,13 +212,17 @@ def _build(
         stack.callback(vector.close)
         spaces = vector.single_observation_space, vector.single_action_space
         agent = build_agent(recipe, model, *spaces)
+        if isinstance(recipe, SelfPlaySettings) and is_for_two(vector):
+            rng = generator(recipe.seed, "opponents")
+            pool = Pool(agent, vector.num_envs, recipe.pool_size, recipe.pool_share, rng)
+            collector = functools.partial(SelfPlay, pool=pool)
         # A user's recipe may build its feed without that argument.
         options = {} if collector is None else {"collector": collector}
         feed = recipe.build_feed(agent, vector, generator(recipe.seed, "feed"), **options)
         stack.callback(feed.close)
     if plan.setup is not None:
         check_needs(dataclasses.replace(plan.setup, agent=agent))
-    check_objective(recipe, agent)
+    check_objective(recipe, agent, isinstance(feed, SelfPlay))
     check_can_evaluate(plan.evaluation, vector, agent, recipe)
     warn_of_large_flat_inputs(agent.alg.model)
     return agent, feed
@@ -242,8 +254,12 @@ def _hang_callbacks(
     run.evaluation = stored_evaluation(writer)
 
     threads = recipe.threads or default_threads()
-    evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
+    evaluate: Evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
     hooks = [*users_hooks, LoggedValues(writer)]
+    if isinstance(feed, SelfPlay):
+        snapshots = Snapshots(agent, feed.pool, recipe, plan.evaluation)
+        evaluate = snapshots.with_rating(evaluate)
+        hooks.append(snapshots)
     progress = None if name is None else Progress(config, writer, stack, name)
     reporters = [] if progress is None else [progress]
     evaluation = Evaluation(writer, evaluate, start.evaluation_due, [*hooks, *reporters])

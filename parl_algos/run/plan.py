@@ -29,6 +29,7 @@ from parl_algos.run.build import check_model_named
 from parl_algos.run.collectors import share_out
 from parl_algos.run.identity import TASK_KEYS, another_task, other_arguments
 from parl_algos.run.recipes.base import Recipe, with_defaults
+from parl_algos.run.recipes.games import check_can_train_on_a_game
 from parl_algos.run.recipes.needs import Setup, check_needs
 from parl_algos.run.recipes.registry import find_recipe, same_algorithm
 from parl_algos.run.request import Request
@@ -88,11 +89,14 @@ def plan_new_run(request: Request) -> Plan:
     evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
     task = describe_task(request.env, training)
     recipe = settle_recipe(request, task, initial_config)
+    if "game" in task.kinds:
+        check_can_train_on_a_game(recipe)
     setup = Setup(
         recipe=recipe,
         asked={name: request.settings[name] for name in request.asked},
         has_own_model=request.model is not None,
         steps_in_threads=not isinstance(resolve(training.env), Source),
+        kinds=task.kinds,
         initial_config=initial_config,
     )
     check_needs(setup)

@@ -26,11 +26,13 @@ from parl_algos.env.source import (
     EnvLike,
     Source,
     WrapperLike,
+    for_one_policy,
     imports_users_code,
     is_env_object,
     resolve,
     wrap,
 )
+from parl_algos.env.turns import Turns
 from parl_algos.env.vector import innermost, is_same_env, local_copies, spaces_of
 from parl_algos.errors import InputError, UserError
 from parl_algos.run.recipes.base import Recipe
@@ -59,6 +61,10 @@ class Environment(NamedTuple):
 
     env: EnvLike
     env_kwargs: Mapping[str, Any]
+
+    def played_by(self, recipe: Recipe) -> "Environment":
+        """Return it for an algorithm: one for a single agent plays a game against itself."""
+        return self if recipe._for_teams else self._replace(env=for_one_policy(self.env))
 
 
 def evaluation_environment(
@@ -245,7 +251,9 @@ def _kinds_of(env: gymnasium.Env | VectorEnv) -> list[str]:
     is_continuous = any(
         isinstance(part, spaces.Box) for part in leaves(nest_of_space(action_space))
     )
-    return ["continuous" if is_continuous else "discrete", *_tuned_kinds(env)]
+    kinds = ["continuous" if is_continuous else "discrete", *_tuned_kinds(env)]
+    takes_turns = isinstance(getattr(env.unwrapped, "parallel_env", None), Turns)
+    return [*kinds, "game"] if takes_turns else kinds
 
 
 def _tuned_kinds(env: gymnasium.Env | VectorEnv) -> list[str]:

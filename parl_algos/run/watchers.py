@@ -44,7 +44,11 @@ class Video(contextlib.ExitStack):
         self._done = bool(step.last[0])
         if self._done and self._add:
             return
-        frame = _first_frame(env)
+        self.add_frame(env, _first_frame(env))
+
+    def add_frame(self, env: VectorEnv, frame: np.ndarray) -> None:
+        """Add a frame ``[height, width, 3]``, to be shown at the rate that ``env`` asks for."""
+        frame = np.asarray(frame, np.uint8)
         if self._add is None:
             fps = env.metadata.get("render_fps") or _DEFAULT_FPS
             scratch = self.enter_context(atomic_path(self._path))

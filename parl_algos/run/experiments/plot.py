@@ -27,6 +27,7 @@ from parl_algos.run.experiments.groups import (
     grouped,
     name_groups,
 )
+from parl_algos.run.recipes.base import GAME_COLUMNS
 from parl_algos.run.recipes.values import choice
 from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.metrics import read_events
@@ -159,7 +160,8 @@ def plot(
         out: A ``.png``, ``.svg`` or ``.pdf`` file.
         y: One or more columns of a run's tables, such as ``mean_return`` or ``success_rate`` of the
             evaluations, or TensorBoard tags such as ``loss/entropy``. By default the return of
-            episodes; or of evaluations, for a run that has no episodes.
+            episodes; or of evaluations, for a run that has no episodes. For self-play, the rates
+            of wins, draws and losses against random play, and the rating.
         x: ``"step"``, or ``"seconds"`` of wall time.
         labels: A name for each of ``run_dirs``, in the place of its algorithm.
 
@@ -182,6 +184,8 @@ def draw(run_dirs: RunDirs, y: str | Sequence[str] | None, x: str, labels: Label
     runs = find_runs(run_dirs, labels)
     panels = []
     named: Sequence[str | None] | None = [y] if isinstance(y, str) else y
+    if not named and all(has_column(run.folder.evaluations, "elo") for run in runs):
+        named = GAME_COLUMNS  # In self-play, the return of episodes shows no progress.
     for quantity in named or [None]:
         for lines in grouped(_read_lines(runs, quantity, x), lambda line: line.run.task):
             panels.append(_Panel(lines[0].run.env, quantity, _named_groups(lines, quantity)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -45,7 +46,8 @@ if TYPE_CHECKING:
     from parl_algos.agents import PolicyAgent
     from parl_algos.collect import Feed
 
-_FIXED_COLUMNS = ("mean_return", "std_return", "success_rate", "step", "seconds")
+GAME_COLUMNS = ("win_rate", "draw_rate", "loss_rate", "elo")
+_FIXED_COLUMNS = ("mean_return", "std_return", "success_rate", *GAME_COLUMNS, "step", "seconds")
 _OTHER_NAMES = {
     "return": "mean_return",
     "reward": "mean_return",
@@ -105,8 +107,8 @@ def _check_column(keyword: str, column: object) -> str:
             hint = f" Did you mean {meant!r}?"
     raise InputError(
         f"{option(keyword)} must be a column of evaluations.csv: mean_return, std_return, "
-        f"success_rate, info/KEY for a key of an episode's last info, or return/AGENT; got "
-        f"{column!r}.{hint}"
+        f"success_rate, a game's elo or win_rate, info/KEY for a key of an episode's last info, or "
+        f"return/AGENT; got {column!r}.{hint}"
     )
 
 
@@ -174,6 +176,12 @@ def _adamw(name: str, setup: Setup) -> str | None:
     if optimizer == "adamw" or setup.asked[name] == 0:
         return None
     return f"needs {option('optimizer', 'adamw')}: {optimizer} does not decay weights."
+
+
+def _no_other_encoder(name: str, setup: Setup) -> str | None:
+    if setup.recipe.encoder is None or not setup.asked[name]:
+        return None
+    return f"shapes the built-in encoder, and {option('encoder')} takes its place. Leave one out."
 
 
 def lr_decay_setting() -> Any:
@@ -298,6 +306,12 @@ class Recipe:
         optional(code_or_name),
         needs=takes_encoder,
     )
+    board_channels: int = setting(
+        0,
+        "Above 0, a board of small planes gets a convolutional network of this width.",
+        count(0, 1024),
+        needs=(*SHAPES_NETWORK, _no_other_encoder),
+    )
     critic_only: tuple[str, ...] = setting(
         (),
         "Keys of the observation that only critics see, such as true_state.",
@@ -407,9 +421,14 @@ def agent_options(recipe: Recipe, rng: Generator) -> dict[str, Any]:
     }
 
 
-def input_options(recipe: Recipe) -> dict[str, Any]:
+def input_options(recipe: Recipe, observation_space: Space) -> dict[str, Any]:
     """Return the keyword arguments that every built-in network with a critic takes."""
-    return {"encoder": recipe.encoder, "critic_only": recipe.critic_only}
+    from parl_algos.models.board import BoardEncoder, has_board
+
+    encoder = recipe.encoder
+    if encoder is None and recipe.board_channels and has_board(observation_space):
+        encoder = functools.partial(BoardEncoder, channels=recipe.board_channels)
+    return {"encoder": encoder, "critic_only": recipe.critic_only}
 
 
 def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:
@@ -419,7 +438,8 @@ def check_number_of_agents(recipe: Recipe, observation_space: Space) -> None:
     if is_team(observation_space) and not recipe._for_teams:
         raise InputError(
             "this environment has several agents, and this algorithm trains one. "
-            "Use mappo, maddpg or qmix."
+            "Use mappo, maddpg or qmix. Only a turn-based game of two players with equal spaces "
+            "trains by self-play."
         )
     if recipe._for_teams and not is_team(observation_space):
         raise InputError(
@@ -457,6 +477,8 @@ def with_defaults(
         settings["steps"] = round(settings["steps"] * growth)
         for interval in ("checkpoint_every", "eval_every"):
             settings[interval] = round(settings[interval] * max(growth / 4, 1))
+    if given.get("minimize"):
+        settings["maximize"] = None
     settings.update(given)
     kind._settle(settings, given)
     if settings["lr_schedule"] and _has_lr_decay(kind):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.run.recipes.base import RAW_UNITS, input_options, lr_decay_setting, setting, unused
+from parl_algos.run.recipes.games import GAME, SelfPlaySettings
 from parl_algos.run.recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import ReplayRecipe
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 @register_recipe("dqn")
 @dataclass(frozen=True, kw_only=True)
-class DQNRecipe(ReplayRecipe):
+class DQNRecipe(SelfPlaySettings, ReplayRecipe):
     """Deep Q-learning, for one discrete choice; double and dueling by default."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -42,6 +43,16 @@ class DQNRecipe(ReplayRecipe):
             "gamma": 0.995,
             "checkpoint_every": 50_000,
             "eval_every": 50_000,
+        },
+        "game": {
+            **GAME,
+            "steps": 500_000,
+            "num_envs": 64,
+            "hidden_sizes": (128,),
+            "updates_per_step": 1 / 32,
+            "n_step": 1,
+            "epsilon_end": 0.15,
+            "checkpoint_every": 50_000,
         },
         "atari": {
             "steps": 10_000_000,
@@ -112,7 +123,7 @@ class DQNRecipe(ReplayRecipe):
             dueling=self.dueling,
             center_frames=self.center_frames,
             any_image_layout=self.any_image_layout,
-            encoder=input_options(self)["encoder"],
+            encoder=input_options(self, observation_space)["encoder"],
             seed=rng,
         )
 

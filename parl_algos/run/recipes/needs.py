@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TASK_KINDS = (
     *("any", "discrete", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
-    *("recurrent", "hindsight", "dataset", "init_from"),
+    *("game", "recurrent", "hindsight", "dataset", "init_from"),
 )
 
 
@@ -79,6 +79,7 @@ class Setup:
         asked: The settings that the user chose, with the values as they were given.
         has_own_model: Whether ``model`` takes the place of the built-in network.
         steps_in_threads: Whether the environment is an Atari game, whose copies are threads.
+        kinds: The kinds of task that chose the defaults, as in :attr:`Recipe.defaults`.
         initial_config: The config of the policy in ``init_from``; empty without one.
         agent: None in the first check, before anything is built, and the agent in the second.
     """
@@ -87,6 +88,7 @@ class Setup:
     asked: Mapping[str, Any]
     has_own_model: bool = False
     steps_in_threads: bool = False
+    kinds: Sequence[str] = ()
     initial_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     agent: PolicyAgent | None = None
 

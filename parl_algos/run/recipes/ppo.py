@@ -11,6 +11,7 @@ from parl_algos._base.checks import MOST_REPEATS
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting
+from parl_algos.run.recipes.games import GAME, SelfPlaySettings
 from parl_algos.run.recipes.needs import Setup, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.rollout import RolloutRecipe, entropy_setting
@@ -49,7 +50,7 @@ def _whole_sequences(name: str, setup: Setup) -> str | None:
 
 @register_recipe("ppo")
 @dataclass(frozen=True, kw_only=True)
-class PPORecipe(RolloutRecipe):
+class PPORecipe(SelfPlaySettings, RolloutRecipe):
     """Proximal policy optimisation, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -77,6 +78,20 @@ class PPORecipe(RolloutRecipe):
             "recompute_advantages": True,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
+        },
+        "game": {
+            **GAME,
+            "steps": 1_000_000,
+            "num_envs": 64,
+            "rollout_steps": 32,
+            "epochs": 3,
+            "hidden_sizes": (128,),
+            "gamma": 1.0,
+            "gae_lambda": 0.9,
+            "entropy_coeff": -0.1,
+            "checkpoint_every": 50_000,
+            "eval_every": 50_000,
+            "snapshot_every": 50_000,
         },
         "atari": {
             "steps": 10_000_000,

@@ -231,7 +231,7 @@ class ReplayRecipe(Recipe):
             lambda features: of_heads.build_model(features, action_space, rng),
             self.lstm_size,
             center_frames=vars(self).get("center_frames", False),
-            **input_options(self),
+            **input_options(self, observation_space),
             seed=rng,
         )
 
@@ -360,7 +360,10 @@ class OffPolicyRecipe(ReplayRecipe):
         sizes: dict[str, Any] = (
             {} if self.hidden_sizes is None else {"hidden_sizes": self.hidden_sizes}
         )
-        options = {"any_image_layout": self.any_image_layout, **input_options(self)}
+        options = {
+            "any_image_layout": self.any_image_layout,
+            **input_options(self, observation_space),
+        }
         options |= self.model_options
         return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
 

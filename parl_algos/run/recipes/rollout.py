@@ -92,7 +92,7 @@ class RolloutRecipe(Recipe):
             "any_image_layout": self.any_image_layout,
             "initial_log_std": self.initial_log_std,
             "seed": rng,
-            **input_options(self),
+            **input_options(self, observation_space),
         }
         if self.recurrent:
             options["lstm_size"] = self.lstm_size

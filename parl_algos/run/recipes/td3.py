@@ -110,7 +110,11 @@ class TD7Recipe(WithoutLSTM, DeterministicRecipe):
 
         sizes = (256, 256) if self.hidden_sizes is None else self.hidden_sizes
         return EmbeddingActorQCritic(
-            observation_space, action_space, sizes, **input_options(self), seed=rng
+            observation_space,
+            action_space,
+            sizes,
+            **input_options(self, observation_space),
+            seed=rng,
         )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:

@@ -61,7 +61,7 @@ class TeamRolloutRecipe(TeamSettings, RolloutRecipe):
             central_critic=self.central_critic,
             initial_log_std=self.initial_log_std,
             lstm_size=self.lstm_size if self.recurrent else None,
-            **input_options(self),
+            **input_options(self, observation_space),
             seed=rng,
         )
 
@@ -104,8 +104,14 @@ class MAPPORecipe(TeamRolloutRecipe, PPORecipe):
             "eval_every": 50_000,
             "eval_episodes": 100,
         },
+        "game": {"gamma": 0.99, "board_channels": 32},
     }
 
+    pool_size: int = unused(
+        12, "gives each player a policy, and keeps no pool", acts_as_value=False
+    )
+    pool_share: float = unused(0.5, "keeps no pool of opponents", acts_as_value=False)
+    snapshot_every: int = unused(25_000, "keeps no pool of opponents", acts_as_value=False)
     normalize_values: bool = setting(
         True, "Let the critic learn standardised returns.", needs=same_as_initial_policy
     )
@@ -152,7 +158,11 @@ class MADDPGRecipe(TeamReplayRecipe):
 
         sizes = (64, 64) if self.hidden_sizes is None else self.hidden_sizes
         return TeamActorQCritic(
-            observation_space, action_space, sizes, **input_options(self), seed=rng
+            observation_space,
+            action_space,
+            sizes,
+            **input_options(self, observation_space),
+            seed=rng,
         )
 
     def build_algorithm(  # type: ignore[override]
@@ -246,7 +256,7 @@ class QMIXRecipe(TeamReplayRecipe):
             action_space,
             sizes,
             mixer_size=self.mixer_size,
-            **input_options(self),
+            **input_options(self, observation_space),
             seed=rng,
         )
 

@@ -72,7 +72,7 @@ _JSON_MISTAKES = (
 NETWORK_SETTINGS = (
     *("center_frames", "any_image_layout", "images_by_bounds"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
-    *("encoder", "critic_only"),
+    *("encoder", "critic_only", "board_channels"),
     *("mixer_size", "central_critic", "normalize_reward", "normalize_values"),
 )
 

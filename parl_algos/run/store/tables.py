@@ -227,6 +227,12 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     if "agent_returns" in scores:
         each = ", ".join(f"{name} {mean:.2f}" for name, mean in scores["agent_returns"].items())
         text += f" ({each})"
+    if "win_rate" in scores:
+        text += ", wins {win_rate:.1%}, draws {draw_rate:.1%}, losses {loss_rate:.1%}".format(
+            **scores
+        )
+    if "elo" in scores:
+        text += f", Elo {scores['elo']:.0f}"
     if "success_rate" in scores:
         text += f", success {scores['success_rate']:.0%}"
     for name, mean in scores.items():
