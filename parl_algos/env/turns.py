@@ -79,9 +79,9 @@ class Turns:
             self._check_rewards_agree(each)
         # Before their last turns are passed, after which a game may know nothing of them.
         obs = self._observe(just_ended)
+        self.agents = self._next_mover("step", terminations, truncations)
         for each in self._has_ended.difference(just_ended) & terminations.keys():
             terminations[each] = truncations[each] = False
-        self.agents = self._next_mover("step", *self._tables("step")[1:3])
         for each in self.agents:
             self._check_rewards_agree(each)
         seen = [*self.agents, mover] if self.shows_last_mover else self.agents
