@@ -8,9 +8,9 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def run(tmp_path, script, flags, code=0):
+def run(tmp_path, script, flags, code=0, typed=""):
     command = [sys.executable, EXAMPLES / script, *flags.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, input=typed, capture_output=True, text=True)
     assert done.returncode == code, done.stderr[-3000:]
     return done
 
@@ -84,6 +84,16 @@ def test_attention_learns_under_ppo_and_sac(tmp_path):
 @pytest.mark.slow
 def test_live_plant_learns(tmp_path):
     assert float(run(tmp_path, "live_plant.py", "").stdout.split()[4]) < 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["tictactoe", "connect-four --second"])
+def test_a_person_plays_a_whole_game(game, tmp_path):
+    pytest.importorskip("pettingzoo")
+    moves = "x\n" + "\n".join("012345678" * 20)
+    done = run(tmp_path, "play_a_game.py", f"{game} --steps 1", typed=moves)
+    assert "That is none of them." in done.stdout
+    assert done.stdout.splitlines()[-1] in ("You win.", "A draw.", "You lose.")
 
 
 def test_examples_are_short():

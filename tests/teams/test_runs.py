@@ -299,7 +299,7 @@ class Turns(Relay):
 @pytest.mark.parametrize(
     ("algo", "env", "settings", "message"),
     [
-        ("mappo", Turns, {}, "Turns is turn-based.*aec_to_parallel"),
+        ("mappo", Turns, {}, "breaks PettingZoo's protocol: after reset, its rewards must be"),
         ("ppo", Relay, {}, "several agents.*Use mappo, maddpg or qmix"),
         ("dqn", Relay, {}, "several agents.*Use mappo, maddpg or qmix"),
         ("maddpg", "CartPole-v1", {}, "needs a PettingZoo environment.*use ppo"),
