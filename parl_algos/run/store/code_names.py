@@ -60,6 +60,8 @@ def as_argument(word: str) -> str:
         return word
     module, attribute = _split(word)
     is_importable = attribute.isidentifier() and module not in ("", "__main__")
+    if module in sys.modules:  # A class that is made at run time may name any module.
+        is_importable &= attribute in vars(sys.modules[module])
     return f"{module}:{attribute}" if is_importable else "MODULE:NAME"
 
 
