@@ -14,6 +14,7 @@ from parl_algos.run.store.tables import read_curve
 
 GAMES = 2000
 _rng = np.random.default_rng(0)
+_BITS = 1 << (7 * np.arange(7) + np.arange(6)[::-1, None])
 _LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -38,40 +39,30 @@ def perfect_tictactoe(obs: dict[str, np.ndarray], action_mask: np.ndarray) -> in
     return int(_rng.choice(legal[values == values.max()]))
 
 
-def _dropped(own: np.ndarray, other: np.ndarray, column: int) -> np.ndarray:
-    after = own.copy()
-    after[np.flatnonzero(~(own | other)[:, column])[-1], column] = True
-    return after
+def _has_four(discs: int) -> bool:
+    """Each column is seven bits, from the bottom up, of which the last stays empty."""
+    pairs = ((discs & (discs >> shift), shift) for shift in (1, 6, 7, 8))
+    return any(pair & (pair >> 2 * shift) for pair, shift in pairs)
 
 
-def _has_four(discs: np.ndarray) -> bool:
-    rows, columns = discs.shape
-    padded = np.pad(discs, 3)
-
-    def shifted(down: int, right: int) -> np.ndarray:
-        return padded[3 + down : 3 + down + rows, 3 + right : 3 + right + columns]
-
-    directions = ((0, 1), (1, 0), (1, 1), (1, -1))
-    return any(
-        np.logical_and.reduce([shifted(k * down, k * right) for k in range(4)]).any()
-        for down, right in directions
-    )
+def _free_squares(taken: int) -> dict[int, int]:
+    """Return the bit at which a disc would land, for each column that is not full."""
+    heights = {column: (taken >> 7 * column & 0b111111).bit_length() for column in range(7)}
+    return {column: 1 << 7 * column + height for column, height in heights.items() if height < 6}
 
 
 def two_plies(obs: dict[str, np.ndarray], action_mask: np.ndarray) -> int:
     """In connect four: win if it can, else leave no win to the reply, and otherwise at random."""
-    own, other = obs["observation"].astype(bool).transpose(2, 0, 1)
+    own, other = (int((_BITS * plane).sum()) for plane in obs["observation"].transpose(2, 0, 1))
 
-    def value(column: int) -> int:
-        after = _dropped(own, other, column)
-        if _has_four(after):
+    def value(square: int) -> int:
+        if _has_four(own | square):
             return 1
-        replies = np.flatnonzero(~(after | other)[0])
-        return -any(_has_four(_dropped(other, after, reply)) for reply in replies)
+        replies = _free_squares(own | other | square).values()
+        return -any(_has_four(other | reply) for reply in replies)
 
-    legal = np.flatnonzero(action_mask)
-    values = np.array([value(column) for column in legal])
-    return int(_rng.choice(legal[values == values.max()]))
+    values = {column: value(square) for column, square in _free_squares(own | other).items()}
+    return int(_rng.choice([each for each in values if values[each] == max(values.values())]))
 
 
 def report(run: str, games: int = GAMES) -> str:
