@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from parl_algos._base.attributes import close_if_possible
+from parl_algos._base.attributes import close_if_possible, module_of
 from parl_algos._base.checks import has_method
 from parl_algos._base.nest import Nest
 from parl_algos.data.actions import MASK, MaskLayout
@@ -299,7 +299,9 @@ def _checked(space: gymnasium.Space) -> gymnasium.Space:
 
 def _state_space(env: Any) -> gymnasium.Space | None:
     """Return the space of ``env.state()``, or None if the environment has no such method."""
-    if not has_method(env, "state"):
+    # PettingZoo's own only says that there is none, and fails at that if metadata is lacking.
+    is_inherited = module_of(getattr(type(core_of(env)), "state", None)) == "pettingzoo.utils.env"
+    if not has_method(env, "state") or (is_inherited and not hasattr(core_of(env), "metadata")):
         return None
     env.reset(seed=0, options=None)
     try:
