@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import parl_algos
 from parl_algos._base.checks import suggestion
 from parl_algos._base.messages import forgiving_streams, spelled_as_flags
+from parl_algos.cli.logs import add_dataset_command
 from parl_algos.cli.policies import add_policy_commands
 from parl_algos.cli.tools import add_result_commands, add_tool_commands
 from parl_algos.cli.train import add_training_commands
@@ -54,6 +55,7 @@ def build_parser(argv: Sequence[str] = ()) -> Parser:
             f"See: parl-algos {argv[0]} --help"
         )
     add_training_commands(commands, algo if ":" in algo else None)
+    add_dataset_command(commands)
     add_policy_commands(commands)
     add_result_commands(commands)
     add_tool_commands(commands)

@@ -12,6 +12,7 @@ from parl_algos.data.experience import (
     time_step_spec,
 )
 from parl_algos.data.specs import ArraySpec, BoundedArraySpec, sample_spec, spec_from_space
+from parl_algos.data.table import read_table
 
 __all__ = [
     "ArraySpec",
@@ -25,6 +26,7 @@ __all__ = [
     "Transition",
     "as_experience",
     "load_dataset",
+    "read_table",
     "sample_spec",
     "save_dataset",
     "spec_from_dataset",

@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,7 +53,10 @@ from parl_algos.data.specs import (
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
 
 HEADER = "parl_algos_dataset"
-_VERSION = 1
+_VERSION = 2
+
+DatasetLike: TypeAlias = StrPath | Mapping[str, Any] | Experience
+"""What :func:`load_dataset` takes, or what it or ``read_table`` returns."""
 
 
 def is_own_column(name: str) -> bool:
@@ -174,6 +177,18 @@ def load_dataset(
     return rows
 
 
+def as_dataset(source: object, name: str = "dataset") -> Experience:
+    """Return checked rows, from a :data:`DatasetLike` that was given as the argument ``name``."""
+    if isinstance(source, Experience):
+        with naming(name):
+            return _checked_rows(source._asdict())
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputTypeError(
+            f"{name} must be a path, or what read_table returns, got {type(source).__name__}"
+        )
+    return load_dataset(source)
+
+
 def save_dataset(path: StrPath, experience: Experience) -> None:
     """Write consecutive steps ``[N, ...]``, atomically, as an ``.npz`` at exactly ``path``.
 
@@ -230,7 +245,8 @@ def _from_path(path: Path, step_limit: int | None) -> Experience:
         return _from_arrays(read_npz(path, _is_column, copies=3), step_limit)
     if not is_hdf5(path):
         raise DamagedFileError(
-            "it is not an .npz or HDF5 file, or is cut off; save the columns with numpy.savez"
+            "it is not an .npz or HDF5 file, or is cut off; save the columns with numpy.savez. "
+            "For a CSV log, use `parl-algos dataset` or read_table"
         )
     with open_hdf5(path) as file:
         if episode_names(file):
@@ -258,12 +274,17 @@ def _clip(action: np.ndarray, limits: tuple[ArrayLike, ArrayLike]) -> np.ndarray
 
 
 def check_fits(
-    experience: Experience, observation_spec: Any, action_spec: Any, source_name: Any
+    experience: Experience,
+    observation_spec: Any,
+    action_spec: Any,
+    source_name: Any,
+    owner: str = "the environment",
 ) -> Experience:
     """Return the ``[N, ...]`` rows in the specs' shapes and dtypes. Bounds are not checked.
 
     Raises:
-        InputError: A column does not fit. The message names it and ``source_name``.
+        InputError: A column does not fit. The message names it, ``source_name``, and the
+            ``owner`` of the specs.
     """
     outer = np.shape(experience.reward)
 
@@ -273,7 +294,7 @@ def check_fits(
         for (path, part), leaf in zip(parts, leaves(spec), strict=True):
             row = np.shape(part)[1:]
             if row != leaf.shape and {row, leaf.shape} != {(), (1,)}:
-                raise InputError(f"{path} have shape {row}, and the environment's {leaf.shape}")
+                raise InputError(f"{path} have shape {row}, and {owner}'s {leaf.shape}")
             arrays.append(fit_array(path, part, leaf, outer))
         return pack(spec, arrays)
 
@@ -284,10 +305,8 @@ def check_fits(
             next_obs=fit("next_observations", experience.next_obs, observation_spec),
         )
     except UserError as error:
-        raise InputError(
-            f"{source_name} does not fit the environment: {error}; "
-            "name the environment that it was recorded in"
-        ) from error
+        remedy = "; name the environment that it was recorded in" * (owner == "the environment")
+        raise InputError(f"{source_name} does not fit {owner}: {error}{remedy}") from error
 
 
 def checksum_of(experience: Experience) -> int:

@@ -11,6 +11,8 @@ RECURRENT_STATE = "state"
 """In a step's extras: the state in which a recurrent policy met the observation."""
 EPISODE_OVER = "episode_over"
 """Likewise: where the game itself ended, if ``last`` also marks each lost life."""
+CLONE_ONLY = "clone_only"
+"""Likewise: true in a log's rows that lack a reward or a successor, so no critic may learn them."""
 
 
 class Experience(NamedTuple):

@@ -234,8 +234,8 @@ def test_version_1_still_opens_and_a_later_one_asks_for_an_upgrade(tmp_path):
     rows = load_dataset(Path(__file__).parents[1] / "fixtures/memory-dataset-v1.npz")
     obs, following = ({"goal": [7, 7, 8], "pose": (np.c_[x],)} for x in ([0, 1, 5], [1, 2, 6]))
     assert_equal(rows, (obs, [0, 1, 0], [1, 2, 3], [1, 1, 0], following, [0, 1, 1], ()))
-    np.savez(tmp_path / "later.npz", parl_algos_dataset=json.dumps({"version": 2}))
-    with pytest.raises(InputError, match=r"version 2.*upgrade"):
+    np.savez(tmp_path / "later.npz", parl_algos_dataset=json.dumps({"version": 3}))
+    with pytest.raises(InputError, match=r"version 3.*upgrade"):
         load_dataset(tmp_path / "later.npz")
 
 
