@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from parl_algos._base.machine import tune_process
     from parl_algos.cluster import connect, remote_class
     from parl_algos.core import Agent, Algorithm, Model
-    from parl_algos.run import Learner, compare, evaluate, load, train, tune
+    from parl_algos.run import Learner, compare, estimate, evaluate, load, train, tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Model",
     "compare",
     "connect",
+    "estimate",
     "evaluate",
     "load",
     "remote_class",
@@ -33,6 +34,7 @@ _HOMES = {
     "Model": "core",
     "compare": "run",
     "connect": "cluster",
+    "estimate": "run",
     "evaluate": "run",
     "load": "run",
     "remote_class": "cluster",

@@ -9,6 +9,7 @@ from parl_algos.run.recipes.registry import _READY, recipes
 from tests.teams.toys import RelayWithState
 
 ALGORITHMS = _READY
+OFFLINE = ("bc", "iql", "cql")
 SMALL = {
     "num_envs": 2,
     "rollout_steps": 4,
@@ -35,7 +36,7 @@ def small_run(algo, folder):
             kind.check_spaces(kind.__new__(kind), env.observation_space, env.action_space)
         except InputError:
             continue
-        if algo == "cql":
+        if algo in OFFLINE:
             settings["dataset"] = str(random_play(env, folder / "data.npz"))
         return env_id, {**settings, "env_kwargs": {"max_episode_steps": 6}}
     raise LookupError(f"no small task fits {algo}")

@@ -20,6 +20,7 @@ CHECKPOINT_KIND = "checkpoint"
 CHECKPOINT_VERSION = 3
 
 _OPTIONAL_KEYS = {
+    "demos",
     *("trained_with_masks", "recurrent_state", "has_episode"),
     *("waiting", "running", "finished"),
 }

@@ -13,11 +13,13 @@ from parl_algos._base.nest import Nest, NestLike, Seed, leaves
 from parl_algos.agents.actor import Actor, GreedyActor
 from parl_algos.agents.normalize import RewardScaler
 from parl_algos.agents.observations import Normalize, Observations
+from parl_algos.agents.recorded import in_policy_units
 from parl_algos.agents.team import Roster, own_observations
 from parl_algos.algorithms import Update
 from parl_algos.core import Agent, Algorithm
 from parl_algos.data import Experience, PolicyStep
 from parl_algos.data.actions import MASK, NEXT_MASK, MaskLayout
+from parl_algos.data.logs import is_transition, select_rows
 from parl_algos.data.spaces import map_space
 from parl_algos.data.teams import PRESENT, REWARDS, as_columns, is_team, present_rows
 from parl_algos.env.mask_names import mask_in_observation
@@ -120,6 +122,7 @@ class PolicyAgent(Agent):
         self._own_actor = self._build_actor(observations, head)
         self.state_size = self._own_actor.state_size
         self._mask_layout = MaskLayout(action_space)
+        self._demos: Experience | None = None
         self._rewards = RewardScaler(gamma, self._return_deviation) if normalize_reward else None
 
     def as_actor(self) -> Actor:
@@ -187,6 +190,23 @@ class PolicyAgent(Agent):
         ``progress`` is the share of the run that is done, from 0 to 1, for schedules.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define update")
+
+    def observe_demos(self, rows: Experience, *, strict_rows: bool = True) -> None:
+        """Keep consecutive rows ``[N, ...]`` for :meth:`learn_from_demos`, and take statistics.
+
+        Args:
+            rows: As :func:`~parl_algos.data.load_dataset` gives them, in the environment's units.
+            strict_rows: False clips continuous actions that seem to be in other units.
+
+        Raises:
+            InputError: The actions are in other units, or illegal under their masks.
+        """
+        self._demos = self._in_policy_units(rows, strict_rows)
+        self._measure_recorded(self._demos)
+
+    def learn_from_demos(self, updates: int) -> None:
+        """Clone the demonstrations and, if they have rewards, fit the critic to them."""
+        raise NotImplementedError(f"{type(self).__name__} does not define learn_from_demos")
 
     def restart(self) -> None:
         """Forget the episodes under way, because every environment copy starts anew."""
@@ -269,6 +289,25 @@ class PolicyAgent(Agent):
             observations.measure(obs, [extras[PRESENT][:, 0]] * len(observations.parts))
         else:
             observations.measure(obs)
+
+    def _in_policy_units(self, rows: Experience, strict: bool) -> Experience:
+        """Return a data set's rows as the algorithm takes them, and note their masks."""
+        head = self._own_actor.head
+        rows = in_policy_units(rows, head, uses_masks=self.action_masks, strict=strict)
+        return self._with_own_masks(rows)
+
+    def _measure_recorded(self, rows: Experience) -> None:
+        """Add a data set's consecutive rows to the running statistics."""
+        self._measure(rows.obs, {})
+        has_reward = is_transition(rows)
+        if self._rewards and has_reward.any():
+            rewarded = select_rows(rows._replace(obs=(), action=(), next_obs=()), has_reward)
+            self._rewards.update_along(rewarded.reward, rewarded.last)
+
+    def _observed_demos(self) -> Experience:
+        if self._demos is None:
+            raise InputError("this agent has no demonstrations; call observe_demos first")
+        return self._demos
 
     def _measure_if_first(self, obs: Nest, extras: Mapping[str, Any]) -> None:
         """Take the statistics from a batch to learn on, if no step was observed before it."""

@@ -1,8 +1,9 @@
 """The agent of every off-policy algorithm."""
 
 import logging
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -11,16 +12,18 @@ from paddle import Tensor
 from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, NestLike, join_rows, map_nest, take_rows
-from parl_algos.agents.action_checks import PolicyActions, check_recorded_actions
+from parl_algos.agents.action_checks import PolicyActions
 from parl_algos.agents.actor import GreedyActor
 from parl_algos.agents.exploration import Exploration, Noise
 from parl_algos.agents.policy import PolicyAgent, losses_of
 from parl_algos.algorithms import OffPolicyAlgorithm, ReplayAlgorithm
 from parl_algos.data import ArraySpec, Experience, PolicyStep, Trajectory, Transition, as_experience
 from parl_algos.data.actions import MASK, NEXT_MASK
+from parl_algos.data.dataset import checksum_of
 from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
+from parl_algos.data.logs import is_transition, transitions_of
 from parl_algos.data.spaces import parts_of
-from parl_algos.data.specs import count_rows, fit_array
+from parl_algos.data.specs import count_rows
 from parl_algos.data.teams import (
     GLOBAL_STATE,
     NEXT_GLOBAL_STATE,
@@ -39,6 +42,11 @@ from parl_algos.ops.heads import action_head, check_bounded_box, is_bounded_box,
 
 _log = logging.getLogger(__name__)
 _SHARE_OF_LARGEST = 0.9
+_SHARE_OF_CLONING = 0.2
+_HEAVIEST_CLONING = 2.0**15
+_INFORMATIVE_NOISE = 0.05
+"""The variance of actions about their policy, from which a critic can tell which are better."""
+_MOST_HALVINGS = 40  # Further ones would end in denormal numbers, which are slow.
 
 
 class ReplayAgent(PolicyAgent):
@@ -120,7 +128,8 @@ class ReplayAgent(PolicyAgent):
         name = type(algorithm).__name__
         if isinstance(algorithm, OffPolicyAlgorithm):
             check_bounded_box(action_space, name)
-        self.check_action_space(action_space, name, several_agents=is_team(observation_space))
+        if not algorithm.takes_any_action_space:
+            self.check_action_space(action_space, name, several_agents=is_team(observation_space))
         options |= {"gamma": algorithm.gamma, "action_masks": action_masks}
         super().__init__(algorithm, observation_space, action_space, **options)
         self._own_actor.exploration = exploration or noise
@@ -147,6 +156,9 @@ class ReplayAgent(PolicyAgent):
                 raise InputError("a recurrent team must learn from whole episodes, as qmix does")
             self._own_actor.extras = (RECURRENT_STATE,)
         self.hindsight: Hindsight | None = None
+        self._demo_memory: ReplayMemory | None = None
+        self._demos_checksum: int | None = None
+        self._first_cloning_weight = 1.0
 
     @property
     def steps(self) -> int:
@@ -235,7 +247,8 @@ class ReplayAgent(PolicyAgent):
     def observe_dataset(self, rows: Experience, *, strict_rows: bool = True) -> None:
         """Store consecutive rows ``[N, ...]``, whose actions are in the environment's units.
 
-        Any masks are in the extras. Without ``next_action_mask``, the next row's mask serves.
+        Any masks are in the extras. Without ``next_action_mask``, the next row's mask serves. Rows
+        that are marked ``clone_only`` are left out, if the algorithm needs rewards.
 
         Args:
             rows: As :func:`~parl_algos.data.load_dataset` gives them.
@@ -243,18 +256,58 @@ class ReplayAgent(PolicyAgent):
                 them to the bounds.
 
         Raises:
-            InputError: The rows do not fit the spaces, or the actions are in other units.
+            InputError: The rows do not fit the spaces, the actions are in other units or illegal,
+                or the rewards that the algorithm needs are lacking.
         """
         self._check_takes_plain_rows()
-        check_recorded_actions(rows.action, self.action_space, strict=strict_rows)
-        action = self._own_actor.head.from_env(rows.action)
-        rows = rows._replace(extras=self._recorded_masks(rows))
-        if not self._mask_size:
-            action = np.clip(np.asarray(action), -1, 1)
-        self._memory().extend(self._as_stored(rows._replace(action=action)))
-        self._measure(rows.obs, {})
-        if self._rewards:
-            self._rewards.update_along(rows.reward, rows.last)
+        rows = self._in_policy_units(rows, strict_rows)
+        if self.alg.needs_rewards:
+            rows = transitions_of(rows, type(self.alg).__name__)
+        self._memory().extend(self._as_stored(rows))
+        self._measure_recorded(rows)
+
+    def observe_demos(
+        self, rows: Experience, *, strict_rows: bool = True, half_life: int = 100
+    ) -> None:
+        """As :meth:`PolicyAgent.observe_demos`. If they have rewards, they give half of each batch.
+
+        From then on, the algorithm's ``cloning_weight`` halves in every ``half_life`` updates.
+        """
+        self._check_takes_plain_rows()
+        self._half_life = check_count("half_life", half_life)
+        super().observe_demos(rows, strict_rows=strict_rows)
+        demos = self._observed_demos()
+        self._demos_checksum = checksum_of(demos)
+        if is_transition(demos).any():
+            transitions = transitions_of(demos, "demos")
+            actor = self._own_actor
+            specs = actor.observations.spec, actor.head.spec
+            # It draws from the agent's generator, and so has no state that a checkpoint lacks.
+            self._demo_memory = ReplayMemory(len(transitions.reward), *specs, seed=self.rng)
+            if MASK in transitions.extras:
+                self._demo_memory.add_action_masks(self._mask_size)
+            self._demo_memory.extend(transitions)
+
+    def learn_from_demos(self, updates: int) -> None:
+        """Clone the demonstrations, and then learn offline from any rewards."""
+        clonings = updates if self._demo_memory is None else math.ceil(updates * _SHARE_OF_CLONING)
+        demos = self._observed_demos()
+        for _ in range(clonings):
+            drawn = self.rng.integers(len(demos.reward), size=self._batch_size)
+            batch = self._as_tensors(take_rows(demos, drawn), None)
+            with self._own_actor.exclusive():
+                self.alg.clone(batch)
+        self.alg.sync_target(decay=0)
+
+        # The less the demos can tell the critic about other actions, the later it may lead.
+        if self._demo_memory is None:
+            self._first_cloning_weight = _HEAVIEST_CLONING
+        elif not self._mask_size:
+            error = max(self._cloning_error(), _INFORMATIVE_NOISE / _HEAVIEST_CLONING)
+            self._first_cloning_weight = max(_INFORMATIVE_NOISE / error, 1.0)
+        self.alg.cloning_weight = self._first_cloning_weight
+        for _ in range(updates - clonings):
+            self._update(self._sample_demos(self._batch_size))
 
     def update(self, progress: float = 0.0) -> dict[str, float]:
         """Make the updates that the steps observed have earned, and return the latest losses."""
@@ -268,19 +321,22 @@ class ReplayAgent(PolicyAgent):
     def replay(self, progress: float = 0.0) -> dict[str, float]:
         """Make one update from a sample of the memory, and return its losses by name, if any."""
         self.alg.progress = progress
+        if self._demos is not None:
+            halvings = min(self._updates / self._half_life, _MOST_HALVINGS)
+            self.alg.cloning_weight = self._first_cloning_weight * 0.5**halvings
         if self.alg.learns_from_episodes:
             episodes = self._sample_episodes()
             return {} if episodes is None else self._update(episodes)[0]
 
         rows, history = self._sample(self._importance + (1 - self._importance) * progress)
-        losses, td_error = self._update(rows, history)
+        losses, td_error = self._update(self._beside_demos(rows), history)
         if "index" in rows.extras:
             if td_error is None:
                 raise InputError(
                     f"priorities need {type(self.alg).__name__}.update to return each row's TD "
                     "error, as Update(losses, td_error)"
                 )
-            errors = td_error.numpy()
+            errors = td_error.numpy()[: len(rows.extras["index"])]
             if history is not None or self._team is not None:
                 errors = _error_of_each_draw(rows.extras["index"], errors)
             self._memory().update_priorities(rows.extras["index"], errors)
@@ -323,15 +379,32 @@ class ReplayAgent(PolicyAgent):
             state["recurrent_state"] = noise.pop("recurrent_state")
         if self.alg.learns_from_episodes:
             state["has_episode"] = self._has_episode
+        if self._demos_checksum is not None:
+            state["demos"] = {
+                "checksum": self._demos_checksum,
+                "weight": self._first_cloning_weight,
+            }
         return {**state, "noise": noise}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what :meth:`state_dict` returned."""
+        """Restore what :meth:`state_dict` returned.
+
+        Raises:
+            InputError: The state is of another algorithm, or had other demonstrations.
+        """
+        demos = state.get("demos")
+        if demos and self._demos_checksum not in (None, demos["checksum"]):
+            raise InputError(
+                "the demos have changed since this run began, and it goes on learning from them. "
+                f"Put the earlier ones back, or start another run with {option('init_from')}"
+            )
         super().load_state_dict(state)
         recurrent_state = state.get("recurrent_state")
         self._own_actor.load_state_dict({**state["noise"], "recurrent_state": recurrent_state})
         self.steps = state["steps"]
         self._updates = state["updates"]
+        if demos:
+            self._first_cloning_weight = demos["weight"]
         self._has_episode = state.get("has_episode", False)
 
     def start_from(self, state: Mapping[str, Any]) -> None:
@@ -362,8 +435,9 @@ class ReplayAgent(PolicyAgent):
                 self.alg.gamma,
                 importance_exponent=importance_exponent,
             )
+        demo_rows = 0 if self._demo_memory is None else self._batch_size // 2
         rows = self._memory().sample(
-            self._batch_size,
+            self._batch_size - demo_rows,
             self._n_step,
             self.alg.gamma,
             importance_exponent=importance_exponent,
@@ -376,6 +450,29 @@ class ReplayAgent(PolicyAgent):
                 # Strung together, the rows give returns of the size that the network must learn.
                 self._rewards.update_along(rows.reward, rows.last)
         return rows, None
+
+    def _cloning_error(self) -> float:
+        """Return the mean square by which the policy misses the demos' continuous actions."""
+        demos = self._observed_demos()
+        rows = take_rows(demos, self.rng.integers(len(demos.reward), size=self._batch_size))
+        return float(np.square(self._own_actor.step(rows.obs).action - rows.action).mean())
+
+    def _sample_demos(self, count: int) -> Experience:
+        memory = cast(ReplayMemory, self._demo_memory)
+        return memory.sample(count, self._n_step, self.alg.gamma, hindsight=self.hindsight)
+
+    def _beside_demos(self, rows: Experience) -> Experience:
+        """Fill a sample up to a batch with demonstrations, if any (Ball et al., 2023)."""
+        count = self._batch_size - len(rows.reward)
+        if self._demo_memory is None or not count:
+            return rows
+        halves = []
+        for half in (rows, self._sample_demos(count)):
+            extras = self._masks(half) if self._mask_size else {}
+            if "weight" in rows.extras:
+                extras["weight"] = dict(half.extras).get("weight", np.ones(count, np.float32))
+            halves.append(half._replace(extras=extras))
+        return join_rows(halves)
 
     def _sample_episodes(self) -> Experience | None:
         if not self._has_episode:
@@ -401,21 +498,6 @@ class ReplayAgent(PolicyAgent):
                 f"rows are full before one has ended. Raise {option('memory_size')} to twice an "
                 f"episode's length times {option('num_envs')}, or give the episodes a time limit"
             )
-
-    def _recorded_masks(self, rows: Experience) -> dict[str, np.ndarray]:
-        """Return the two masks of a data set's rows, or nothing if there are none to use."""
-        if not (self._mask_size and self.action_masks and MASK in rows.extras):
-            return {}
-        outer = (len(rows.reward),)
-        mask = self._mask_layout.read(MASK, rows.extras[MASK], outer)
-        if NEXT_MASK in rows.extras:
-            spec = ArraySpec(self._mask_size, np.bool_)
-            next_mask = fit_array(NEXT_MASK, rows.extras[NEXT_MASK], spec, outer).copy()
-        else:
-            next_mask = np.roll(mask, -1, axis=0)
-            next_mask[np.asarray(rows.last, bool)] = next_mask[-1] = True
-        next_mask[~next_mask.any(axis=1)] = True  # Many tasks allow nothing in a final state.
-        return {MASK: mask, NEXT_MASK: next_mask}
 
     def _masks(self, rows: Experience) -> dict[str, np.ndarray]:
         """Return the rows' two masks by name. Where they have none, every action is legal."""

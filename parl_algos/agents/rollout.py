@@ -16,10 +16,12 @@ from parl_algos._base.nest import Nest, State, leaves, pack, stack_rows, take_ro
 from parl_algos.agents.action_checks import check_drawn_actions
 from parl_algos.agents.actor import SamplingActor
 from parl_algos.agents.advantages import Rollout, steps_of_windows
+from parl_algos.agents.demos import pretrain
 from parl_algos.agents.observations import Observations
 from parl_algos.agents.policy import PolicyAgent, losses_of
 from parl_algos.algorithms import RolloutAlgorithm, RolloutBatch
 from parl_algos.algorithms.batch import Source
+from parl_algos.algorithms.pretraining import Pretraining
 from parl_algos.data import Experience, PolicyStep, Trajectory
 from parl_algos.data.experience import EPISODE_OVER, RECURRENT_STATE
 from parl_algos.data.migrations import steps_of_episodes
@@ -176,6 +178,13 @@ class RolloutAgent(PolicyAgent):
         """From now on, take steps that older weights chose, as ``lagged`` does."""
         self._lagged = True
         self._choose_what_acting_keeps()
+
+    def learn_from_demos(self, updates: int) -> None:
+        """Clone the demonstrations. With rewards, fit the value, and prefer the better actions."""
+        actor = self._own_actor
+        pretraining = Pretraining(self.alg.model, actor.network, actor.head)
+        demos = self._observed_demos()
+        pretrain(pretraining, actor, demos, updates, self._gamma, self._scaled, self.rng)
 
     def restart(self) -> None:
         """Drop the rollout under way, and the recurrent state."""

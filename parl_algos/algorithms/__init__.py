@@ -4,10 +4,12 @@ import parl_algos.ops.backend  # noqa: F401
 from parl_algos.algorithms.a2c import A2C
 from parl_algos.algorithms.base import ReplayAlgorithm, RolloutAlgorithm, Update
 from parl_algos.algorithms.batch import RolloutBatch
+from parl_algos.algorithms.bc import BC
 from parl_algos.algorithms.cql import CQL
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.dqn import DDQN, DQN
 from parl_algos.algorithms.impala import IMPALA
+from parl_algos.algorithms.iql import IQL
 from parl_algos.algorithms.maddpg import MADDPG, TeamMADDPG
 from parl_algos.algorithms.mappo import MAPPO
 from parl_algos.algorithms.oac import OAC
@@ -21,11 +23,13 @@ from parl_algos.algorithms.td7 import TD7
 
 __all__ = [
     "A2C",
+    "BC",
     "CQL",
     "DDPG",
     "DDQN",
     "DQN",
     "IMPALA",
+    "IQL",
     "MADDPG",
     "MAPPO",
     "OAC",

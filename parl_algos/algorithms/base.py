@@ -127,6 +127,10 @@ class ReplayAlgorithm(Algorithm):
         seed: For ``.rng``, which draws the noise of updates. By default Paddle's generator gives
             one, so that ``paddle.seed`` makes a program repeat.
 
+    Attributes:
+        cloning_weight: Multiplies any term that keeps the policy near the data's actions. An agent
+            that has started from demonstrations lets it fade.
+
     Raises:
         InputTypeError: The model lacks a method.
         InputError: A number is out of range.
@@ -136,6 +140,10 @@ class ReplayAlgorithm(Algorithm):
     """The share of the run that is done, for schedules. The agent sets it before each update."""
     learns_from_episodes: ClassVar[bool] = False
     """Whether a batch is whole episodes, padded to the longest, and not single transitions."""
+    takes_any_action_space: ClassVar[bool] = False
+    """Whether ``predict`` gives a whole policy for a space that is neither discrete nor a Box."""
+    needs_rewards: ClassVar[bool] = True
+    """If not, a data set's rows that lack a reward or a successor are learned from too."""
 
     def __init__(
         self, model: paddle.nn.Layer, gamma: float = 0.99, tau: float = 0.005, *, seed: Seed = None
@@ -145,6 +153,7 @@ class ReplayAlgorithm(Algorithm):
         self.tau = check_number("tau", tau, 0, 1)
         self._target = TargetNetwork(model)
         self.rng = seeded_generator(seed)
+        self.cloning_weight = 1.0
 
     @property
     def target_model(self) -> paddle.nn.Layer:
@@ -164,6 +173,10 @@ class ReplayAlgorithm(Algorithm):
         """
         raise NotImplementedError(f"{type(self).__name__} does not define update")
 
+    def clone(self, batch: Experience) -> Update:
+        """Take one step toward the batch's actions, whatever their rewards: for ``demos``."""
+        raise NotImplementedError(f"{type(self).__name__} does not define clone")
+
     def recurrent_size(self) -> int:
         """Return the width of the state that :meth:`remember` takes, or 0 if there is none."""
         return self.model.state_size if isinstance(self.model, RecurrentNetwork) else 0
@@ -175,6 +188,23 @@ class ReplayAlgorithm(Algorithm):
     def sync_target(self, decay: float | None = None) -> None:
         """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
         self._target.update(1 - self.tau if decay is None else decay)
+
+    def twin_values(self, model: paddle.nn.Layer, obs: Nest, action: Nest) -> tuple[Tensor, Tensor]:
+        """Return the two critics' values, each ``[B]``.
+
+        Raises:
+            InputTypeError: ``model.value`` does not return two tensors.
+        """
+        values = model.value(obs, action)
+        rows = leaves(action)[0].shape[0]
+        if not isinstance(values, tuple | list) or len(values) != 2:
+            raise InputTypeError(
+                f"{type(self).__name__} needs model.value(obs, action) to return two tensors, one "
+                f"for each critic; that of {type(model).__name__} returns {type(values).__name__}"
+            )
+        first = as_rows("the first value", values[0], rows)
+        second = as_rows("the second value", values[1], rows)
+        return first, second
 
     def td_target(self, batch: Experience, next_value: Tensor) -> Tensor:
         """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""

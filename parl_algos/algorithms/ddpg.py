@@ -32,9 +32,11 @@ class DDPG(OffPolicyAlgorithm):
         actor_lr: float = 1e-4,
         critic_lr: float = 1e-3,
         *,
+        bc_alpha: float | None = None,
         saturation_penalty: float = 0.0,
     ) -> None:
-        super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=0)  # It draws no noise.
+        # It draws no noise, so any seed will do.
+        super().__init__(model, gamma, tau, actor_lr, critic_lr, bc_alpha=bc_alpha, seed=0)
         self.saturation_penalty = check_number("saturation_penalty", saturation_penalty, 0)
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
@@ -67,4 +69,4 @@ class DDPG(OffPolicyAlgorithm):
         """Return minus the critic's mean value of the actor's actions, with any penalty."""
         action = self.model.policy(batch.obs)
         q = self.model.value(batch.obs, action)
-        return -q.mean() + self.saturation_penalty * saturation(action)
+        return self.policy_loss(q, action, batch) + self.saturation_penalty * saturation(action)

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_algos._base.checks import check_count
+from parl_algos._base.checks import check_count, check_number
 from parl_algos._base.nest import Nest, TensorLike
 from parl_algos.algorithms.base import (
     ReplayAlgorithm,
@@ -16,8 +16,8 @@ from parl_algos.algorithms.base import (
 )
 from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
-from parl_algos.data.actions import NEXT_MASK
-from parl_algos.ops import huber_loss, mean_squared_error, select_values, value_of_best
+from parl_algos.data.actions import MASK, NEXT_MASK
+from parl_algos.ops import Categorical, huber_loss, mean_squared_error, select_values, value_of_best
 
 
 class DQN(ReplayAlgorithm):
@@ -32,6 +32,8 @@ class DQN(ReplayAlgorithm):
         tau: How far it then moves toward the model; 1 copies the model.
         adam_epsilon: Added to the root of Adam's second moment.
         max_grad_norm: If given, gradients are scaled down to this global norm.
+        cql_weight: For offline data: the weight of CQL's penalty on the values of actions that the
+            data does not take (Kumar et al., 2020, equation 4).
 
     Raises:
         InputTypeError: The model lacks ``forward``.
@@ -52,9 +54,11 @@ class DQN(ReplayAlgorithm):
         tau: float = 1.0,
         adam_epsilon: float = 1e-8,
         max_grad_norm: float | None = None,
+        cql_weight: float | None = None,
     ) -> None:
         super().__init__(model, gamma, tau, seed=0)  # It draws no noise.
         self.huber = huber
+        self.cql_weight = None if cql_weight is None else check_number("cql_weight", cql_weight, 0)
         self.target_every = check_count("target_every", target_every)
         self.optimizer = Adam(
             model.parameters(), lr, epsilon=adam_epsilon, max_grad_norm=max_grad_norm
@@ -83,6 +87,10 @@ class DQN(ReplayAlgorithm):
             self.sync_target()
         return Update({"loss": report["loss"]}, report["td_error"])
 
+    def clone(self, batch: Experience) -> Update:
+        """Take one step on CQL's penalty alone, which makes the batch's actions the best."""
+        return Update({"cloning_loss": self.optimizer.descend(self.cloning_loss, batch)["loss"]})
+
     def learn(
         self,
         obs: Nest,
@@ -110,14 +118,28 @@ class DQN(ReplayAlgorithm):
         with paddle.no_grad():
             next_mask = dict(batch.extras).get(NEXT_MASK)
             target = self.td_target(batch, self._next_value(batch.next_obs, next_mask))
-        q = select_values(self.model(batch.obs), batch.action)
+        all_q = self.model(batch.obs)
+        q = select_values(all_q, batch.action)
         regression = huber_loss if self.huber else mean_squared_error
-        return Loss(regression(q, target, weights), td_error=target - q)
+        loss = regression(q, target, weights)
+        if self.cql_weight is not None:
+            loss = loss + self.cql_weight * self.cloning_weight * _cql_penalty(all_q, batch)
+        return Loss(loss, td_error=target - q)
+
+    @pure
+    def cloning_loss(self, batch: Experience) -> Tensor:
+        """Return CQL's penalty."""
+        return _cql_penalty(self.model(batch.obs), batch)
 
     def _next_value(self, next_obs: Nest, next_mask: Tensor | None) -> Tensor:
         """Return the target network's highest Q value among the legal actions."""
         next_q = self.target_model(next_obs)
         return value_of_best(next_q, next_q, next_mask)
+
+
+def _cql_penalty(all_q: Tensor, batch: Experience) -> Tensor:
+    """Return by how much the soft maximum of the legal actions' Q exceeds that of the data's."""
+    return -Categorical(all_q, dict(batch.extras).get(MASK)).log_prob(batch.action).mean()
 
 
 class DDQN(DQN):

@@ -31,9 +31,12 @@ class OAC(SAC):
         actor_lr: float = 3e-4,
         critic_lr: float = 3e-4,
         *,
+        bc_alpha: float | None = None,
         seed: Seed = None,
     ) -> None:
-        super().__init__(model, gamma, tau, alpha, actor_lr, critic_lr, seed=seed)
+        super().__init__(
+            model, gamma, tau, alpha, actor_lr, critic_lr, bc_alpha=bc_alpha, seed=seed
+        )
         self.beta = check_number("beta", beta, 0)
         self.delta = check_number("delta", delta, 0)
 

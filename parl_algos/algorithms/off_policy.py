@@ -16,10 +16,9 @@ from parl_algos.algorithms.base import (
     as_transitions,
     for_model,
 )
-from parl_algos.core import Adam
+from parl_algos.core import Adam, pure
 from parl_algos.data import Experience
-from parl_algos.errors import InputTypeError
-from parl_algos.ops.tensors import as_rows, as_tensor, is_traced
+from parl_algos.ops.tensors import as_tensor, is_traced
 
 __all__ = ["OffPolicyAlgorithm", "Update"]
 
@@ -36,6 +35,8 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         tau: How far each target update moves toward the model, from 0 to 1.
         actor_lr: The actor's learning rate.
         critic_lr: The critic's.
+        bc_alpha: For offline data: if given, the actor also clones the data's actions, and this
+            weighs the critic against that. TD3+BC's paper uses 2.5.
         seed: For ``.rng``, which draws the noise of updates. By default Paddle's generator gives
             one, so that ``paddle.seed`` makes a program repeat.
 
@@ -59,9 +60,11 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         actor_lr: float,
         critic_lr: float,
         *,
+        bc_alpha: float | None = None,
         seed: Seed = None,
     ) -> None:
         super().__init__(model, gamma, tau, seed=seed)
+        self.bc_alpha = None if bc_alpha is None else check_number("bc_alpha", bc_alpha, 0)
         self.actor_optimizer = Adam(
             model.get_actor_params(), check_number("actor_lr", actor_lr, 0), name="actor loss"
         )
@@ -89,23 +92,30 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         """Return the policy's action, float32 ``[B, D]``."""
         return self.model.policy(for_model(self.model, obs))
 
-    def twin_values(
-        self, model: paddle.nn.Layer, obs: Nest, action: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the two critics' values, each ``[B]``.
+    def clone(self, batch: Experience) -> Update:
+        """Step the actor toward the batch's actions, and leave the critics alone."""
+        return Update(
+            {"cloning_loss": self.actor_optimizer.descend(self.cloning_loss, batch)["loss"]}
+        )
 
-        Raises:
-            InputTypeError: ``model.value`` does not return two tensors.
+    @pure
+    def cloning_loss(self, batch: Experience) -> Tensor:
+        """Return the mean squared distance of the actor's actions from the batch's."""
+        return (self.predict(batch.obs) - batch.action).square().mean()
+
+    def policy_loss(self, value: Tensor, action: Tensor, batch: Experience) -> Tensor:
+        """Return minus the mean ``value`` of the actor's ``action``.
+
+        With ``bc_alpha`` that is scaled, and gains a cloning term (Fujimoto and Gu, 2021).
         """
-        values, rows = model.value(obs, action), action.shape[0]
-        if not isinstance(values, tuple | list) or len(values) != 2:
-            raise InputTypeError(
-                f"{type(self).__name__} needs model.value(obs, action) to return two tensors, one "
-                f"for each critic; that of {type(model).__name__} returns {type(values).__name__}"
-            )
-        first = as_rows("the first value", values[0], rows)
-        second = as_rows("the second value", values[1], rows)
-        return first, second
+        if self.bc_alpha is None:
+            return -value.mean()
+        scale = self.bc_alpha / value.detach().abs().mean().clip(min=1e-8)
+        cloning = (action - batch.action).square().mean()
+        # Its size stays the same while the weight fades, since Adam would remember a large one.
+        return (self.cloning_weight * cloning - scale * value.mean()) * (
+            2 / (1 + self.cloning_weight)
+        )
 
     def normal_noise(self, like: Tensor, rng: np.random.Generator | Tensor | None = None) -> Tensor:
         """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``.

@@ -17,6 +17,10 @@ from parl_algos.errors import InputError
 from parl_algos.ops import DiagonalNormal, mean_squared_error
 from parl_algos.ops.device import place_of
 
+_CLONES_LOG_STD = math.log(0.1)
+_CLONES_TEMPERATURE = 0.1  # At 1, it would soon make the clone random.
+_DEVIATION_WEIGHT = 0.1
+
 
 class SAC(OffPolicyAlgorithm):
     """SAC. The model's ``policy`` gives a mean and a log deviation, and its ``value`` two tensors.
@@ -37,9 +41,10 @@ class SAC(OffPolicyAlgorithm):
         actor_lr: float = 3e-4,
         critic_lr: float = 3e-4,
         *,
+        bc_alpha: float | None = None,
         seed: Any = None,
     ) -> None:
-        super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=seed)
+        super().__init__(model, gamma, tau, actor_lr, critic_lr, bc_alpha=bc_alpha, seed=seed)
         if isinstance(alpha, str) and alpha != "auto":
             raise InputError(f"alpha must be a number or 'auto', got {alpha!r}")
         self._fixed_alpha = None if alpha == "auto" else check_number("alpha", alpha, 0)
@@ -94,10 +99,17 @@ class SAC(OffPolicyAlgorithm):
             actor = self.actor_optimizer.descend(self.actor_loss, batch, noise, alpha)
         losses = {"critic_loss": critic["loss"], "actor_loss": actor["loss"]}
 
-        if self._fixed_alpha is None:
+        # Heavy cloning holds the entropy down, and the temperature would rise without end.
+        if self._fixed_alpha is None and self.cloning_weight <= 1:
             losses["alpha_loss"] = self._step_temperature(batch, actor["entropy"])
         self.sync_target()
         return Update(losses, critic["td_error"])
+
+    def clone(self, batch: Experience) -> Update:
+        """As :meth:`OffPolicyAlgorithm.clone`. A learned temperature starts low after this."""
+        if self._fixed_alpha is None:
+            self.alpha = _CLONES_TEMPERATURE
+        return super().clone(batch)
 
     @pure
     def critic_loss(
@@ -108,7 +120,11 @@ class SAC(OffPolicyAlgorithm):
         ``noise`` is standard normal, and shaped like the actions.
         """
         with paddle.no_grad():
-            next_value, _ = self._soft_value(self.target_model, batch.next_obs, noise, alpha)
+            next_action, log_prob = self.sample(batch.next_obs, noise)
+            next_q = paddle.minimum(
+                *self.twin_values(self.target_model, batch.next_obs, next_action)
+            )
+            next_value = next_q - alpha * log_prob.flatten()
             target = self.td_target(batch, next_value)
         q1, q2 = self.twin_values(self.model, batch.obs, batch.action)
         loss = mean_squared_error(q1, target, weights) + mean_squared_error(q2, target, weights)
@@ -117,8 +133,17 @@ class SAC(OffPolicyAlgorithm):
     @pure
     def actor_loss(self, batch: Experience, noise: Tensor, alpha: Tensor | float) -> Loss:
         """Return minus the mean soft value (equation 9), and report the policy's ``entropy``."""
-        soft_value, log_prob = self._soft_value(self.model, batch.obs, noise, alpha)
-        return Loss(-soft_value.mean(), entropy=-log_prob.mean())
+        action, log_prob = self.sample(batch.obs, noise)
+        q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
+        soft_value = q - alpha * log_prob.flatten()
+        return Loss(self.policy_loss(soft_value, action, batch), entropy=-log_prob.mean())
+
+    @pure
+    def cloning_loss(self, batch: Experience) -> Tensor:
+        """Bring the mean to the batch's actions, and the deviation to a size that explores."""
+        mean, log_std = self._mean_and_log_std(batch.obs)
+        distance = (paddle.tanh(mean) - batch.action).square().mean()
+        return distance + _DEVIATION_WEIGHT * (log_std - _CLONES_LOG_STD).square().mean()
 
     @pure
     def temperature_loss(self, entropy: float, target_entropy: float) -> Tensor:
@@ -137,14 +162,6 @@ class SAC(OffPolicyAlgorithm):
     def _step_temperature(self, batch: Experience, entropy: float) -> float:
         target_entropy = -float(batch.action.shape[1])
         return self._alpha_optimizer.descend(self.temperature_loss, entropy, target_entropy)["loss"]
-
-    def _soft_value(
-        self, critics: Any, obs: Any, noise: Tensor, alpha: Tensor | float
-    ) -> tuple[Tensor, Tensor]:
-        """Return ``min Q(obs, a) - alpha * log_prob`` for a fresh action a, and that log_prob."""
-        action, log_prob = self.sample(obs, noise)
-        q = paddle.minimum(*self.twin_values(critics, obs, action))
-        return q - alpha * log_prob.flatten(), log_prob
 
     def _mean_and_log_std(self, obs: Any) -> Any:
         policy = self.model.policy(for_model(self.model, obs))

@@ -16,14 +16,12 @@ from parl_algos.ops import mean_squared_error, smoothed_action
 class TD3(OffPolicyAlgorithm):
     """TD3. The model's ``policy`` acts in [-1, 1]; ``value`` gives two tensors, ``Q1`` one.
 
-    The first five arguments, ``seed`` and the errors are those of :class:`OffPolicyAlgorithm`.
+    The other arguments and the errors are those of :class:`OffPolicyAlgorithm`.
 
     Args:
         policy_noise: The standard deviation of the noise on the target's action.
         noise_clip: That noise is clipped to this size.
         policy_freq: The actor and the targets are updated once in this many calls.
-        bc_alpha: For offline data: if given, the actor also clones the data's actions, and this
-            weighs the critic against that. The paper uses 2.5.
         saturation_penalty: The weight of a loss that keeps the actor's tanh from getting stuck at
             a bound. The paper has none.
     """
@@ -46,11 +44,10 @@ class TD3(OffPolicyAlgorithm):
         saturation_penalty: float = 0.0,
         seed: Any = None,
     ) -> None:
-        super().__init__(model, gamma, tau, actor_lr, critic_lr, seed=seed)
+        super().__init__(model, gamma, tau, actor_lr, critic_lr, bc_alpha=bc_alpha, seed=seed)
         self.policy_noise = check_number("policy_noise", policy_noise, 0)
         self.noise_clip = check_number("noise_clip", noise_clip, 0)
         self.policy_freq = check_count("policy_freq", policy_freq)
-        self.bc_alpha = None if bc_alpha is None else check_number("bc_alpha", bc_alpha, 0)
         self.saturation_penalty = check_number("saturation_penalty", saturation_penalty, 0)
         self.updates = 0
 
@@ -91,9 +88,4 @@ class TD3(OffPolicyAlgorithm):
         """Return minus the first critic's mean value of the actor's actions, with any penalties."""
         action = self.model.policy(batch.obs)
         q = self.model.Q1(batch.obs, action)
-        if self.bc_alpha is None:
-            loss = -q.mean()
-        else:
-            scale = self.bc_alpha / q.detach().abs().mean().clip(min=1e-8)
-            loss = -scale * q.mean() + (action - batch.action).square().mean()
-        return loss + self.saturation_penalty * saturation(action)
+        return self.policy_loss(q, action, batch) + self.saturation_penalty * saturation(action)

@@ -29,6 +29,7 @@ class TD7(OffPolicyAlgorithm):
         noise_clip: That noise is clipped to this size.
         policy_freq: The actor is updated once in this many calls.
         target_every: The targets, and the fixed embeddings, are renewed once in this many.
+        bc_alpha: For offline data, as :class:`OffPolicyAlgorithm` takes it.
         seed: For ``.rng``, which draws that noise. By default Paddle's generator gives one.
 
     Raises:
@@ -50,9 +51,10 @@ class TD7(OffPolicyAlgorithm):
         noise_clip: float = 0.5,
         policy_freq: int = 2,
         target_every: int = 250,
+        bc_alpha: float | None = None,
         seed: Seed = None,
     ) -> None:
-        super().__init__(model, gamma, 1.0, actor_lr, critic_lr, seed=seed)
+        super().__init__(model, gamma, 1.0, actor_lr, critic_lr, bc_alpha=bc_alpha, seed=seed)
         if not {"embeddings", "fixed_embeddings"} <= dict(model.named_children()).keys():
             raise InputTypeError("TD7 needs a model with embeddings and fixed_embeddings")
         self.embedding_optimizer = Adam(
@@ -131,7 +133,7 @@ class TD7(OffPolicyAlgorithm):
         """Return minus both critics' mean value of the actor's actions."""
         action = self.model.policy(batch.obs, embedding)
         q1, q2 = self.model.value(batch.obs, action, embedding)
-        return -(q1 + q2).mean() / 2
+        return self.policy_loss((q1 + q2) / 2, action, batch)
 
     def _next_value(self, batch: Experience, noise: Tensor) -> Tensor:
         model = self.target_model

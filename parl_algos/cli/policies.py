@@ -1,4 +1,4 @@
-"""``eval`` and ``export``: what can be done with a policy."""
+"""``eval``, ``estimate`` and ``export``: what can be done with a policy."""
 
 import argparse
 import contextlib
@@ -12,14 +12,14 @@ from parl_algos import run as runs
 from parl_algos._base.checks import import_named
 from parl_algos.cli.train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.values import count
+from parl_algos.run.recipes.values import SHARE, count, optional
 from parl_algos.run.store.code_names import is_code, may_be_same
 from parl_algos.run.store.config import Config, check_wrappers_named, stored_arguments
 from parl_algos.run.store.tables import describe_scores
 
 
 def add_policy_commands(commands: Commands) -> None:
-    """Add the two commands."""
+    """Add the three commands."""
     parser = _with_policy(commands, "eval", "Score a run's policy, and film or record it.", _eval)
     add = parser.add_argument
     add("--episodes", metavar="N", default=10, help="Episodes to play. [10]")
@@ -35,6 +35,14 @@ def add_policy_commands(commands: Commands) -> None:
     add("--video", metavar="FILE", help="Write the first episode as .gif or .mp4.")
     add("--record", metavar="FILE", help="Write the episodes as an .npz data set.")
     add("--device", default="auto", help=DEVICE_HELP)
+    add("--json", dest="as_json", action="store_true", help="Print one JSON object.")
+
+    summary = "Estimate a policy's value from logs alone."
+    add = _with_policy(commands, "estimate", summary, _estimate).add_argument
+    add("dataset", metavar="FILE", help="A data set with rewards.")
+    add("--gamma", metavar="G", help="The discount. [the run's]")
+    add("--steps", metavar="N", help="Updates of each critic. [100 / (1 - gamma), or more]")
+    add("--seed", metavar="S", default=0, help="Seeds the critics. [0]")
     add("--json", dest="as_json", action="store_true", help="Print one JSON object.")
 
     add = _with_policy(
@@ -107,6 +115,13 @@ def _opponent(
 
 
 def _stored_env(config: Config) -> str:
+    from parl_algos.run.task import NO_ENV
+
+    if config.env == NO_ENV:
+        raise InputError(
+            "the run had only a data set. Name an environment to play, with --env; or value it on "
+            "logs, with `parl-algos estimate`"
+        )
     if config.needs_env_named:
         name = "module:id" if is_code(config.env) else config.env
         raise InputError(
@@ -114,6 +129,33 @@ def _stored_env(config: Config) -> str:
             f"so. Name it again: --env {name}"
         )
     return config.env
+
+
+def _estimate(
+    run_dir: str,
+    checkpoint: str,
+    model: str | None,
+    algo: str | None,
+    encoder: str | None,
+    dataset: str,
+    gamma: str | None,
+    steps: str | None,
+    seed: str,
+    as_json: bool,
+) -> None:
+    agent = runs.load(run_dir, model, checkpoint, algo=algo, encoder=encoder)
+    result = runs.estimate(
+        agent,
+        dataset,
+        optional(SHARE)("gamma", gamma),
+        steps=optional(count())("steps", steps),
+        seed=count(0)("seed", seed),
+    )
+    line = (
+        f"value {result['value']:.6g}, where the logged actions have {result['logged_value']:.6g}; "
+        f"the policy's action is unlike the logged ones in {result['unsupported']:.1%} of the rows"
+    )
+    print(json.dumps(result) if as_json else line)
 
 
 def _export(

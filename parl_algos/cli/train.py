@@ -46,7 +46,12 @@ def _add_algorithm(algorithms: Commands, name: str, recipe: type[Recipe]) -> Arg
         argument_default=argparse.SUPPRESS,
         usage="%(prog)s ENV [flags]",
     )
-    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    if any(field.name == "dataset" for field in offered_settings(recipe)):
+        parser.usage = "%(prog)s [ENV] [flags]"
+        text = f"{ENV_HELP} With --dataset it may be left out."
+        parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=text)
+    else:
+        parser.add_argument("env", metavar="ENV", help=ENV_HELP)
     return parser
 
 

@@ -72,11 +72,18 @@ class OfflineFeed:
         agent: Its memory holds the data.
         checksum: Of the data. A state that had another is refused.
         former_checksum: What an earlier release made of the same data; it is accepted too.
+        held_out: Rows of the data that the memory lacks, in the policy's units, to test on.
     """
 
     def __init__(
-        self, agent: ReplayAgent, checksum: int | None = None, former_checksum: int | None = None
+        self,
+        agent: ReplayAgent,
+        checksum: int | None = None,
+        former_checksum: int | None = None,
+        *,
+        held_out: Experience | None = None,
     ) -> None:
+        self.held_out = held_out
         self._agent = agent
         self._checksum = checksum
         self._former_checksum = former_checksum

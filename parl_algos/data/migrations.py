@@ -17,6 +17,8 @@ OLDER_DEFAULTS = {
     "eval_seed": None,
     "strict_rows": False,
     "normalize_values": False,
+    "bc_alpha": None,
+    "cql_weight": None,
 }
 """Each of these settings as it was for the runs that are older than it."""
 

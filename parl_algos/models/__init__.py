@@ -1,6 +1,7 @@
 """Built-in networks, and the tuned layers that they are made of."""
 
 import parl_algos.ops.backend  # noqa: F401
+from parl_algos.models.action_value import ActorValueQCritic
 from parl_algos.models.actor_critic import ActorCritic
 from parl_algos.models.actor_q import ActorQCritic, EmbeddingActorQCritic
 from parl_algos.models.atari import NatureCNN
@@ -16,6 +17,7 @@ __all__ = [
     "MLP",
     "ActorCritic",
     "ActorQCritic",
+    "ActorValueQCritic",
     "BoardEncoder",
     "ContentMemory",
     "EmbeddingActorQCritic",

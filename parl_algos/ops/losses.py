@@ -29,6 +29,19 @@ def mean_squared_error(
     return (weights * (prediction - target).square()).mean()
 
 
+def expectile_loss(difference: TensorLike, expectile: float) -> Tensor:
+    """Return the scalar ``mean(abs(expectile - (difference < 0)) * difference ** 2)``.
+
+    ``difference`` is the target less the prediction, ``[B]`` or ``[B, 1]``, and is read as float32.
+
+    Raises:
+        InputError: It has another shape.
+    """
+    (differences,) = _columns(difference=difference)
+    is_negative = (differences < 0).astype("float32")
+    return ((is_negative - expectile).abs() * differences.square()).mean()
+
+
 def actor_critic_loss(
     log_prob: TensorLike,
     advantage: TensorLike,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parl_algos.run.device_check import DeviceCheck, check_device
+    from parl_algos.run.estimation import estimate
     from parl_algos.run.evaluation import evaluate
     from parl_algos.run.experiments.compare import Group, compare
     from parl_algos.run.experiments.plot import plot
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from parl_algos.run.recipes.base import Recipe, setting
     from parl_algos.run.recipes.dqn import DQNRecipe
     from parl_algos.run.recipes.needs import Setup
+    from parl_algos.run.recipes.offline import BCRecipe, IQLRecipe
     from parl_algos.run.recipes.policy_gradient import A2CRecipe, IMPALARecipe, ReinforceRecipe
     from parl_algos.run.recipes.ppo import PPORecipe
     from parl_algos.run.recipes.registry import register_recipe
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "A2CRecipe",
+    "BCRecipe",
     "CQLRecipe",
     "Callback",
     "DDPGRecipe",
@@ -41,6 +44,7 @@ __all__ = [
     "DeviceCheck",
     "Group",
     "IMPALARecipe",
+    "IQLRecipe",
     "Learner",
     "MADDPGRecipe",
     "MAPPORecipe",
@@ -62,6 +66,7 @@ __all__ = [
     "Tuned",
     "check_device",
     "compare",
+    "estimate",
     "evaluate",
     "export",
     "load",
@@ -75,6 +80,7 @@ __all__ = [
 # Names load on first use, so that the command line can list the settings without Paddle.
 _HOMES = {
     "A2CRecipe": "run.recipes.policy_gradient",
+    "BCRecipe": "run.recipes.offline",
     "CQLRecipe": "run.recipes.sac",
     "Callback": "run.loop",
     "DDPGRecipe": "run.recipes.td3",
@@ -83,6 +89,7 @@ _HOMES = {
     "DeviceCheck": "run.device_check",
     "Group": "run.experiments.compare",
     "IMPALARecipe": "run.recipes.policy_gradient",
+    "IQLRecipe": "run.recipes.offline",
     "Learner": "run.learner",
     "MADDPGRecipe": "run.recipes.team",
     "MAPPORecipe": "run.recipes.team",
@@ -104,6 +111,7 @@ _HOMES = {
     "Tuned": "run.experiments.tune",
     "check_device": "run.device_check",
     "compare": "run.experiments.compare",
+    "estimate": "run.estimation",
     "evaluate": "run.evaluation",
     "export": "run.loading",
     "load": "run.loading",

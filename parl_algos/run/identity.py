@@ -43,7 +43,7 @@ class TaskCode:
 
     def __init__(
         self,
-        env: EnvLike,
+        env: EnvLike | None,
         wrappers: Sequence[WrapperLike],
         eval_env: EnvLike | None = None,
         model: object = None,
@@ -133,7 +133,7 @@ def another_task(where: str, differences: Mapping[str, str]) -> InputError:
     )
 
 
-def _code_of_environment(env: EnvLike) -> object:
+def _code_of_environment(env: EnvLike | None) -> object:
     """Return what an environment's name leaves open: its factory, or how an id was registered."""
     if is_env_object(env):
         return [_arguments_kept_by(layer) for layer in all_layers(env)]

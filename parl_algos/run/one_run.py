@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from parl_algos._base.files import StrPath
 from parl_algos._base.machine import default_threads
 from parl_algos._base.messages import forgiving_streams, once_each, option
 from parl_algos.agents import PolicyAgent
-from parl_algos.collect import Feed
+from parl_algos.collect import Feed, OfflineFeed
 from parl_algos.collect.matches import is_for_two
 from parl_algos.collect.self_play import Pool, SelfPlay
 from parl_algos.core import use_kernels
@@ -32,6 +32,7 @@ from parl_algos.run.callbacks import (
 )
 from parl_algos.run.collectors import build_with_collectors, check_cluster
 from parl_algos.run.evaluation import evaluate_in_run
+from parl_algos.run.held_out import HeldOutError
 from parl_algos.run.identity import another_task
 from parl_algos.run.loop import Callback, Loop, Run
 from parl_algos.run.optimizers import RateSchedule
@@ -49,6 +50,12 @@ from parl_algos.run.progress import Progress
 from parl_algos.run.rating import Snapshots
 from parl_algos.run.recipes.games import SelfPlaySettings
 from parl_algos.run.recipes.needs import check_needs
+from parl_algos.run.recorded import (
+    build_from_dataset,
+    check_action_space,
+    give_demos,
+    start_from_demos,
+)
 from parl_algos.run.request import Request, stored_start
 from parl_algos.run.store.changes import AgentChanges
 from parl_algos.run.store.code_names import may_be_same, name_code
@@ -56,7 +63,7 @@ from parl_algos.run.store.config import Config
 from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.policies import attach_run, read_policy
 from parl_algos.run.store.writer import RunWriter
-from parl_algos.run.task import check_can_evaluate
+from parl_algos.run.task import Environment, check_can_evaluate
 
 Resume = bool | Literal["auto"]
 
@@ -132,6 +139,8 @@ def open_run(
         config = _with_model_name(plan.config, request, agent, resumed)
         if recipe.schedule:
             callbacks = [RateSchedule(agent.alg, recipe.schedule), *callbacks]
+        if isinstance(feed, OfflineFeed) and feed.held_out is not None:
+            callbacks = [HeldOutError(feed.held_out), *callbacks]
 
         start = Start()
         if resumed is not None and has_started(resumed):
@@ -139,12 +148,14 @@ def open_run(
         elif config.init_from:
             source = request.init_from or stored_start(config.init_from, "the run")
             take_policy(agent, read_policy(source), config)
+        else:
+            start_from_demos(recipe, agent, progress)
         folder = folder or fresh_folder(request)
         if resumed is None:
             stack.enter_context(folder.locked())
             folder.check_is_free()  # Another process may have been quicker.
         attach_run(agent, folder.path, config.content())
-        remember_task(agent, request, plan.training.env_kwargs)
+        remember_task(agent, request, plan.training.env_kwargs if plan.training else {})
         plan = plan._replace(config=config)
         reported_as = name if progress else None
         parts = _hang_callbacks(
@@ -162,6 +173,8 @@ def _modes() -> Iterator[None]:
 def fresh_folder(request: Request) -> RunFolder:
     """Create a folder under ``runs/`` that is named after the request."""
     env = request.env if isinstance(request.env, str) else "env"
+    if request.env is None:
+        env = "data"
     return RunFolder.fresh(f"{request.algo}-{env}")
 
 
@@ -198,7 +211,10 @@ def _build(
     collector: Callable[..., Feed] | None,
 ) -> tuple[PolicyAgent, Feed]:
     recipe, vector = plan.config.recipe, None
-    if recipe.collectors:
+    is_played = collector is None
+    if plan.training is None:
+        agent, feed = build_from_dataset(recipe, model)
+    elif recipe.collectors:
         agent, feed = build_with_collectors(recipe, *plan.training, model, stack)
     else:
         vector = make_env(
@@ -223,7 +239,11 @@ def _build(
     if plan.setup is not None:
         check_needs(dataclasses.replace(plan.setup, agent=agent))
     check_objective(recipe, agent, isinstance(feed, SelfPlay))
-    check_can_evaluate(plan.evaluation, vector, agent, recipe)
+    check_action_space(recipe, agent.action_space)
+    if plan.evaluation is not None:
+        check_can_evaluate(plan.evaluation, vector, agent, recipe)
+    # A collector that was passed in steps no environment, so none can be asked about masks.
+    give_demos(recipe, agent, vector if is_played else None)
     warn_of_large_flat_inputs(agent.alg.model)
     return agent, feed
 
@@ -254,10 +274,11 @@ def _hang_callbacks(
     run.evaluation = stored_evaluation(writer)
 
     threads = recipe.threads or default_threads()
-    evaluate: Evaluate = functools.partial(evaluate_in_run, agent, plan.evaluation, config, threads)
+    played = cast(Environment, plan.evaluation)  # A run without one never evaluates.
+    evaluate: Evaluate = functools.partial(evaluate_in_run, agent, played, config, threads)
     hooks = [*users_hooks, LoggedValues(writer)]
     if isinstance(feed, SelfPlay):
-        snapshots = Snapshots(agent, feed.pool, recipe, plan.evaluation)
+        snapshots = Snapshots(agent, feed.pool, recipe, played)
         evaluate = snapshots.with_rating(evaluate)
         hooks.append(snapshots)
     progress = None if name is None else Progress(config, writer, stack, name)

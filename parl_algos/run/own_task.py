@@ -29,6 +29,7 @@ from parl_algos.run.store.code_names import already_imported, may_be_same, name_
 from parl_algos.run.store.config import check_wrappers_named, stored_arguments
 from parl_algos.run.store.fingerprints import only_calls_a_class
 from parl_algos.run.task import (
+    NO_ENV,
     Environment,
     RecordedEnv,
     has_other_arguments,
@@ -203,6 +204,8 @@ class _RunsTask:
         return classes
 
     def _warn_of_other_task(self, name: str) -> None:
+        if self._config["env"] == NO_ENV:
+            return
         has_extras = self._wrapper_names or self._config.get("env_kwargs")
         _log.warning(
             "The run was trained on %s, and this is %s%s.",

@@ -32,6 +32,7 @@ from parl_algos.run.recipes.base import Recipe, with_defaults
 from parl_algos.run.recipes.games import check_can_train_on_a_game
 from parl_algos.run.recipes.needs import Setup, check_needs
 from parl_algos.run.recipes.registry import find_recipe, same_algorithm
+from parl_algos.run.recorded import check_needs_no_env
 from parl_algos.run.request import Request
 from parl_algos.run.store.changes import AgentChanges, check_nothing_left_out
 from parl_algos.run.store.code_names import is_code, may_be_same, name_code
@@ -51,6 +52,7 @@ from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.policies import StoredPolicy, name_start, read_policy
 from parl_algos.run.store.writer import StoredMemory
 from parl_algos.run.task import (
+    NO_ENV,
     Environment,
     RecordedEnv,
     Task,
@@ -61,7 +63,12 @@ from parl_algos.run.task import (
     other_bounds,
 )
 
-_KINDS_BY_SETTING = {"recurrent": "recurrent", "hindsight": "her_goals", "dataset": "dataset"}
+_KINDS_BY_SETTING = {
+    "recurrent": "recurrent",
+    "hindsight": "her_goals",
+    "dataset": "dataset",
+    "demos": "demos",
+}
 OBJECTIVES = ("maximize", "minimize")
 
 _log = logging.getLogger(__name__)
@@ -71,8 +78,9 @@ class Plan(NamedTuple):
     """A run's config, and the environments that it can only name."""
 
     config: Config
-    training: Environment
-    evaluation: Environment
+    training: Environment | None
+    """None, as is the next, in a run that has only a data set."""
+    evaluation: Environment | None
     setup: Setup | None = None
     """What a new run's settings are checked against, once more when its agent is built."""
     task: Task | None = None
@@ -85,9 +93,15 @@ def plan_new_run(request: Request) -> Plan:
     env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
     stored_kwargs = as_json(env_kwargs)
     initial_config = {} if init_from is None else read_policy(init_from).config
-    training = Environment(wrap(request.env, request.wrappers), env_kwargs)
-    evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
-    task = describe_task(request.env, training)
+    training = evaluation = None
+    if request.env is None:
+        check_needs_no_env(request)
+        request = request.with_settings(eval_every=0)
+        task = Task(NO_ENV, ["no_env"])
+    else:
+        training = Environment(wrap(request.env, request.wrappers), env_kwargs)
+        evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
+        task = describe_task(request.env, training)
     recipe = settle_recipe(request, task, initial_config)
     if "game" in task.kinds:
         check_can_train_on_a_game(recipe)
@@ -95,7 +109,7 @@ def plan_new_run(request: Request) -> Plan:
         recipe=recipe,
         asked={name: request.settings[name] for name in request.asked},
         has_own_model=request.model is not None,
-        steps_in_threads=not isinstance(resolve(training.env), Source),
+        steps_in_threads=training is not None and not isinstance(resolve(training.env), Source),
         kinds=task.kinds,
         initial_config=initial_config,
     )
@@ -173,11 +187,17 @@ def plan_resumed_run(request: Request, folder: RunFolder) -> Plan:
         env_kwargs = exact_values(config.env_kwargs, config.env_literals)
     else:
         env_kwargs = without_numpy(check_env_kwargs(request.env_kwargs))
-    recorded = RecordedEnv(config.env, config.run_id is not None)
-    wrapped = wrap(recorded.as_played(request.env), request.wrappers)
-    training = Environment(as_resumed(wrapped), env_kwargs)
-    evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
-    evaluation = evaluation._replace(env=as_resumed(evaluation.env))
+    training = evaluation = None
+    if request.env is None:
+        if config.env != NO_ENV:
+            raise _cannot_change(folder, "env", config.env, None)
+        check_needs_no_env(request.with_settings(dataset=vars(recipe)["dataset"]))
+    else:
+        recorded = RecordedEnv(config.env, config.run_id is not None)
+        wrapped = wrap(recorded.as_played(request.env), request.wrappers)
+        training = Environment(as_resumed(wrapped), env_kwargs)
+        evaluation = evaluation_environment(training, request.eval_env, request.wrappers)
+        evaluation = evaluation._replace(env=as_resumed(evaluation.env))
     given = dataclasses.replace(
         config,
         env=_name(request.env, training),
@@ -228,7 +248,9 @@ def _absolute(path: str) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _name(env: EnvLike, environment: Environment) -> str:
+def _name(env: EnvLike | None, environment: Environment | None) -> str:
+    if env is None or environment is None:
+        return NO_ENV
     return env if isinstance(env, str) else describe_task(env, environment).name
 
 
@@ -318,7 +340,7 @@ def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> Non
 def _warn_of_transfer(policy: StoredPolicy, config: Config, spaces: Sequence[Space]) -> None:
     """Name what is new to the policy. A new task is what ``init_from`` is for, so it is allowed."""
     trained_on = policy.config.get("env", config.env)
-    if not is_same_environment(trained_on, config.env):
+    if trained_on != NO_ENV and not is_same_environment(trained_on, config.env):
         _log.warning("The first policy was trained on %s, and this is %s.", trained_on, config.env)
     wrappers = policy.config.get("wrappers", [])
     if len(wrappers) != len(config.wrappers) or not all(

@@ -12,12 +12,14 @@ from tqdm import tqdm
 
 from parl_algos._base.messages import option
 from parl_algos.collect.episodes import Episodes
+from parl_algos.run.held_out import HELD_OUT_ERROR
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.store.code_names import as_argument, name_code
 from parl_algos.run.store.config import Config
 from parl_algos.run.store.tables import describe_scores
 from parl_algos.run.store.writer import RunWriter
+from parl_algos.run.task import NO_ENV
 
 _SECONDS_BETWEEN_LINES = 10
 _PLANT = "<code parl_algos.run.learner:Plant>"
@@ -49,8 +51,8 @@ class Progress(BuiltInCallback):
     def on_update(self, run: Run) -> None:
         self._returns.extend(Episodes.of(run.episodes).column("episode_return"))
         if self._bar is not None:
-            if run.episodes:
-                self._bar.set_postfix_str(self._recent_return(), refresh=False)
+            if run.episodes or HELD_OUT_ERROR in run.losses:
+                self._bar.set_postfix_str(", ".join(self._recent_scores(run)), refresh=False)
             self._bar.update(min(run.step, run.settings.steps) - self._bar.n)
         elif time.monotonic() - self._last_line[1] >= _SECONDS_BETWEEN_LINES:
             self._say_progress(run)
@@ -104,8 +106,10 @@ class Progress(BuiltInCallback):
             f"{signed}\n", file=sys.stderr, end=""
         )  # In one write, which others cannot split.
 
-    def _recent_return(self) -> str:
-        return f"return {statistics.fmean(self._returns):.1f}"
+    def _recent_scores(self, run: Run) -> list[str]:
+        if HELD_OUT_ERROR in run.losses:
+            return [f"held-out error {run.losses[HELD_OUT_ERROR]:.1%}"]
+        return [f"return {statistics.fmean(self._returns):.1f}"] if self._returns else []
 
     def _say_progress(self, run: Run) -> None:
         (step, then), now = self._last_line, time.monotonic()
@@ -113,7 +117,7 @@ class Progress(BuiltInCallback):
             f"{run.step:,}/{run.settings.steps:,} steps",
             f"{(run.step - step) / max(now - then, 1e-9):,.0f} a second",
         ]
-        self.say(", ".join([*parts, self._recent_return()] if self._returns else parts))
+        self.say(", ".join([*parts, *self._recent_scores(run)]))
         self._last_line = run.step, now
 
     def _next_commands(self, run: Run) -> list[str]:
@@ -133,6 +137,9 @@ class Progress(BuiltInCallback):
         ]
         if config.env == _PLANT and not config.eval_env:
             del commands[0]
+        if config.env == NO_ENV:
+            commands[0] = ["estimate", folder, "DATASET", *policy]
+            commands[1] += ["--y", HELD_OUT_ERROR]
         return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]
 
 

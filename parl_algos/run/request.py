@@ -18,7 +18,7 @@ from parl_algos.run.recipes.values import flag
 from parl_algos.run.store.code_names import name_code
 from parl_algos.run.store.config import check_wrappers_named, exact_values, parse_config, read_json
 from parl_algos.run.store.policies import PolicyLike, StoredPolicy, as_start, names_an_agent
-from parl_algos.run.task import is_same_environment, stored_eval_env
+from parl_algos.run.task import NO_ENV, is_same_environment, stored_eval_env
 
 # What a run finds out by itself, and writes into its own file.
 _RECORDS = ("run_id", "atari", "code_values", "left_out")
@@ -29,7 +29,7 @@ class Request:
     """The user's arguments, checked. ``env_kwargs`` is None where none were given."""
 
     algo: str
-    env: EnvLike
+    env: EnvLike | None
     env_kwargs: Mapping[str, Any] | None
     wrappers: Sequence[WrapperLike]
     eval_env: EnvLike | None
@@ -48,7 +48,7 @@ class Request:
     def of(
         cls,
         algo: str | type[Recipe],
-        env: EnvLike,
+        env: EnvLike | None,
         env_kwargs: Mapping[str, Any] | None,
         wrappers: Sequence[WrapperLike] | None,
         eval_env: EnvLike | None,
@@ -121,7 +121,7 @@ class Request:
 
     def _may_be_on(self, recorded: str | None) -> bool:
         """Say whether a file's ``env`` can be this one. A lambda's name is not known yet."""
-        name = name_code(self.env)
+        name = NO_ENV if self.env is None else name_code(self.env)
         return (
             recorded is None
             or "<lambda>" in name

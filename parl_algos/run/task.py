@@ -55,6 +55,9 @@ _HARMLESS_LAYERS = (
 )
 _ATARI_SCREEN = (210, 160)
 
+NO_ENV = "<none>"
+"""How a run that has only a data set records its environment."""
+
 
 class Environment(NamedTuple):
     """What ``make_env`` needs."""

@@ -21,19 +21,19 @@ from parl_algos.run.store.folder import RunFolder
 
 @overload
 def train(
-    algo: str | type[Recipe], env: EnvLike, *, seeds: Seeds, **arguments: object
+    algo: str | type[Recipe], env: EnvLike | None = None, *, seeds: Seeds, **arguments: object
 ) -> list[PolicyAgent]: ...
 
 
 @overload
 def train(
-    algo: str | type[Recipe], env: EnvLike, *, seeds: None = None, **arguments: object
+    algo: str | type[Recipe], env: EnvLike | None = None, *, seeds: None = None, **arguments: object
 ) -> PolicyAgent: ...
 
 
 def train(  # type: ignore[misc]  # The overloads leave the checks of the arguments to this.
     algo: str | type[Recipe],
-    env: EnvLike,
+    env: EnvLike | None = None,
     *,
     model: ModelLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -57,11 +57,13 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
 
     Args:
         algo: ``ppo``, ``a2c``, ``impala``, ``reinforce``, ``dqn``, ``ddpg``, ``td3``, ``td7``,
-            ``sac``, ``oac`` or ``cql``; for teams ``mappo``, ``maddpg`` or ``qmix``; or a
+            ``sac`` or ``oac``; on a data set also ``bc``, ``iql`` or ``cql``;
+            for teams ``mappo``, ``maddpg`` or ``qmix``; or a
             :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
             its registered name.
         env: An id, a factory, an environment or a batched simulator, as
             :func:`~parl_algos.env.make_env` takes it. An object is evaluated only on ``eval_env``.
+            A run on a ``dataset`` needs none: its spaces then come from the data.
         model: In place of the built-in network: a Paddle layer, or a class or function (or its
             ``"module:name"``) that takes ``(observation_space, action_space)`` or nothing. Only
             the second kind gets its first weights from the run's seed.
@@ -87,6 +89,8 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         config: A JSON file of settings, such as a run's ``config.json``. ``settings`` override it.
         progress: Whether to report progress, evaluations and a summary on standard error.
         **settings: The command line's flags, such as ``steps``, ``seed`` and ``num_envs``.
+            ``dataset`` and ``demos`` also take what :func:`~parl_algos.data.read_table` returns,
+            and ``action_space`` a Gymnasium space.
             ``encoder`` is a class or function of the observation space, or its ``"module:name"``.
 
     Returns:

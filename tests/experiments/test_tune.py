@@ -13,7 +13,7 @@ from parl_algos.cli import main
 from parl_algos.errors import InputError
 from parl_algos.run.experiments.study import Trial, declared_space, read_space
 from parl_algos.run.recipes.registry import recipes
-from tests.algorithms_in_small import ALGORITHMS
+from tests.algorithms_in_small import ALGORITHMS, OFFLINE
 from tests.tasks import Counter, train
 
 search = pytest.importorskip("parl_algos.run.experiments.search")
@@ -131,7 +131,7 @@ def test_each_recipe_declares_a_space_that_it_accepts(algo):
     space = read_space(algo, declared_space(algo), algo)
     assert any(name.endswith("lr") for name in space)
     for seed in range(20):
-        needed = {"dataset": "data.npz"} if algo == "cql" else {}
+        needed = {"dataset": "data.npz"} if algo in OFFLINE else {}
         recipes()[algo](**needed, **search.suggest(space, [], seed))
 
 

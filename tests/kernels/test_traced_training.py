@@ -68,7 +68,9 @@ def assert_trains_alike(monkeypatch, descents, tmp_path, algo, env, **settings):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_trains_as_it_does_eagerly(algo, tmp_path, monkeypatch, descents):
     env, settings = small_run(algo, tmp_path)
-    steps = {"cql": 20, "reinforce": 300}.get(algo, 100 if "warmup_steps" in settings else 200)
+    steps = {"bc": 20, "iql": 20, "cql": 20, "reinforce": 300}.get(
+        algo, 100 if "warmup_steps" in settings else 200
+    )
     if algo == "mappo":
         env, settings = "mpe2.simple_speaker_listener_v4", {**settings, "env_kwargs": {}}
         pytest.importorskip("mpe2")

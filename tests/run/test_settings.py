@@ -153,7 +153,7 @@ def test_a_stored_run_with_idle_settings_loads_and_resumes_as_it_was_trained(tmp
 OF_THE_RUN = {
     *("steps", "subprocesses", "collectors", "cluster", "threads", "device", "max_policy_lag"),
     *("checkpoint_every", "eval_every", "eval_episodes", "eval_seed", "stop_at_return"),
-    *("maximize", "minimize", "log_info", "lr_schedule", "dataset"),
+    *("maximize", "minimize", "log_info", "lr_schedule", "dataset", "action_space", "demos"),
 }
 OF_IMAGES = {"center_frames", "any_image_layout", "images_by_bounds"}
 # What turns on the feature that a setting belongs to.
@@ -231,6 +231,7 @@ def test_every_setting_changes_the_agent_or_its_feed_or_is_refused(tmp_path, mon
     if algo == "cql":  # It plays no steps, and its memory is the data set.
         names -= {"num_envs", "memory_size"}
     names -= {"strict_rows"}  # It acts only on rows that are false, which have tests of their own.
+    names -= {"encoder", "critic_only"}  # They name code and keys, and have tests of their own.
     names -= {"lr_decay"}  # The run applies it, as it does lr_schedule.
     ignored = []
     for name in sorted(names):

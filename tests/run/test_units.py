@@ -75,13 +75,13 @@ STEPS_TO_LEARN = {
     **dict.fromkeys(["ppo", "mappo", "reinforce"], 10_000),
     **dict.fromkeys(["a2c", "impala"], 20_000),
     **dict.fromkeys(["ddpg", "td3", "td7", "sac", "oac"], 600),
-    **{"dqn": 2000, "cql": 450, "maddpg": 8000, "qmix": 10_000},
+    **{"dqn": 2000, "iql": 1000, "cql": 450, "maddpg": 8000, "qmix": 10_000},
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("units", [LARGE, SMALL], ids=["large", "small"])
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", STEPS_TO_LEARN)  # All but BC, which would clone random play.
 def test_every_algorithm_learns_in_large_and_in_small_units(algo, units, tmp_path):
     task = task_for(algo, units, tmp_path, logged_steps=2000)
     steps = STEPS_TO_LEARN[algo]

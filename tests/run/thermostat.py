@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 TEAMS = ("mappo", "maddpg", "qmix")
-CONTINUOUS = ("ddpg", "td3", "td7", "sac", "oac", "cql")
+CONTINUOUS = ("ddpg", "td3", "td7", "sac", "oac", "bc", "iql", "cql")
 
 
 class Units(NamedTuple):
@@ -91,7 +91,7 @@ def task_for(algo, units, folder, dtype="float32", logged_steps=60):
         return {"env": TwoRooms, "env_kwargs": env_kwargs}
     env_kwargs["continuous"] = algo in CONTINUOUS
     task = {"env": Thermostat, "env_kwargs": env_kwargs}
-    if algo == "cql":
+    if algo in ("bc", "iql", "cql"):
         task["dataset"] = random_play(Thermostat(**env_kwargs), logged_steps, folder / "log.npz")
     return task
 

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.run.recipes.base import RAW_UNITS, input_options, lr_decay_setting, setting, unused
+from parl_algos.run.recipes.data import ReplayDemoSettings, has_recorded_data, with_recorded_data
 from parl_algos.run.recipes.games import GAME, SelfPlaySettings
 from parl_algos.run.recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.recipes.rollout import CENTER_HELP
-from parl_algos.run.recipes.values import LEARNING_RATES, POSITIVE, SHARE, count, optional
+from parl_algos.run.recipes.values import (
+    LEARNING_RATES,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    count,
+    optional,
+)
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -25,7 +33,7 @@ if TYPE_CHECKING:
 
 @register_recipe("dqn")
 @dataclass(frozen=True, kw_only=True)
-class DQNRecipe(SelfPlaySettings, ReplayRecipe):
+class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
     """Deep Q-learning, for one discrete choice; double and dueling by default."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -76,6 +84,8 @@ class DQNRecipe(SelfPlaySettings, ReplayRecipe):
         "benchmark": RAW_UNITS,
         "hindsight": {"n_step": 1, "gamma": 0.95},
         "dataset": {"normalize_obs": True, "epsilon_start": 0.01},
+        "no_env": {"held_out": 0.1},
+        "demos": {"uniform_warmup": False, "warmup_steps": 250, "epsilon_start": 0.05},
         "init_from": {"uniform_warmup": False, "epsilon_start": 0.05},
     }
 
@@ -92,6 +102,12 @@ class DQNRecipe(SelfPlaySettings, ReplayRecipe):
     )
     target_every: int = setting(
         100, "Updates between moves of the target.", count(), search=(30, 100, 300, 1000)
+    )
+    cql_weight: float | None = setting(
+        1.0,
+        "With a data set or demos: the weight of CQL's penalty on unlogged actions, or none.",
+        optional(NOT_NEGATIVE),
+        needs=with_recorded_data,
     )
     epsilon_start: float = setting(1.0, "The first chance of a uniformly drawn action.", SHARE)
     epsilon_end: float = setting(
@@ -140,6 +156,7 @@ class DQNRecipe(SelfPlaySettings, ReplayRecipe):
             tau=self.tau,
             adam_epsilon=self.adam_epsilon,
             max_grad_norm=self.max_grad_norm,
+            cql_weight=self.cql_weight if has_recorded_data(self) else None,
         )
 
     def build_exploration(self) -> Exploration:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TASK_KINDS = (
     *("any", "discrete", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
-    *("game", "recurrent", "hindsight", "dataset", "init_from"),
+    *("game", "recurrent", "hindsight", "dataset", "no_env", "demos", "init_from"),
 )
 
 

@@ -61,10 +61,11 @@ _BY_MEANING = {
 _RecipeClass = TypeVar("_RecipeClass", bound=type[Recipe])
 _READY = (
     *("ppo", "a2c", "impala", "reinforce"),
-    *("dqn", "ddpg", "td3", "td7", "sac", "oac", "cql"),
+    *("dqn", "ddpg", "td3", "td7", "sac", "oac"),
+    *("bc", "iql", "cql"),
     *("mappo", "maddpg", "qmix"),
 )
-_BUILT_IN_MODULES = ("ppo", "policy_gradient", "dqn", "td3", "sac", "team")
+_BUILT_IN_MODULES = ("ppo", "policy_gradient", "dqn", "td3", "sac", "offline", "team")
 _REGISTERED: dict[str, type[Recipe]] = {}
 _NAMED_BY_MODULE: dict[str, type[Recipe]] = {}
 

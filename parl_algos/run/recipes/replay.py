@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -18,6 +17,13 @@ from parl_algos.run.recipes.base import (
     setting,
     unused,
 )
+from parl_algos.run.recipes.data import (
+    WITH_DATASET,
+    check_has_masks,
+    path_or_rows,
+    rows_for,
+    space_as_text,
+)
 from parl_algos.run.recipes.needs import HAS_LSTM, SHAPES_LSTM, Setup, part_of
 from parl_algos.run.recipes.rollout import MASKS_HELP, RECURRENT_HELP
 from parl_algos.run.recipes.values import (
@@ -30,7 +36,6 @@ from parl_algos.run.recipes.values import (
     number,
     optional,
     size,
-    text,
 )
 
 if TYPE_CHECKING:
@@ -117,6 +122,8 @@ class ReplayRecipe(Recipe):
         "benchmark": RAW_UNITS,
         "hindsight": {"steps": 50_000},
         "dataset": {"normalize_obs": True, "checkpoint_every": 25_000},
+        "no_env": {"held_out": 0.1},
+        "demos": {"uniform_warmup": False, "warmup_steps": 250},
         "init_from": {"uniform_warmup": False},
     }
 
@@ -155,7 +162,19 @@ class ReplayRecipe(Recipe):
         0, "Hindsight goals for each real one; 0 is off.", needs=_unclipped_rewards
     )
     dataset: str | None = setting(
-        None, "Learn from this data set, not the environment. A step is one update.", optional(text)
+        None, "Learn from this data set, not the environment. A step is one update.", path_or_rows
+    )
+    action_space: str | None = setting(
+        None,
+        "With a data set and no environment: such as Box(0,100); by default the data's.",
+        space_as_text,
+        needs=WITH_DATASET,
+    )
+    held_out: float = setting(
+        0.0,
+        "The share of a data set's episodes that is not learned, but tested on.",
+        number(0, 0.5),
+        needs=WITH_DATASET,
     )
     strict_rows: bool = setting(
         True, "Refuse a data set, or hindsight, whose rows seem false; without it they are used."
@@ -258,17 +277,20 @@ class ReplayRecipe(Recipe):
     def build_feed(
         self,
         agent: PolicyAgent,
-        env: VectorEnv,
+        env: VectorEnv | None,
         rng: Generator,
         collector: Callable[..., Feed] | None = None,
     ) -> Feed:
-        """Give the agent its memory, and return a collector or an offline feed."""
+        """Give the agent its memory, and return a collector or an offline feed.
+
+        ``env`` is None in a run that has only a data set.
+        """
         from parl_algos.agents import ReplayAgent
         from parl_algos.env.vector import spare_copy
         from parl_algos.memory import Hindsight
 
         learner = cast(ReplayAgent, agent)
-        if self.her_goals:
+        if self.her_goals and env is not None:
             learner.hindsight = Hindsight(spare_copy(env), self.her_goals, strict=self.strict_rows)
         options = {"seed": int(rng.integers(2**63)), "priority_exponent": self.priority_exponent}
         if self.dataset is None:
@@ -278,39 +300,34 @@ class ReplayRecipe(Recipe):
                     f"got {self.memory_size}"
                 )
             learner.create_memory(self.memory_size, num_writers=self.num_envs, **options)
-            return super().build_feed(agent, env, rng, collector)
+            return super().build_feed(agent, cast("VectorEnv", env), rng, collector)
         return self._offline_feed(learner, env, self.dataset, options)
 
     def _offline_feed(
-        self, agent: ReplayAgent, env: VectorEnv, dataset: str, memory_options: Mapping[str, Any]
+        self,
+        agent: ReplayAgent,
+        env: VectorEnv | None,
+        dataset: str,
+        memory_options: Mapping[str, Any],
     ) -> Feed:
         """Fill the agent's memory with the data set."""
+        from parl_algos.agents.recorded import in_policy_units
         from parl_algos.collect import OfflineFeed
-        from parl_algos.data import load_dataset, spec_from_space
-        from parl_algos.data.dataset import check_fits, checksum_of, former_checksum_of
-        from parl_algos.env.vector import call_copies, report_action_masks
+        from parl_algos.data.dataset import checksum_of, former_checksum_of
+        from parl_algos.data.logs import hold_out
 
-        observation_spec = spec_from_space(agent.observation_space)
-        action_spec = spec_from_space(agent.action_space)
-        step_limit = (call_copies(env, "declared_step_limit") or [None])[0]
-        if step_limit is None and not self.strict_rows:
-            step_limit = sys.maxsize  # No episode is cut, and no hidden limit is looked for.
-        rows = load_dataset(dataset, max_episode_steps=step_limit)
-        rows = check_fits(rows, observation_spec, action_spec, dataset)
-        agent.create_memory(len(rows.reward), **memory_options)
-        agent.observe_dataset(rows, strict_rows=self.strict_rows)
-
-        keys = {*rows.extras, *(rows.obs if isinstance(rows.obs, dict) else ())}
-        lacks_masks = agent.action_masks and not keys & {"action_mask", "action_masks"}
-        if self.strict_rows and lacks_masks and agent.as_actor().head.mask_size:
-            env.reset(seed=0)
-            if report_action_masks(env, final=False) is not None:
-                raise InputError(
-                    f"the environment offers action masks, and {dataset} has none, so targets "
-                    "would count on illegal actions. Add the column 'action_mask' or, to train "
-                    f"without, pass {option('strict_rows', False)}."
-                )
-        return OfflineFeed(agent, checksum_of(rows), former_checksum_of(rows))
+        rows = rows_for(agent, env, "dataset", dataset, strict=self.strict_rows)
+        learned, held_out = hold_out(rows, self.held_out)
+        agent.create_memory(len(learned.reward), **memory_options)
+        agent.observe_dataset(learned, strict_rows=self.strict_rows)
+        if held_out is not None:
+            head = agent.as_actor().head
+            held_out = in_policy_units(
+                held_out, head, uses_masks=agent.action_masks, strict=self.strict_rows
+            )
+        if self.strict_rows and env is not None:
+            check_has_masks(agent, env, rows, dataset)
+        return OfflineFeed(agent, checksum_of(rows), former_checksum_of(rows), held_out=held_out)
 
 
 def algorithm_name(recipe: Recipe) -> str:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
-from parl_algos.run.recipes.base import setting
+from parl_algos.run.recipes.base import setting, unused
+from parl_algos.run.recipes.data import CloningTerm, ReplayDemoSettings
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import OffPolicyRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import NOT_NEGATIVE, number, optional
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 @register_recipe("sac")
 @dataclass(frozen=True, kw_only=True)
-class SACRecipe(OffPolicyRecipe):
+class SACRecipe(ReplayDemoSettings, CloningTerm, OffPolicyRecipe):
     """Soft actor-critic, for bounded continuous actions."""
 
     model_options: ClassVar[Mapping[str, Any]] = {"stochastic": True}
@@ -35,9 +36,16 @@ class SACRecipe(OffPolicyRecipe):
         """Return :class:`~parl_algos.algorithms.SAC` on ``model``, with these settings."""
         from parl_algos.algorithms import SAC
 
-        alpha: float | str = "auto" if self.alpha is None else self.alpha
-        seed = int(rng.integers(2**63))
-        return SAC(model, self.gamma, self.tau, alpha, self.actor_lr, self.critic_lr, seed=seed)
+        return SAC(
+            model,
+            gamma=self.gamma,
+            tau=self.tau,
+            alpha="auto" if self.alpha is None else self.alpha,
+            actor_lr=self.actor_lr,
+            critic_lr=self.critic_lr,
+            bc_alpha=self._bc_alpha(),
+            seed=int(rng.integers(2**63)),
+        )
 
 
 @register_recipe("oac")
@@ -63,6 +71,7 @@ class OACRecipe(SACRecipe):
             alpha="auto" if self.alpha is None else self.alpha,
             beta=self.beta,
             delta=self.delta,
+            bc_alpha=self._bc_alpha(),
             actor_lr=self.actor_lr,
             critic_lr=self.critic_lr,
             seed=int(rng.integers(2**63)),
@@ -85,6 +94,11 @@ class CQLRecipe(WithoutLSTM, SACRecipe):
             "policy_eval_start": 40_000,
         },
     }
+
+    bc_alpha: float | None = unused(None, "stays near the data by its critics")
+    demos: str | None = unused(None, "plays no steps")
+    demo_updates: int = unused(0, "takes no demos")
+    demo_half_life: int = unused(1, "takes no demos", acts_as_value=False)
 
     min_q_weight: float = setting(
         5.0, "The weight of the penalty on unseen actions.", NOT_NEGATIVE, search=(0.2, 1, 5, 10)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.run.recipes.base import input_options, setting, unused
-from parl_algos.run.recipes.needs import part_of
+from parl_algos.run.recipes.data import CloningTerm, ReplayDemoSettings
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @register_recipe("ddpg")
 @dataclass(frozen=True, kw_only=True)
-class DDPGRecipe(TanhActorRecipe):
+class DDPGRecipe(CloningTerm, TanhActorRecipe):
     """Deep deterministic policy gradient, for bounded continuous actions."""
 
     model_options: ClassVar[Mapping[str, Any]] = {"critics": 1}
@@ -37,24 +37,19 @@ class DDPGRecipe(TanhActorRecipe):
             self.tau,
             self.actor_lr,
             self.critic_lr,
+            bc_alpha=self._bc_alpha(),
             saturation_penalty=self.saturation_penalty,
         )
 
 
 @register_recipe("td3")
 @dataclass(frozen=True, kw_only=True)
-class TD3Recipe(TanhActorRecipe):
+class TD3Recipe(ReplayDemoSettings, CloningTerm, TanhActorRecipe):
     """Twin delayed DDPG, for bounded continuous actions; with a data set, TD3+BC."""
 
     policy_noise: float = setting(0.2, "The noise on the target's action.", NOT_NEGATIVE)
     noise_clip: float = setting(0.5, "That noise is clipped to this size.", NOT_NEGATIVE)
     policy_freq: int = setting(2, "Critic updates for each actor update.", count())
-    bc_alpha: float = setting(
-        2.5,
-        "With a data set: the critic's weight against cloning.",
-        NOT_NEGATIVE,
-        needs=part_of("learning from a data set", "dataset", "data.npz"),
-    )
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         """Return :class:`~parl_algos.algorithms.TD3` on ``model``, with these settings."""
@@ -69,7 +64,7 @@ class TD3Recipe(TanhActorRecipe):
             policy_noise=self.policy_noise,
             noise_clip=self.noise_clip,
             policy_freq=self.policy_freq,
-            bc_alpha=self.bc_alpha if self.dataset else None,
+            bc_alpha=self._bc_alpha(),
             saturation_penalty=self.saturation_penalty,
             seed=int(rng.integers(2**63)),
         )
@@ -77,7 +72,7 @@ class TD3Recipe(TanhActorRecipe):
 
 @register_recipe("td7")
 @dataclass(frozen=True, kw_only=True)
-class TD7Recipe(WithoutLSTM, DeterministicRecipe):
+class TD7Recipe(WithoutLSTM, CloningTerm, DeterministicRecipe):
     """TD3 with learned embeddings and priorities, for bounded continuous actions."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -131,5 +126,6 @@ class TD7Recipe(WithoutLSTM, DeterministicRecipe):
             noise_clip=self.noise_clip,
             policy_freq=self.policy_freq,
             target_every=self.target_every,
+            bc_alpha=self._bc_alpha(),
             seed=int(rng.integers(2**63)),
         )

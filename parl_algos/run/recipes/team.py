@@ -75,6 +75,8 @@ class TeamReplayRecipe(TeamSettings, WithoutLSTM, ReplayRecipe):
 
     her_goals: int = unused(0, "relabels no goals")
     dataset: str | None = unused(None, "learns only from its own play")
+    action_space: str | None = unused(None, "has no data set")
+    held_out: float = unused(0.0, "has no data set")
     strict_rows: bool = unused(True, "has no data set or hindsight", acts_as_value=False)
 
     def build_algorithm(  # type: ignore[override]
@@ -112,6 +114,8 @@ class MAPPORecipe(TeamRolloutRecipe, PPORecipe):
     )
     pool_share: float = unused(0.5, "keeps no pool of opponents", acts_as_value=False)
     snapshot_every: int = unused(25_000, "keeps no pool of opponents", acts_as_value=False)
+    demos: str | None = unused(None, "learns only from its own play")
+    demo_updates: int = unused(0, "takes no demos")
     normalize_values: bool = setting(
         True, "Let the critic learn standardised returns.", needs=same_as_initial_policy
     )

@@ -48,7 +48,7 @@ from parl_algos.run.store.folder import RunFolder
 
 _NEEDED_TO_ACT = ("algo", "env", "wrappers", "model", "atari", "versions")
 # Whether a run has these decides how it is built and played, but what they say does not.
-_BLANKED = ("run_id", "dataset")
+_BLANKED = ("run_id", "dataset", "demos")
 _BLANK = "<left out>"
 _TRAINING_METHODS = ("build_feed", "check_spaces", "_settle")
 
