@@ -26,13 +26,13 @@ class SelfPlaySettings:
         12, "In a game: the most snapshots to keep as opponents.", count(1, 1000), needs=_self_play
     )
     pool_share: float = setting(
-        0.5,
+        0.25,
         "In a game: the share played against the pool, and not the current policy.",
         SHARE,
         needs=_self_play,
     )
     snapshot_every: int = setting(
-        25_000, "In a game: steps between snapshots.", count(), needs=_self_play
+        50_000, "In a game: steps between snapshots.", count(), needs=_self_play
     )
 
 

@@ -80,19 +80,21 @@ class PPORecipe(DemoSettings, SelfPlaySettings, RolloutRecipe):
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
+        # Moves are judged mostly by the position after them, and kept varied: a policy that has
+        # seen only its own favourite lines loses to any beginner who leaves them.
         "game": {
             **GAME,
-            "steps": 1_000_000,
+            "steps": 600_000,
             "num_envs": 64,
             "rollout_steps": 32,
             "epochs": 3,
             "hidden_sizes": (128,),
-            "gamma": 1.0,
-            "gae_lambda": 0.9,
-            "entropy_coeff": -0.1,
+            "lr": 2e-3,
+            "gamma": 0.9,
+            "gae_lambda": 0.5,
+            "entropy_coeff": -0.2,
             "checkpoint_every": 50_000,
             "eval_every": 50_000,
-            "snapshot_every": 50_000,
         },
         "atari": {
             "steps": 10_000_000,

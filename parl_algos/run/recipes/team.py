@@ -112,8 +112,8 @@ class MAPPORecipe(TeamRolloutRecipe, PPORecipe):
     pool_size: int = unused(
         12, "gives each player a policy, and keeps no pool", acts_as_value=False
     )
-    pool_share: float = unused(0.5, "keeps no pool of opponents", acts_as_value=False)
-    snapshot_every: int = unused(25_000, "keeps no pool of opponents", acts_as_value=False)
+    pool_share: float = unused(0.25, "keeps no pool of opponents", acts_as_value=False)
+    snapshot_every: int = unused(50_000, "keeps no pool of opponents", acts_as_value=False)
     demos: str | None = unused(None, "learns only from its own play")
     demo_updates: int = unused(0, "takes no demos")
     normalize_values: bool = setting(
