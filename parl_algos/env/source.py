@@ -181,6 +181,8 @@ class Source:
             and (old := retirement(self.name))
         ):
             return old
+        if type(error).__name__ == "FailedToImport":  # PettingZoo's, which need not be installed.
+            return MissingPackageError(f"{self.name} needs a package that is missing: {reason}")
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             cause = error.__cause__ or error
             missing = cause.name if isinstance(cause, ImportError) else None
