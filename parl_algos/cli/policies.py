@@ -115,11 +115,11 @@ def _opponent(
 
 
 def _stored_env(config: Config) -> str:
-    from parl_algos.run.task import NO_ENV
+    from parl_algos.run.task import NO_ENV, PLANT
 
-    if config.env == NO_ENV:
+    if config.env in (NO_ENV, PLANT):
         raise InputError(
-            "the run had only a data set. Name an environment to play, with --env; or value it on "
+            "the run had no environment. Name one to play, with --env; or value it on "
             "logs, with `parl-algos estimate`"
         )
     if config.needs_env_named:

@@ -68,8 +68,8 @@ class Learner:
         observation_space: Of one plant.
         action_space: Likewise, in its own units.
         max_open: The most decisions that may wait for a result, or behind one that does.
-        checkpoint_seconds: Besides ``checkpoint_every``, a result that comes this long after the
-            latest checkpoint has another written.
+        checkpoint_seconds: Besides ``checkpoint_every``, a call that comes this long after the
+            latest checkpoint writes another.
         eval_env: Evaluate on this simulator. Without one, the run is never evaluated.
         **settings: Those of :func:`~parl_algos.train`, as are the other arguments. ``num_envs`` is
             the number of streams to expect.
@@ -184,6 +184,7 @@ class Learner:
             turn = self._feed.streams.ask(obs, action_mask, stream, starts, not self._has_ended)
             actions = self.agent.to_env(turn.action)
             action = map_space(lambda _, rows: rows[0].copy(), self.agent.action_space, actions)
+            self._save_if_due()
             return Decision(action, turn.id)
 
     def tell(
@@ -263,6 +264,9 @@ class Learner:
             with self._working():
                 while self._loop.goes_on and self._is_ready():
                     self._loop.advance()
+        self._save_if_due()
+
+    def _save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
             self.save()
 

@@ -30,6 +30,7 @@ from parl_algos.run.store.config import check_wrappers_named, stored_arguments
 from parl_algos.run.store.fingerprints import only_calls_a_class
 from parl_algos.run.task import (
     NO_ENV,
+    PLANT,
     Environment,
     RecordedEnv,
     has_other_arguments,
@@ -204,7 +205,7 @@ class _RunsTask:
         return classes
 
     def _warn_of_other_task(self, name: str) -> None:
-        if self._config["env"] == NO_ENV:
+        if self._config["env"] in (NO_ENV, PLANT):
             return
         has_extras = self._wrapper_names or self._config.get("env_kwargs")
         _log.warning(

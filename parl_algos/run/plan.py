@@ -53,6 +53,7 @@ from parl_algos.run.store.policies import StoredPolicy, name_start, read_policy
 from parl_algos.run.store.writer import StoredMemory
 from parl_algos.run.task import (
     NO_ENV,
+    PLANT,
     Environment,
     RecordedEnv,
     Task,
@@ -340,7 +341,8 @@ def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> Non
 def _warn_of_transfer(policy: StoredPolicy, config: Config, spaces: Sequence[Space]) -> None:
     """Name what is new to the policy. A new task is what ``init_from`` is for, so it is allowed."""
     trained_on = policy.config.get("env", config.env)
-    if trained_on != NO_ENV and not is_same_environment(trained_on, config.env):
+    are_both_played = {trained_on, config.env}.isdisjoint((NO_ENV, PLANT))
+    if are_both_played and not is_same_environment(trained_on, config.env):
         _log.warning("The first policy was trained on %s, and this is %s.", trained_on, config.env)
     wrappers = policy.config.get("wrappers", [])
     if len(wrappers) != len(config.wrappers) or not all(

@@ -19,10 +19,9 @@ from parl_algos.run.store.code_names import as_argument, name_code
 from parl_algos.run.store.config import Config
 from parl_algos.run.store.tables import describe_scores
 from parl_algos.run.store.writer import RunWriter
-from parl_algos.run.task import NO_ENV
+from parl_algos.run.task import NO_ENV, PLANT
 
 _SECONDS_BETWEEN_LINES = 10
-_PLANT = "<code parl_algos.run.learner:Plant>"
 
 
 class Progress(BuiltInCallback):
@@ -135,7 +134,7 @@ class Progress(BuiltInCallback):
             ["plot", folder],
             ["export", folder, "policy.safetensors", *policy],
         ]
-        if config.env == _PLANT and not config.eval_env:
+        if config.env == PLANT and not config.eval_env:
             del commands[0]
         if config.env == NO_ENV:
             commands[0] = ["estimate", folder, "DATASET", *policy]

@@ -55,6 +55,8 @@ _HARMLESS_LAYERS = (
 )
 _ATARI_SCREEN = (210, 160)
 
+PLANT = "<code parl_algos.run.learner:Plant>"
+"""The ``env`` of a :class:`Learner`'s run."""
 NO_ENV = "<none>"
 """How a run that has only a data set records its environment."""
 

@@ -18,6 +18,7 @@ from parl_algos import Learner
 from parl_algos.algorithms import A2C, Update
 from parl_algos.errors import InputError, UserError
 from parl_algos.run import A2CRecipe
+from parl_algos.run.store.folder import RunFolder
 from tests.env.processes import ROOT, environment
 
 READING = spaces.Box(-np.inf, np.inf, (1,))
@@ -242,6 +243,13 @@ def test_after_a_kill_open_decisions_can_be_told_and_block_nothing(algo, tmp_pat
         learner.tell(fresh[0], 1.0, [1])
         learner.tell(6, 1.0, [7])
         assert learner.steps == 7
+
+
+def test_decisions_are_saved_by_the_clock_before_any_result(tmp_path):
+    with Learner("ppo", READING, VALVE, run_dir=tmp_path, checkpoint_seconds=0, **RAW) as learner:
+        learner.ask([3])
+        (waiting,) = RunFolder(tmp_path).load_latest()["feed"]["streams"]["waiting"]
+    assert waiting["obs"][0].item() == 3
 
 
 def test_an_error_in_the_users_loop_saves_and_a_run_can_start_from_it(tmp_path):

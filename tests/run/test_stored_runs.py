@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 import parl_algos
 from parl_algos.run.store.folder import RunFolder
@@ -16,6 +17,26 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 # Their statistics now come from the rows that they learn on: relabelled goals count, and the
 # blanks of agents that are away do not.
 LEARN_BETTER_NOW = ("sac", "mappo", "maddpg", "maddpg-collectors", "qmix")
+
+
+def test_a_stored_game_goes_on_with_its_pool(tmp_path):
+    from tests.games.toys import Sticks
+
+    run_dir = shutil.copytree(FIXTURES / "game-v1", tmp_path / "run")
+    parl_algos.train("ppo", Sticks, run_dir=run_dir, resume=True, steps=96, progress=False)
+    pool = RunFolder(run_dir).load_latest()["feed"]["pool"]
+    assert [each["step"] for each in pool["snapshots"]] == [0, 32, 64, 96]
+
+
+def test_a_stored_learner_goes_on_with_its_open_decisions(tmp_path):
+    run_dir = shutil.copytree(FIXTURES / "learner-v1", tmp_path / "run")
+    spaces = Box(-9, 9, (1,)), Discrete(2)
+    with parl_algos.Learner(
+        "a2c", *spaces, run_dir=run_dir, resume=True, progress=False
+    ) as learner:
+        assert (learner.steps, learner.open_decisions) == (2, [1])
+        learner.tell(1, 1.0, [2])
+        assert learner.steps == 3
 
 
 def size(agent):
