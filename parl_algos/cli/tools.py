@@ -95,7 +95,7 @@ def _check(
     wrappers: list[str] | None,
 ) -> None:
     from parl_algos.env import check_env
-    from parl_algos.env.source import wrap
+    from parl_algos.env.lookup import wrap
 
     wrapped = wrap(env, wrappers) if wrappers else env
     steps = check_env(wrapped, count()("episodes", episodes), count(0)("seed", seed), env_kwargs)

@@ -20,9 +20,10 @@ from parl_algos.env.boundary import Boundary
 from parl_algos.env.draws import Draws, OwnDraws
 from parl_algos.env.journal import Journal
 from parl_algos.env.legacy_gym import is_game
+from parl_algos.env.lookup import resolve
 from parl_algos.env.masks import ActionMasks
 from parl_algos.env.render import check_frame
-from parl_algos.env.source import EnvLike, Source, check_env_kwargs, resolve
+from parl_algos.env.source import EnvLike, Source, check_env_kwargs
 from parl_algos.env.subprocesses import SubprocessVectorEnv
 from parl_algos.env.vector import (
     InProcessVectorEnv,

@@ -1,16 +1,10 @@
-"""Find out what an id or a factory stands for, and build one copy of it inside its wrappers."""
+"""A source of copies of an environment, which builds each inside its wrappers."""
 
-import dataclasses
-import difflib
 import functools
-import importlib
-import importlib.util
 import inspect
 import os
-import pkgutil
-import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, cast
@@ -18,25 +12,22 @@ from typing import Any, cast
 import gymnasium
 from gymnasium.envs.registration import (
     EnvSpec,
-    find_highest_version,
     load_env_creator,
-    parse_env_id,
 )
 from gymnasium.vector import VectorEnv
 
 from parl_algos._base.attributes import name_of_code
-from parl_algos._base.checks import has_method, import_named, require, suggestion
+from parl_algos._base.checks import has_method, suggestion
 from parl_algos._base.messages import warn
-from parl_algos.env.atari import OneGame, find_game, game_names, silence_ale, with_fixed_frameskip
+from parl_algos.env.atari import silence_ale
 from parl_algos.env.draws import Draws
 from parl_algos.env.legacy_gym import (
     adapt_core,
     as_gymnasium,
-    core_of,
     legacy_gym,
     restore_numpy_aliases,
 )
-from parl_algos.env.registry import check_not_retired, portable, registry_of, retirement
+from parl_algos.env.registry import retirement
 from parl_algos.env.render import log_mujoco_warnings, prepare_rendering
 from parl_algos.env.running_statistics import find_running_statistics
 from parl_algos.env.team import Team, has_several_agents
@@ -46,7 +37,6 @@ from parl_algos.errors import InputError, InputTypeError, MissingPackageError, U
 EnvLike = str | Callable[..., Any] | gymnasium.Env | VectorEnv
 """An id, a factory, or an environment that is made already."""
 _EXTRAS = ("box2d", "mujoco")  # Named as the packages of Gymnasium that need them.
-_PETTINGZOO_ID = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 WrapperLike = str | Callable[[gymnasium.Env], gymnasium.Env]
@@ -246,104 +236,6 @@ def is_env_object(env: object) -> bool:
     return not isinstance(env, type | ModuleType) and has_method(env, "step")
 
 
-def resolve(env: EnvLike) -> Source | tuple[str, float]:
-    """Return the source of ``env``, or for an Atari game what ``find_game`` gives."""
-    if isinstance(env, Source):
-        return env
-    if is_env_object(env):
-        return Source(f"this {type(core_of(env)).__name__}", lambda: env, is_object=True)
-    if not isinstance(env, str):
-        if not callable(env):
-            raise InputTypeError(
-                "env must be an id such as 'CartPole-v1', an environment, or a class or function "
-                f"that makes one, such as `lambda: MyEnv()`; got {env!r:.80}"
-            )
-        return Source(getattr(env, "__name__", "the environment"), env)
-    module_name, _, name = env.strip().rpartition(":")
-    module = _import(module_name, env) if module_name else None
-    gym = legacy_gym()
-    in_gym = gym is not None and name in registry_of(gym)
-    if not (in_gym and module is gym):
-        if game := find_game(name):
-            return game
-        if spec := _find_spec(name):
-            check_not_retired(spec.id)
-            if spec.entry_point is None:
-                return Source(name, functools.partial(gymnasium.make_vec, spec))
-            # The checker costs time at each step; check_env does its job, and more.
-            return Source(
-                name, functools.partial(gymnasium.make, spec, disable_env_checker=True), spec
-            )
-    if in_gym:
-        return Source(name, functools.partial(_make_legacy, module_name, name))
-    if _kind_in_pettingzoo(name):
-        return Source(env, functools.partial(_make_in_pettingzoo, module_name, name))
-    if has_method(module, name):
-        return Source(env, getattr(module, name))
-    if module is None and (source := _parallel_env_of(name)):
-        return source
-    check_not_retired(name)
-    raise InputError(f"there is no environment or Atari game {env!r}. {_advice(name)}")
-
-
-def imports_users_code(name: str) -> bool:
-    """Say whether ``resolve`` might import a module for ``name``, which no file may have it do."""
-    if ":" in name:
-        return True
-    is_known = _PETTINGZOO_ID.fullmatch(name) or find_game(name) or _find_spec(name)
-    return not is_known and _is_module_name(name)
-
-
-def _is_module_name(name: str) -> bool:
-    return all(part.isidentifier() for part in name.strip().split("."))
-
-
-def _parallel_env_of(name: str) -> Source | None:
-    """Return the source of a module that has ``parallel_env`` or ``env``, as PettingZoo's have."""
-    if _PETTINGZOO_ID.fullmatch(name):
-        require(name.partition(".")[0], "pettingzoo", name)
-    if not (_is_module_name(name) and importlib.util.find_spec(name.partition(".")[0])):
-        return None
-    package, _, stem = name.rpartition(".")
-    if package and (others := _other_versions(package, stem)):
-        newest = f"{package}.{others[-1]}"
-        raise InputError(f"there is no environment {name!r}. Did you mean {newest!r}?")
-    module = _import(name, name)
-    if has_method(module, "parallel_env"):
-        return Source(name, module.parallel_env)
-    if has_method(module, "env"):
-        return Source(name, module.env)
-    return None
-
-
-def _kind_in_pettingzoo(name: str) -> str | None:
-    """Return ``parallel`` or else ``aec``, if PettingZoo's registry has this id."""
-    if name.startswith("mpe/"):
-        require("mpe2", "pettingzoo", name)  # It registers its ids.
-    if name.startswith("classic/"):
-        require("pettingzoo", "pettingzoo", name)
-    if "-v" not in name or not importlib.util.find_spec("pettingzoo"):
-        return None
-    pettingzoo = vars(importlib.import_module("pettingzoo"))  # Older ones have no registry.
-    kinds = (kind for kind in ("parallel", "aec") if name in pettingzoo.get(f"{kind}_registry", ()))
-    return next(kinds, None)
-
-
-def _make_in_pettingzoo(module_name: str, name: str, /, **env_kwargs: object) -> object:
-    if module_name:  # A new process has yet to register the id.
-        importlib.import_module(module_name)
-    kind = _kind_in_pettingzoo(name)
-    return importlib.import_module("pettingzoo").make(kind, name, **env_kwargs)
-
-
-def _other_versions(package: str, stem: str) -> list[str]:
-    """Return a package's modules such as ``stem_v4``, unless it has ``stem`` itself."""
-    folders = vars(_import(package, package)).get("__path__", [])
-    modules = sorted(module.name for module in pkgutil.iter_modules(folders))
-    versioned = re.compile(re.escape(re.sub(r"_v\d+$", "", stem)) + r"_v\d+")
-    return [] if stem in modules else [name for name in modules if versioned.fullmatch(name)]
-
-
 def _wrapped(env: Any, wrapper: Callable[[gymnasium.Env], object]) -> Any:
     # Not its repr, which shows a partial's arguments. A study stores its errors.
     function = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
@@ -386,53 +278,11 @@ def _shown(env_kwargs: Mapping[str, Any]) -> str:
     return "{" + ", ".join(items) + "}"
 
 
-def _advice(unknown_name: str) -> str:
-    known = {each.lower(): each for each in [*gymnasium.registry, *game_names()]}
-    close = difflib.get_close_matches(unknown_name.lower(), known, n=1)
-    if close:
-        return f"Did you mean {known[close[0]]!r}?"
-    return (
-        "Give a Gymnasium id such as 'CartPole-v1', an Atari game such as 'Pong', a PettingZoo "
-        "module such as 'mpe2.simple_spread_v4', or 'module:id' for an environment that a "
-        "module registers."
-    )
-
-
 def _raised_by_opengl(error: Exception) -> bool:
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
     return any(name.startswith("mujoco.") and name.endswith("gl_context") for name in modules)
-
-
-def _import(module_name: str, env: str) -> ModuleType:
-    if not all(part.isidentifier() for part in module_name.split(".")):
-        raise InputError(f"env must be 'module:id' with a module's dotted name, got {env!r}")
-    try:
-        return importlib.import_module(module_name)
-    except ImportError as error:
-        raise MissingPackageError(
-            f"the module of {env!r} cannot be imported ({error}); install it, or add its folder "
-            "to PYTHONPATH"
-        ) from error
-
-
-def _find_spec(name: str) -> EnvSpec | None:
-    try:
-        namespace, bare, version = parse_env_id(name)
-    except gymnasium.error.Error:
-        return None
-    if name not in gymnasium.registry and version is None:
-        name = f"{name}-v{find_highest_version(namespace, bare)}"
-    spec = gymnasium.registry.get(name)
-    return None if spec is None else portable(spec)
-
-
-def _make_legacy(module_name: str, name: str, /, **env_kwargs: object) -> object:
-    if module_name:  # A new process has yet to register the id.
-        importlib.import_module(module_name)
-    restore_numpy_aliases()
-    return importlib.import_module("gym").make(name, **env_kwargs)
 
 
 def check_env_kwargs(env_kwargs: object) -> dict[str, Any]:
@@ -456,35 +306,3 @@ def check_wrappers(wrappers: object) -> list[WrapperLike]:
                 f"'module:name', got {wrapper!r:.80}"
             )
     return cast(list[WrapperLike], listed)
-
-
-def wrap(env: EnvLike, wrappers: Sequence[WrapperLike]) -> EnvLike:
-    """Return what makes ``env`` inside ``wrappers``, of which the first is the innermost."""
-    env = with_fixed_frameskip(env)
-    if not wrappers:
-        return env
-    source = resolve(env)
-    if not isinstance(source, Source):
-        source = Source(str(env), functools.partial(OneGame, source))
-    return dataclasses.replace(source, wrappers=(*source.wrappers, *map(_imported, wrappers)))
-
-
-def for_one_policy(env: EnvLike) -> EnvLike:
-    """Return ``env`` as one policy plays it, which matters only to a game of two equal players."""
-    source = resolve(env)
-    return dataclasses.replace(source, for_one_policy=True) if isinstance(source, Source) else env
-
-
-def as_resumed(env: EnvLike) -> EnvLike:
-    """Return ``env`` for a stored run, which may have begun with wrappers that are now refused."""
-    source = resolve(env)
-    return dataclasses.replace(source, is_resumed=True) if isinstance(source, Source) else env
-
-
-def _imported(wrapper: WrapperLike) -> Callable[[gymnasium.Env], object]:
-    found = import_named("wrapper", wrapper, "mine:Shaped") if isinstance(wrapper, str) else wrapper
-    if not callable(found):
-        raise InputTypeError(
-            f"the wrapper {wrapper} must be a class or a function, got {found!r:.80}"
-        )
-    return found

@@ -19,7 +19,8 @@ from parl_algos.collect import Feed
 from parl_algos.collect.hosted import Copies, HostedVectorEnv, InStepCollector, split, stop
 from parl_algos.collect.run_ahead import Player, RolloutsAheadCollector, RunAheadCollector
 from parl_algos.env import make_env
-from parl_algos.env.source import EnvLike, Source, resolve
+from parl_algos.env.lookup import resolve
+from parl_algos.env.source import EnvLike, Source
 from parl_algos.errors import InputError
 from parl_algos.ops.backend import paddle
 from parl_algos.run.build import ModelLike, build_agent, generator, import_model

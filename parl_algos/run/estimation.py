@@ -32,7 +32,7 @@ from parl_algos.ops.backend import paddle
 from parl_algos.ops.device import place_of, training_modes
 from parl_algos.ops.heads import ActionHead, action_head
 from parl_algos.ops.private_api import to_tensor
-from parl_algos.run.evaluation import Predictor
+from parl_algos.run.players import Predictor
 from parl_algos.run.recipes.data import read_action_space
 
 if TYPE_CHECKING:

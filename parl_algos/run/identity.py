@@ -11,7 +11,8 @@ from parl_algos._base.attributes import own_attributes
 from parl_algos._base.checks import import_named
 from parl_algos._base.messages import option
 from parl_algos.env.legacy_gym import all_layers
-from parl_algos.env.source import EnvLike, Source, WrapperLike, is_env_object, resolve
+from parl_algos.env.lookup import resolve
+from parl_algos.env.source import EnvLike, Source, WrapperLike, is_env_object
 from parl_algos.errors import InputError
 from parl_algos.run.build import import_model
 from parl_algos.run.store.code_names import (

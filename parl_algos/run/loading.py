@@ -6,7 +6,7 @@ from pathlib import Path
 from parl_algos._base.files import StrPath, check_output
 from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
-from parl_algos.agents.actor import PredictGraph
+from parl_algos.agents.predict_graph import PredictGraph
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models.inputs import EncoderFactory
 from parl_algos.ops.device import resolve_device, training_modes, use_device

@@ -12,15 +12,8 @@ from gymnasium.vector import VectorEnv
 from parl_algos._base.messages import option
 from parl_algos.agents import PolicyAgent
 from parl_algos.env.legacy_gym import all_layers
-from parl_algos.env.source import (
-    EnvLike,
-    Source,
-    WrapperLike,
-    check_env_kwargs,
-    is_env_object,
-    resolve,
-    wrap,
-)
+from parl_algos.env.lookup import resolve, wrap
+from parl_algos.env.source import EnvLike, Source, WrapperLike, check_env_kwargs, is_env_object
 from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 from parl_algos.run.identity import TaskCode

@@ -15,15 +15,8 @@ from parl_algos._base.state_files import load_all_or_nothing
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
 from parl_algos.data.spaces import space_from_json
-from parl_algos.env.source import (
-    EnvLike,
-    Source,
-    as_resumed,
-    check_env_kwargs,
-    is_env_object,
-    resolve,
-    wrap,
-)
+from parl_algos.env.lookup import as_resumed, resolve, wrap
+from parl_algos.env.source import EnvLike, Source, check_env_kwargs, is_env_object
 from parl_algos.errors import InputError
 from parl_algos.run.build import check_model_named
 from parl_algos.run.collectors import share_out

@@ -10,7 +10,7 @@ from parl_algos.collect.self_play import Pool, take_policy, twin_of
 from parl_algos.run.callbacks import Evaluate
 from parl_algos.run.evaluation import Match, evaluation_seed, open_copies, play_match
 from parl_algos.run.loop import BuiltInCallback, Run, with_step
-from parl_algos.run.opponents import RANDOM
+from parl_algos.run.players import RANDOM
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.task import Environment
 

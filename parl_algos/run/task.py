@@ -22,16 +22,8 @@ from parl_algos.env import make_env
 from parl_algos.env.atari import find_game, lacks_version
 from parl_algos.env.batched import BatchedEnv
 from parl_algos.env.legacy_gym import all_layers, is_game
-from parl_algos.env.source import (
-    EnvLike,
-    Source,
-    WrapperLike,
-    for_one_policy,
-    imports_users_code,
-    is_env_object,
-    resolve,
-    wrap,
-)
+from parl_algos.env.lookup import for_one_policy, imports_users_code, resolve, wrap
+from parl_algos.env.source import EnvLike, Source, WrapperLike, is_env_object
 from parl_algos.env.turns import Turns
 from parl_algos.env.vector import innermost, is_same_env, local_copies, spaces_of
 from parl_algos.errors import InputError, UserError

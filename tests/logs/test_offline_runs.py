@@ -257,7 +257,7 @@ def test_the_commands_train_resume_estimate_and_export(tmp_path, monkeypatch, ca
     assert_array_equal(parl_algos.load("p.safetensors").predict(DEMANDS), agent.predict(DEMANDS))
     assert "log.npz" not in json.dumps(parl_algos.load("p.safetensors").run_config)
     assert main(["eval", "r"]) == 2
-    assert "the run had only a data set" in capsys.readouterr().err
+    assert "the run had no environment" in capsys.readouterr().err
 
 
 @pytest.mark.slow

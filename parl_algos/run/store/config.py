@@ -20,7 +20,7 @@ from parl_algos._base.checks import check_count, check_version
 from parl_algos._base.files import StrPath, atomic_path
 from parl_algos._base.messages import is_command_line, option
 from parl_algos.data.migrations import OLDER_DEFAULTS
-from parl_algos.env.source import imports_users_code
+from parl_algos.env.lookup import imports_users_code
 from parl_algos.errors import InputError, InputTypeError, UserError
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.registry import find_recipe, read_settings, same_algorithm
