@@ -101,8 +101,8 @@ def as_numbers(column: pd.Series, decimal: str) -> np.ndarray:
         raise CellError(
             column.index[first],
             column.name,
-            f"{problem if cell else 'the number is missing'}. Mend it, or delete the row and "
-            "begin a new episode after it",
+            f"{problem if cell else 'the number is missing'}. Mend it, or delete the row. A gap "
+            "between steps must begin a new episode",
         )
     return numbers
 

@@ -25,11 +25,12 @@ from parl_algos.data.cells import (
 )
 from parl_algos.errors import InputError
 
-_SEPARATORS = (",", ";", "\t", "|", " ")
+_SEPARATORS = (",", ";", "\t", "|")
 _HEAD_LINES = 200
 _HEAD_BYTES = 1 << 22
 _SAMPLE_ROWS = 20_000
 _CHUNK_CELLS = 2_000_000
+_FEWEST_SUMMANDS = 4
 
 
 class _Header(NamedTuple):
@@ -78,6 +79,7 @@ class CsvLog:
         try:
             decimal = decimal or self._decimal_mark(list(positions.values()))
             for chunk in self._chunks(decimal, label_position):
+                last_row = chunk.index[-1]
                 for name, position in positions.items():
                     convert = as_flags if name in flags else as_numbers
                     parts[name].append(convert(chunk[position], decimal))
@@ -93,6 +95,11 @@ class CsvLog:
         if not parts[numeric[0]]:
             raise InputError(f"it has no rows below its header, on line {self._header.line}")
         columns = {name: np.concatenate(parts.pop(name)) for name in positions}
+        if _ends_in_totals([columns[name] for name in numeric if name not in flags]):
+            raise InputError(
+                f"line {self._line_of(last_row)} holds the sums of the rows above it, and is no "
+                "step; delete it"
+            )
         return columns, np.concatenate(label_parts) if label_parts else None
 
     def _decimal_mark(self, positions: list[int]) -> str:
@@ -156,20 +163,28 @@ class CsvLog:
             return self._header.line + reader.line_num + 1
 
 
+def _ends_in_totals(columns: list[np.ndarray]) -> bool:
+    """Say whether each column's last number is the sum of its others, beyond a coincidence."""
+    are_sums = all(np.isclose(column[:-1].sum(), column[-1], rtol=1e-4) for column in columns)
+    return are_sums and any(np.count_nonzero(column) > _FEWEST_SUMMANDS for column in columns)
+
+
 def _find_header(lines: list[str], wanted: Sequence[str]) -> _Header:
     """Return the first line with all of ``wanted``, or name what the closest line lacks."""
     most_found = 0
     closest: list[str] = []
-    for number, line in enumerate(lines, 1):
-        for separator in _SEPARATORS:
-            names = _cells(line, separator)
-            found = sum(any(same_name(name, each) for each in names) for name in wanted)
-            if found == len(wanted):
-                widest_row = max(len(_cells(row, separator)) for row in lines[number - 1 :])
-                return _Header(number, separator, names, widest_row)
-            if found > most_found:
-                most_found = found
-                closest = names
+    numbered = list(enumerate(lines, 1))
+    # Spaces come last, since the words of a title may be the columns' names.
+    trials = [*itertools.product(numbered, _SEPARATORS), *itertools.product(numbered, " ")]
+    for (number, line), separator in trials:
+        names = _cells(line, separator)
+        found = sum(any(same_name(name, each) for each in names) for name in wanted)
+        if found == len(wanted):
+            widest_row = max(len(_cells(row, separator)) for row in lines[number - 1 :])
+            return _Header(number, separator, names, widest_row)
+        if found > most_found:
+            most_found = found
+            closest = names
     if not closest:
         first_line = next((line.strip() for line in lines if line.strip()), "")
         raise InputError(

@@ -58,7 +58,8 @@ def read_table(
         episode: The column that names each row's episode. Without one, only ``terminated`` ends
             an episode.
         terminated: The column that is 1 or true where nothing follows the action; or True, if
-            that is so in every episode's last row. Any other ending is a time limit.
+            that is so in every episode's last row. Any other ending is a time limit. False says
+            that all are, whatever reward that loses.
         action_mask: A column for each option of a discrete action: 1 or true where it is legal.
         decimal: ``"."`` or ``","``. By default the numbers themselves tell.
 

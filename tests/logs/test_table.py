@@ -65,6 +65,7 @@ UNTIDY = {
     "thousands with a point": GERMAN.replace("1200,25", "1.200,25").replace("1e3", "1.000"),
     "thousands with a comma": CLEAN.replace("1200.25", '"1,200.25"'),
     "a title": f'Line 4: "level" and valve\nExported 2026-01-05,by the historian\n\n{CLEAN}',
+    "a title of the names": f"run level flow_rate valve profit of May\n{CLEAN}",
     "empty rows": CLEAN.replace("b,-1", "\n,,,,\n  \nb,-1") + "\n,,,,\n",
     "letter case": CLEAN.replace(LINES[0], "RUN, Level ,Flow_Rate,Valve,PROFIT\n"),
     "dates and text": with_lines(
@@ -115,6 +116,7 @@ def test_chunks_do_not_show(tmp_path, monkeypatch):
         (CLEAN.replace("2.5", "2,5"), "line 3: it has more than the header's 5 cells"),
         (CLEAN.replace("valve", "valves"), "no column 'valve', .*Did you mean 'valves'"),
         (CLEAN.replace("profit", "profit,profit"), "2 columns are named 'profit'"),
+        (CLEAN + "Total,1.5,3104.25,2.625,0.75\n", "line 8 holds the sums of the rows above"),
         (LINES[0], "no rows below its header"),
         ("".join(LINES[1:]), "needs a header with the columns level"),
         ("", "needs a header"),
