@@ -43,13 +43,12 @@ def in_policy_units(
 
 
 def best_actions(agent: "PolicyAgent", obs: Nest, mask: np.ndarray | None) -> Nest:
-    """Return what ``agent.predict`` does for any number of rows, in the policy's units."""
-    head = agent.as_actor().head
+    """Return what ``agent.predict`` does for any number of rows, some at a time."""
     actions = []
     for start in range(0, len(leaves(obs)[0]), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         its_mask = None if mask is None else mask[part]
-        actions.append(head.from_env(agent.predict(take_rows(obs, part), action_mask=its_mask)))
+        actions.append(agent.predict(take_rows(obs, part), action_mask=its_mask))
     return join_rows(actions)
 
 

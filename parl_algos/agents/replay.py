@@ -159,6 +159,7 @@ class ReplayAgent(PolicyAgent):
         self._demo_memory: ReplayMemory | None = None
         self._demos_checksum: int | None = None
         self._first_cloning_weight = 1.0
+        self._half_life = 1
 
     @property
     def steps(self) -> int:

@@ -69,4 +69,4 @@ class DDPG(OffPolicyAlgorithm):
         """Return minus the critic's mean value of the actor's actions, with any penalty."""
         action = self.model.policy(batch.obs)
         q = self.model.value(batch.obs, action)
-        return self.policy_loss(q, action, batch) + self.saturation_penalty * saturation(action)
+        return self.actor_loss_from(q, action, batch) + self.saturation_penalty * saturation(action)

@@ -94,16 +94,15 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
 
     def clone(self, batch: Experience) -> Update:
         """Step the actor toward the batch's actions, and leave the critics alone."""
-        return Update(
-            {"cloning_loss": self.actor_optimizer.descend(self.cloning_loss, batch)["loss"]}
-        )
+        report = self.actor_optimizer.descend(self.cloning_loss, batch)
+        return Update({"cloning_loss": report["loss"]})
 
     @pure
     def cloning_loss(self, batch: Experience) -> Tensor:
         """Return the mean squared distance of the actor's actions from the batch's."""
         return (self.predict(batch.obs) - batch.action).square().mean()
 
-    def policy_loss(self, value: Tensor, action: Tensor, batch: Experience) -> Tensor:
+    def actor_loss_from(self, value: Tensor, action: Tensor, batch: Experience) -> Tensor:
         """Return minus the mean ``value`` of the actor's ``action``.
 
         With ``bc_alpha`` that is scaled, and gains a cloning term (Fujimoto and Gu, 2021).
@@ -112,10 +111,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             return -value.mean()
         scale = self.bc_alpha / value.detach().abs().mean().clip(min=1e-8)
         cloning = (action - batch.action).square().mean()
+        loss = self.cloning_weight * cloning - scale * value.mean()
         # Its size stays the same while the weight fades, since Adam would remember a large one.
-        return (self.cloning_weight * cloning - scale * value.mean()) * (
-            2 / (1 + self.cloning_weight)
-        )
+        return loss * (2 / (1 + self.cloning_weight))
 
     def normal_noise(self, like: Tensor, rng: np.random.Generator | Tensor | None = None) -> Tensor:
         """Draw standard normal float32 noise like ``like``, from ``rng`` or else ``.rng``.

@@ -136,7 +136,7 @@ class SAC(OffPolicyAlgorithm):
         action, log_prob = self.sample(batch.obs, noise)
         q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
         soft_value = q - alpha * log_prob.flatten()
-        return Loss(self.policy_loss(soft_value, action, batch), entropy=-log_prob.mean())
+        return Loss(self.actor_loss_from(soft_value, action, batch), entropy=-log_prob.mean())
 
     @pure
     def cloning_loss(self, batch: Experience) -> Tensor:

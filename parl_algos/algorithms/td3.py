@@ -88,4 +88,4 @@ class TD3(OffPolicyAlgorithm):
         """Return minus the first critic's mean value of the actor's actions, with any penalties."""
         action = self.model.policy(batch.obs)
         q = self.model.Q1(batch.obs, action)
-        return self.policy_loss(q, action, batch) + self.saturation_penalty * saturation(action)
+        return self.actor_loss_from(q, action, batch) + self.saturation_penalty * saturation(action)

@@ -133,7 +133,7 @@ class TD7(OffPolicyAlgorithm):
         """Return minus both critics' mean value of the actor's actions."""
         action = self.model.policy(batch.obs, embedding)
         q1, q2 = self.model.value(batch.obs, action, embedding)
-        return self.policy_loss((q1 + q2) / 2, action, batch)
+        return self.actor_loss_from((q1 + q2) / 2, action, batch)
 
     def _next_value(self, batch: Experience, noise: Tensor) -> Tensor:
         model = self.target_model

@@ -75,7 +75,7 @@ def hold_out(rows: Experience, share: float) -> tuple[Experience, Experience | N
 
 def observation_space_of(obs: Nest) -> Space:
     """Return a ``Box`` for each array ``[N, ...]``. Only flags and bytes get bounds."""
-    return _as_space(pack(obs, [_readings(array) for _, array in named_leaves(obs)]))
+    return space_of_nest(pack(obs, [_readings(array) for _, array in named_leaves(obs)]))
 
 
 def action_space_of(action: Nest) -> Space:
@@ -85,15 +85,16 @@ def action_space_of(action: Nest) -> Space:
         InputError: They could be either.
     """
     named = named_leaves(action, "action")
-    return _as_space(pack(action, [_choices_or_range(name, array) for name, array in named]))
+    return space_of_nest(pack(action, [_choices_or_range(name, array) for name, array in named]))
 
 
-def _as_space(nest: object) -> Space:
+def space_of_nest(nest: Any) -> Space:
+    """Return the space whose samples are like a nest of spaces. A dict keeps its order."""
     if isinstance(nest, dict):
-        return spaces.Dict({key: _as_space(part) for key, part in nest.items()})
+        return spaces.Dict([(key, space_of_nest(part)) for key, part in nest.items()])
     if isinstance(nest, tuple):
-        return spaces.Tuple([_as_space(part) for part in nest])
-    return nest  # type: ignore[return-value]
+        return spaces.Tuple([space_of_nest(part) for part in nest])
+    return nest
 
 
 def _readings(array: np.ndarray) -> spaces.Box:

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Box
 
 from parl_algos._base.checks import check_count, check_number, has_method
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, leaves, map_nest, stack_rows, take_rows
 from parl_algos.agents import PolicyAgent
+from parl_algos.agents.action_checks import check_recorded_actions
 from parl_algos.agents.observations import Observations
 from parl_algos.agents.recorded import best_actions, in_policy_units
 from parl_algos.algorithms.fqe import FQE, NEXT_ACTION
@@ -22,8 +24,10 @@ from parl_algos.data.logs import (
     episode_starts,
     is_transition,
     observation_space_of,
+    space_of_nest,
     transitions_of,
 )
+from parl_algos.data.spaces import map_space
 from parl_algos.data.teams import is_team
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.models.action_value import QCritics
@@ -95,22 +99,18 @@ def estimate(
     gamma = config.get("gamma", _USUAL_GAMMA) if gamma is None else gamma
     gamma = check_number("gamma", gamma, 0, 1)
     rng = np.random.default_rng(check_count("seed", seed, 0))
-    rows, observation_space, head = _read(agent, dataset, action_space)
-    transitions = transitions_of(rows, "estimate")
-    horizon = _horizon(transitions, gamma)
+    rows, observation_space, acts_in = _read(agent, dataset, action_space)
+    horizon = _horizon(transitions_of(rows, "estimate"), gamma)
     if steps is None:
         wanted = _UPDATES_FOR_EACH_STEP_AHEAD * horizon
         steps = round(min(max(wanted, _FEWEST_UPDATES), _MOST_UPDATES))
     steps = check_count("steps", steps)
 
-    masks = dict(rows.extras)
-    starts = take_rows(rows, episode_starts(rows))
     with training_modes():
-        actions = _actions_of(agent, head, rows.obs, masks.get(MASK))
-        next_actions = _actions_of(agent, head, rows.next_obs, masks.get(NEXT_MASK))
+        head, rows, actions, next_actions = _with_policys_actions(agent, rows, acts_in)
         critic = _Critic(observation_space, head, rows, gamma, horizon, rng)
         critic.fit(rows, np.flatnonzero(is_transition(rows)), next_actions, steps)
-        value = critic.values(starts.obs, take_rows(actions, episode_starts(rows))).mean()
+        value = critic.values(*take_rows((rows.obs, actions), episode_starts(rows))).mean()
         unsupported = _unsupported_share(critic, rows, actions, rng)
         of_logs = _Critic(observation_space, head, rows, gamma, horizon, rng)
         logged_value = _logged_value(of_logs, rows, gamma, steps)
@@ -133,20 +133,41 @@ def _check_agent(agent: Predictor, action_space: object) -> None:
 
 def _read(
     agent: Predictor, dataset: DatasetLike, action_space: Space | str | None
-) -> tuple[Experience, Space, ActionHead]:
-    """Return the rows in the policy's units, the observation space and the action head."""
+) -> tuple[Experience, Space, Space]:
+    """Return the rows, and the spaces of observations and of actions that they fit."""
     rows = as_dataset(dataset)
-    uses_masks = False
     if isinstance(agent, PolicyAgent):
-        spaces = agent.observation_space, agent.action_space
-        uses_masks = agent.action_masks or agent.trained_with_masks
+        sees, acts_in = agent.observation_space, agent.action_space
     else:
+        sees = observation_space_of(rows.obs)
         acts_in = read_action_space(action_space) or action_space_of(rows.action)
-        spaces = observation_space_of(rows.obs), acts_in
-    specs = spec_from_space(spaces[0]), spec_from_space(spaces[1])
-    rows = check_fits(rows, *specs, "the data set", "the policy")
-    head = action_head(spaces[1])
-    return in_policy_units(rows, head, uses_masks=uses_masks, strict=True), spaces[0], head
+    specs = spec_from_space(sees), spec_from_space(acts_in)
+    return check_fits(rows, *specs, "the data set", "the policy"), sees, acts_in
+
+
+def _with_policys_actions(
+    agent: Predictor, rows: Experience, space: Space
+) -> tuple[ActionHead, Experience, Nest, Nest]:
+    """Return a head; and in its units the rows, and the policy's actions in and after each."""
+    uses_masks = isinstance(agent, PolicyAgent) and (agent.action_masks or agent.trained_with_masks)
+    # A space may be only the range of one log, which another log, or a rule, then leaves.
+    head = action_head(_widened(space, rows.action))
+    converted = in_policy_units(rows, head, uses_masks=uses_masks, strict=True)
+    masks = dict(converted.extras)
+    actions = _actions_of(agent, head, rows.obs, masks.get(MASK))
+    next_actions = _actions_of(agent, head, rows.next_obs, masks.get(NEXT_MASK))
+    return head, converted, actions, next_actions
+
+
+def _widened(space: Space, actions: Nest) -> Space:
+    def to_hold(part: Space, column: np.ndarray) -> Space:
+        if not isinstance(part, Box):
+            return part
+        low = np.minimum(part.low, column.min(axis=0)).astype(part.dtype)
+        high = np.maximum(part.high, column.max(axis=0)).astype(part.dtype)
+        return Box(low, high, part.shape, low.dtype.type)
+
+    return space_of_nest(map_space(to_hold, space, actions))
 
 
 def _horizon(transitions: Experience, gamma: float) -> float:
@@ -165,18 +186,17 @@ def _horizon(transitions: Experience, gamma: float) -> float:
 
 def _actions_of(agent: Predictor, head: ActionHead, obs: Nest, mask: np.ndarray | None) -> Nest:
     if isinstance(agent, PolicyAgent):
-        return best_actions(agent, obs, mask)
+        return head.from_env(best_actions(agent, obs, mask))
     count = len(leaves(obs)[0])
     actions = stack_rows(agent.predict(take_rows(obs, row)) for row in range(count))
-    blank = np.zeros(count, np.float32)
-    rows = Experience(obs, actions, blank, blank, obs, blank > 0)
     try:
-        return in_policy_units(rows, head, uses_masks=False, strict=True).action
-    except InputError as error:
+        check_recorded_actions(actions, _widened(head.space, actions), strict=True)
+    except ValueError as error:
         raise InputError(
-            f"the policy's actions do not all lie in {head.space}. If that is only the range of "
-            f"the logged ones, give the true one as {option('action_space')}"
+            f"the policy's actions do not all lie in {head.space}. If that is only what the log "
+            f"shows, give the true space as {option('action_space')}"
         ) from error
+    return head.from_env(actions)
 
 
 class _Critic:

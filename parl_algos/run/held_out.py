@@ -10,8 +10,8 @@ from parl_algos.agents.recorded import best_actions
 from parl_algos.data import Experience
 from parl_algos.data.actions import MASK
 from parl_algos.run.loop import BuiltInCallback, Run
+from parl_algos.run.store.tables import HELD_OUT_ERROR
 
-HELD_OUT_ERROR = "held_out_error"
 _MOST_ROWS = 4096
 _USUAL_INTERVAL = 500
 
@@ -34,7 +34,8 @@ def action_error(agent: PolicyAgent, rows: Experience) -> float:
 
     A wrong choice counts as 1, and a continuous number by its error's share of its range.
     """
-    predicted = best_actions(agent, rows.obs, dict(rows.extras).get(MASK))
+    actions = best_actions(agent, rows.obs, dict(rows.extras).get(MASK))
+    predicted = agent.as_actor().head.from_env(actions)
     errors = []
     for ours, logged in zip(leaves(predicted), leaves(rows.action), strict=True):
         error = abs(ours - logged) / 2 if ours.dtype.kind == "f" else ours != logged

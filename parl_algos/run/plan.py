@@ -25,7 +25,7 @@ from parl_algos.run.recipes.base import Recipe, with_defaults
 from parl_algos.run.recipes.games import check_can_train_on_a_game
 from parl_algos.run.recipes.needs import Setup, check_needs
 from parl_algos.run.recipes.registry import find_recipe, same_algorithm
-from parl_algos.run.recorded import check_needs_no_env
+from parl_algos.run.recorded import check_acts_alike, check_needs_no_env
 from parl_algos.run.request import Request
 from parl_algos.run.store.changes import AgentChanges, check_nothing_left_out
 from parl_algos.run.store.code_names import is_code, may_be_same, name_code
@@ -324,6 +324,8 @@ def restore(
 
 def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> None:
     """Give ``agent`` the weights and the statistics of another run."""
+    if policy.config.get("env") == NO_ENV != config.env:
+        check_acts_alike(policy.spaces[1], agent.action_space)
     try:
         agent.start_from(policy.agent)
     except InputError as error:

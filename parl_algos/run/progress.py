@@ -12,12 +12,11 @@ from tqdm import tqdm
 
 from parl_algos._base.messages import option
 from parl_algos.collect.episodes import Episodes
-from parl_algos.run.held_out import HELD_OUT_ERROR
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
 from parl_algos.run.store.code_names import as_argument, name_code
 from parl_algos.run.store.config import Config
-from parl_algos.run.store.tables import describe_scores
+from parl_algos.run.store.tables import HELD_OUT_ERROR, describe_scores
 from parl_algos.run.store.writer import RunWriter
 from parl_algos.run.task import NO_ENV, PLANT
 
@@ -138,7 +137,6 @@ class Progress(BuiltInCallback):
             del commands[0]
         if config.env == NO_ENV:
             commands[0] = ["estimate", folder, "DATASET", *policy]
-            commands[1] += ["--y", HELD_OUT_ERROR]
         return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]
 
 

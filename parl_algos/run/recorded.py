@@ -66,11 +66,21 @@ def build_from_dataset(recipe: Recipe, model: ModelLike | None) -> tuple[PolicyA
 
 def check_action_space(recipe: Recipe, actual: Space) -> None:
     """Refuse an ``action_space`` that is not the environment's."""
-    asked = read_action_space(vars(recipe).get("action_space"))
+    asked = read_action_space(recipe.action_space) if isinstance(recipe, ReplayRecipe) else None
     if asked is not None and space_to_json(asked) != space_to_json(actual):
         raise InputError(
             f"{option('action_space')} is {asked}, and the environment takes {actual}. Leave one "
             "of the two out"
+        )
+
+
+def check_acts_alike(of_data: Space, of_environment: Space) -> None:
+    """Refuse to start from a policy whose outputs stand for other actions than they would here."""
+    if space_to_json(of_data) != space_to_json(of_environment):
+        raise InputError(
+            f"the policy of {option('init_from')} acts in its data's {of_data}, so its actions "
+            f"would be stretched to {of_environment}. Train it with the environment, or with that "
+            f"{option('action_space')}; or give its data as {option('demos')}"
         )
 
 

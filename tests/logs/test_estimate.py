@@ -53,6 +53,16 @@ def test_unsupported_is_the_share_of_rows_where_nothing_like_the_action_was_logg
     assert share == pytest.approx(0.8, abs=0.04)
 
 
+def test_another_log_may_have_actions_beyond_the_range_that_a_clone_knows(tmp_path):
+    def log(actions):
+        table = {"x": [0, 1] * 2, "u": actions, "r": [1, 2] * 2, "e": [0, 0, 1, 1]}
+        return read_table(table, "x", "u", "r", "e", terminated=True)
+
+    clone = train("bc", None, tmp_path, dataset=log([0.5, 0.75] * 2), steps=1)
+    found = parl_algos.estimate(clone, log([5.5, 7.5] * 2), 0.5, steps=1)
+    assert (found["logged_value"], found["unsupported"]) == (2, 1)
+
+
 def test_what_cannot_be_estimated_is_refused(tmp_path):
     recurrent = train("a2c", Dial, tmp_path / "a", steps=1, recurrent=True)
     clone = train("bc", None, tmp_path / "b", dataset=switch_log(), steps=1, **SMALL)

@@ -19,6 +19,7 @@ from parl_algos.errors import InputError
 from parl_algos.models import ActorValueQCritic
 from parl_algos.ops import expectile_loss
 from parl_algos.run import export
+from parl_algos.run.experiments.plot import draw
 from tests.logs.toys import SMALL, Dial, dial_log
 from tests.tasks import same_weights, train
 
@@ -256,6 +257,7 @@ def test_the_commands_train_resume_estimate_and_export(tmp_path, monkeypatch, ca
     agent = parl_algos.load("r")
     assert_array_equal(parl_algos.load("p.safetensors").predict(DEMANDS), agent.predict(DEMANDS))
     assert "log.npz" not in json.dumps(parl_algos.load("p.safetensors").run_config)
+    assert [axes.get_ylabel() for axes in draw("r", None, "step", None).axes] == ["held_out_error"]
     assert main(["eval", "r"]) == 2
     assert "the run had no environment" in capsys.readouterr().err
 
@@ -297,6 +299,27 @@ def test_a_clone_starts_ppo(tmp_path):
     clone = train("bc", Dial, tmp_path / "bc", dataset=dial_log(), steps=300, lr=0.02, **SMALL)
     agent = train("ppo", Dial, tmp_path / "ppo", init_from=clone, steps=8, rollout_steps=1, lr=1e-9)
     assert_allclose(agent.predict(DEMANDS), clone.predict(DEMANDS), atol=1)
+    of_range = train("bc", None, tmp_path / "alone", dataset=dial_log(), steps=1)
+    with pytest.raises(InputError, match="its actions would be stretched"):
+        train("ppo", Dial, tmp_path / "refused", init_from=of_range)
+
+
+@pytest.mark.slow
+def test_rows_from_python_reach_the_processes_of_seeds_and_collectors(tmp_path):
+    agents = train("bc", None, tmp_path / "a", dataset=dial_log(), steps=5, seeds=[0, 1], jobs=1)
+    assert [agent.run_config["seed"] for agent in agents] == [0, 1]
+    returns = []
+    train(
+        "td3",
+        Dial,
+        tmp_path / "b",
+        demos=dial_log(reward=None),
+        demo_updates=500,
+        collectors=1,
+        steps=100,
+        callbacks=lambda run: returns.extend(each.episode_return for each in run.episodes),
+    )
+    assert np.mean(returns) > -50
 
 
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "td7", "sac", "oac", "dqn"])

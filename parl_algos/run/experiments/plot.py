@@ -31,7 +31,7 @@ from parl_algos.run.recipes.base import GAME_COLUMNS
 from parl_algos.run.recipes.values import choice
 from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.metrics import read_events
-from parl_algos.run.store.tables import column_names, has_column, read_curve
+from parl_algos.run.store.tables import HELD_OUT_ERROR, column_names, has_column, read_curve
 
 _WINDOW = 0.05
 _CLOCKS = ("step", "seconds")
@@ -160,8 +160,8 @@ def plot(
         out: A ``.png``, ``.svg`` or ``.pdf`` file.
         y: One or more columns of a run's tables, such as ``mean_return`` or ``success_rate`` of the
             evaluations, or TensorBoard tags such as ``loss/entropy``. By default the return of
-            episodes; or of evaluations, for a run that has no episodes. For self-play, the rates
-            of wins, draws and losses against random play, and the rating.
+            episodes; or of evaluations, for a run that has no episodes; or else the held-out error.
+            For self-play, the rates of wins, draws and losses against random play, and the rating.
         x: ``"step"``, or ``"seconds"`` of wall time.
         labels: A name for each of ``run_dirs``, in the place of its algorithm.
 
@@ -186,10 +186,17 @@ def draw(run_dirs: RunDirs, y: str | Sequence[str] | None, x: str, labels: Label
     named: Sequence[str | None] | None = [y] if isinstance(y, str) else y
     if not named and all(has_column(run.folder.evaluations, "elo") for run in runs):
         named = GAME_COLUMNS  # In self-play, the return of episodes shows no progress.
+    if not named and all(_has_only_held_out_errors(run.folder) for run in runs):
+        named = [HELD_OUT_ERROR]
     for quantity in named or [None]:
         for lines in grouped(_read_lines(runs, quantity, x), lambda line: line.run.task):
             panels.append(_Panel(lines[0].run.env, quantity, _named_groups(lines, quantity)))
     return _figure(panels, x)
+
+
+def _has_only_held_out_errors(folder: RunFolder) -> bool:
+    has_errors = has_column(folder.logged, HELD_OUT_ERROR)
+    return has_errors and not len(read_curve(folder.evaluations, "mean_return")[0])
 
 
 def _read_lines(runs: Sequence[FoundRun], quantity: str | None, x: str) -> list[_Line]:

@@ -77,6 +77,8 @@ class StudyPlan:
     """
 
     def __init__(self, request: Request) -> None:
+        if request.env is None:
+            raise InputError("trials are scored by their evaluations, so tune needs an environment")
         plan = plan_new_run(request)
         self.request = request
         self.setup = cast(Setup, plan.setup)

@@ -16,6 +16,9 @@ from parl_algos._base.files import from_cell
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
 
+HELD_OUT_ERROR = "held_out_error"
+"""A column of ``logged.csv``, in a run that keeps some of its data set out of training."""
+
 _DELIMITERS = ",;\t"
 _TITLE_LINES, _HEAD_BYTES = 50, 1 << 20
 _NO_VALUE = ("", "nan", "inf", "-inf")
