@@ -96,5 +96,14 @@ def test_a_person_plays_a_whole_game(game, tmp_path):
     assert done.stdout.splitlines()[-1] in ("You win.", "A draw.", "You lose.")
 
 
+@pytest.mark.slow
+def test_from_logs(tmp_path):
+    pytest.importorskip("paddle2onnx")
+    lines = run(tmp_path, "from_logs.py", "--steps 3000").stdout.splitlines()
+    cloned, improved, online = (float(line.split()[-1]) for line in lines[:3])
+    assert cloned < 0.7 * cloned < min(improved, online)
+    assert (tmp_path / "runs" / "tank" / "policy.onnx").stat().st_size
+
+
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))
