@@ -19,16 +19,20 @@ inline void apply_slope(Activation activation, const float* output, float* gradi
   for (Size i = 0; i < count; i += kLanes) {
     const Vector y = load(output + i, count - i);
     const Vector dy = load(gradient + i, count - i);
-    const Vector dx = activation == Activation::kRelu ? relu_gradient(y, dy) : dy * (1 - y * y);
+    const Vector dx = activation == Activation::kRelu ? relu_gradient(y, dy) : tanh_gradient(y, dy);
     store(gradient + i, dx, count - i);
   }
 }
 
 inline void add_rows(const float* x, Size rows, Size stride, float* sums, Size count) {
-  for (Size i = 0; i < count; i += kLanes) {
-    Vector sum = load(sums + i, count - i);
-    for (Size row = 0; row < rows; ++row) sum += load(x + row * stride + i, count - i);
-    store(sums + i, sum, count - i);
+  constexpr Size kBand = 16;  // So many rows stay in the cache until all their columns are read.
+  for (Size first = 0; first < rows; first += kBand) {
+    const Size end = smaller(first + kBand, rows);
+    for (Size i = 0; i < count; i += kLanes) {
+      Vector sum = load(sums + i, count - i);
+      for (Size row = first; row < end; ++row) sum += load(x + row * stride + i, count - i);
+      store(sums + i, sum, count - i);
+    }
   }
 }
 

@@ -79,31 +79,31 @@ LANE_BY_LANE(round, __builtin_rintf(x[i]))
 LANE_BY_LANE(trunc, __builtin_truncf(x[i]))
 
 // The name that graph.py uses, the number of operands, and the result from a, b and c.
-#define FUNCTIONS(F)                  \
-  F(copy, 1, a)                       \
-  F(add, 2, a + b)                    \
-  F(subtract, 2, a - b)               \
-  F(multiply, 2, (a) * (b))           \
-  F(divide, 2, a / b)                 \
-  F(power, 2, power(a, b))            \
-  F(maximum, 2, larger(a, b))         \
-  F(minimum, 2, lesser(a, b))         \
-  F(less, 2, flag(a < b))             \
-  F(less_equal, 2, flag(a <= b))      \
-  F(equal, 2, flag(a == b))           \
-  F(where, 3, a != 0 ? b : c)         \
-  F(abs, 1, a < 0 ? -a : a)           \
-  F(round, 1, round(a))               \
-  F(trunc, 1, trunc(a))               \
-  F(sqrt, 1, square_root(a))          \
-  F(exp, 1, exp(a))                   \
-  F(expm1, 1, expm1(a))               \
-  F(log, 1, log(a))                   \
-  F(log1p, 1, log1p(a))               \
-  F(erf, 1, erf(a))                   \
-  F(tanh, 1, tanh(a))                 \
-  F(relu, 1, a > 0 ? a : Vector{})    \
-  F(tanh_slope, 2, (a) * (1 - b * b)) \
+#define FUNCTIONS(F)                    \
+  F(copy, 1, a)                         \
+  F(add, 2, a + b)                      \
+  F(subtract, 2, a - b)                 \
+  F(multiply, 2, (a) * (b))             \
+  F(divide, 2, a / b)                   \
+  F(power, 2, power(a, b))              \
+  F(maximum, 2, larger(a, b))           \
+  F(minimum, 2, lesser(a, b))           \
+  F(less, 2, flag(a < b))               \
+  F(less_equal, 2, flag(a <= b))        \
+  F(equal, 2, flag(a == b))             \
+  F(where, 3, a != 0 ? b : c)           \
+  F(abs, 1, a < 0 ? -a : a)             \
+  F(round, 1, round(a))                 \
+  F(trunc, 1, trunc(a))                 \
+  F(sqrt, 1, square_root(a))            \
+  F(exp, 1, exp(a))                     \
+  F(expm1, 1, expm1(a))                 \
+  F(log, 1, log(a))                     \
+  F(log1p, 1, log1p(a))                 \
+  F(erf, 1, erf(a))                     \
+  F(tanh, 1, tanh(a))                   \
+  F(relu, 1, a > 0 ? a : Vector{})      \
+  F(tanh_slope, 2, tanh_gradient(b, a)) \
   F(relu_slope, 2, relu_gradient(b, a))
 
 #define DEFINE(name, operands, result)                                                      \
@@ -121,6 +121,12 @@ inline void sums(const Block& block) {
   for (Size row = 0; row < rows; ++row) {
     for (Size middle = 0; middle < middles; ++middle) {
       const float* line = line_of(a, row, middle);
+      if (columns < kLanes) {  // As over a few actions. To add a vector's lanes would take longer.
+        float total = 0;
+        for (Size i = 0; i < columns; ++i) total += line[i * a.column];
+        *line_of(out, row, middle) = total;
+        continue;
+      }
       Vector total{};
       if (a.column == 1) {
         for (Size i = 0; i < columns; i += kLanes) total += load(line + i, columns - i);

@@ -111,29 +111,37 @@ void multiply_tile(const Product& p, const Panel& panel, Size first_row) {
     }
   }
 
-  // ReLU is cheap enough to apply on the way out of the registers.
   const bool adds = p.adds_to_c || !is_first;
-  const bool is_last = panel.first_depth + panel.depth == p.depth;
-  const bool rectifies = is_last && p.activation == Activation::kRelu;
   float* const c = p.c;
   const float* const slope_at = p.slope_at;
+  const auto store_all = [&](auto finished) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const Size start = offset(p.c_rows, first_row + i) + panel.first_column;
+    for (int i = 0; i < kRows; ++i) {
+      const Size start = offset(p.c_rows, first_row + i) + panel.first_column;
 #pragma GCC unroll 4
-    for (Size j = 0; j < kVectors; ++j) {
-      const Size at = start + j * kLanes;
-      const Size left = j + 1 < kVectors ? kLanes : columns - j * kLanes;
-      Vector sum = sums[i][j];
-      if (adds) sum += load(c + at, left);
-      if (rectifies) {
-        sum = slope_at == nullptr ? relu(sum) : relu_gradient(load(slope_at + at, left), sum);
+      for (Size j = 0; j < kVectors; ++j) {
+        const Size at = start + j * kLanes;
+        const Size left = j + 1 < kVectors ? kLanes : columns - j * kLanes;
+        const Vector sum = adds ? sums[i][j] + load(c + at, left) : sums[i][j];
+        store(c + at, finished(sum, at, left), left);
       }
-      store(c + at, sum, left);
     }
-  }
-  if (is_last && p.activation == Activation::kTanh) {
-    finish(p, first_row, kRows, panel.first_column, columns);
+  };
+
+  // The activation, or its slope, is applied on the way out of the registers.
+  const bool is_last = panel.first_depth + panel.depth == p.depth;
+  const bool is_relu = p.activation == Activation::kRelu;
+  if (!is_last || p.activation == Activation::kNone) {
+    store_all([](Vector sum, Size, Size) { return sum; });
+  } else if (slope_at != nullptr) {
+    store_all([&](Vector sum, Size at, Size left) {
+      const Vector output = load(slope_at + at, left);
+      return is_relu ? relu_gradient(output, sum) : tanh_gradient(output, sum);
+    });
+  } else if (is_relu) {
+    store_all([](Vector sum, Size, Size) { return relu(sum); });
+  } else {
+    store_all([](Vector sum, Size, Size) { return tanh(sum); });
   }
 }
 

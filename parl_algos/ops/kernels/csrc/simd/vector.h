@@ -74,7 +74,18 @@ inline void store(float* to, Vector value, Size count) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
 #elif defined(__AVX2__)
-  _mm256_maskstore_ps(to, first_lanes(count), value);
+  // AMD's masked store takes longer than these three.
+  __m128 rest = _mm256_castps256_ps128(value);
+  if (count >= 4) {
+    _mm_storeu_ps(to, rest);
+    rest = _mm256_extractf128_ps(value, 1);
+  }
+  if (count <= 0) return;
+  if ((count & 2) != 0) {
+    _mm_storel_pi(reinterpret_cast<__m64*>(to + (count & 4)), rest);
+    rest = _mm_movehl_ps(rest, rest);
+  }
+  if ((count & 1) != 0) _mm_store_ss(to + count - 1, rest);
 #else
   for (Size lane = 0; lane < count; ++lane) to[lane] = value[lane];
 #endif
@@ -130,14 +141,6 @@ inline Vector exp_series(Vector r) {
 
 constexpr float kLog2 = 0.69314718F;
 
-// exp(x) - 1 for x from 0 to 20, as 2^n * exp(r) - 1.
-inline Vector exp_minus_one(Vector x) {
-  const Integers n = __builtin_convertvector(x * (1 / kLog2) + 0.5F, Integers);
-  const Vector series = exp_series(x - __builtin_convertvector(n, Vector) * kLog2);
-  const Vector power = power_of_two(n);
-  return power * series + (power - 1.F);
-}
-
 inline Vector exp(Vector x) {
   x = clamp(x, -104, 89);  // Beyond, the result is 0 or infinite.
   const Integers n = __builtin_convertvector(x * (1 / kLog2) + 256.5F, Integers) - 256;
@@ -152,20 +155,25 @@ inline Vector expm1(Vector x) {
   return is_small ? exp_series(x) : exp(x) - 1.F;
 }
 
-// NaN stays NaN, here and in `relu`, so that a diverged network is noticed.
+// A ratio of two polynomials, fitted for the least relative error from 0 to 9. With rounding, that
+// is 3e-7. NaN stays NaN, here and in `relu`, so that a diverged network is noticed.
 inline Vector tanh(Vector x) {
-  constexpr float kSaturated = 10;  // From here on, tanh rounds to 1.
-  Vector size = x < 0 ? -x : x;
-  size = size > kSaturated ? broadcast(kSaturated) : size;
-  const Vector grown = exp_minus_one(size + size);
-  const Vector result = grown / (grown + 2.F);
-  return x < 0 ? -result : result;
+  constexpr float kSaturated = 10;  // Here tanh rounds to 1, and the ratio is just above.
+  x = clamp(x, -kSaturated, kSaturated);
+  const Vector z = x * x;
+  const Vector p = ((1.3384099e-8F * z + 2.06356853e-5F) * z + 3.4974494e-3F) * z + 0.133826803F;
+  const Vector q = ((7.79017103e-7F * z + 3.28850377e-4F) * z + 2.58843295e-2F) * z + 0.467160016F;
+  return clamp(x * (p * z + 1.F) / (q * z + 1.F), -1, 1);
 }
 
 inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
 
 inline Vector relu_gradient(Vector output, Vector gradient) {
   return output > 0 ? gradient : Vector{};
+}
+
+inline Vector tanh_gradient(Vector output, Vector gradient) {
+  return gradient * (1 - output * output);
 }
 
 inline float sum_of_lanes(Vector x) {
