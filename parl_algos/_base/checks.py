@@ -3,9 +3,10 @@
 import difflib
 import functools
 import importlib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -131,3 +132,14 @@ def import_named(what: str, name: str, example: str) -> object:
         return functools.reduce(getattr, attribute.split("."), found)
     except AttributeError:
         raise InputError(f"the module {module!r} has no {attribute!r}; check the {what}") from None
+
+
+def can_call_with(function: Callable[..., object], *arguments: object, **keywords: object) -> bool:
+    """Say whether a function's signature takes these arguments. One without any may."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function may have no signature.
+        return True
+    return True

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from parl_algos import run as runs
-from parl_algos._base.checks import import_named
 from parl_algos.cli.train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.values import SHARE, count, optional
@@ -98,12 +97,11 @@ def _opponent(
     name: str | None, model: str | None, algo: str | None, encoder: str | None, device: str
 ) -> object:
     """Return ``--opponent``. A run that had code of its own gets that which the flags name."""
+    from parl_algos.run.players import RANDOM, names_a_function
     from parl_algos.run.store.policies import read_policy
 
-    if name is None or name == "random":
+    if name is None or name == RANDOM or names_a_function(name):
         return name
-    if ":" in name and not Path(name).exists():
-        return import_named("opponent", name, "rules:minimax")
     config = read_policy(name).config
     return runs.load(
         name,

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -22,9 +23,12 @@ from parl_algos.errors import InputError, InputTypeError
 
 StreamName: TypeAlias = int | str
 
+_log = logging.getLogger(__name__)
+
 _VERSION = 1
 # More ids than any program can have given out since its last checkpoint.
 _ID_GAP = 10**9
+_LONG_QUEUE = 200
 
 
 @dataclasses.dataclass
@@ -78,6 +82,30 @@ class _Stream:
     """The latest turn that was released, unless its trace has ended."""
     episode_return: float = 0.0
     episode_length: int = 0
+    latest_id: int = -1
+    """That of the latest turn which counts in those two."""
+    has_warned: bool = False
+
+    def count(self, turn: Turn) -> None:
+        """Add the next turn to the episode under way, and to the trace that it goes on from."""
+        if turn.starts_episode:
+            self._begin_episode()
+        self.latest_id = turn.id
+        if turn.next_obs is None:
+            self.released = None
+            return
+        if self.released is not None and _goes_on_from(self.released, turn):
+            turn.previous_id = self.released.id
+        self.released = None if turn.is_last else turn
+        self.episode_return += turn.reward
+        self.episode_length += 1
+        if turn.is_last:
+            turn.episode = self.episode_return, self.episode_length
+            self._begin_episode()
+
+    def _begin_episode(self) -> None:
+        self.episode_return = 0.0
+        self.episode_length = 0
 
 
 class Streams:
@@ -195,6 +223,10 @@ class Streams:
         return {
             "version": _VERSION,
             "next_id": self._next_id,
+            "episodes": [
+                [name, stream.episode_return, stream.episode_length, stream.latest_id]
+                for name, stream in self._streams.items()
+            ],
             "released": [stored_turn(turn) for turn in self.released],
             "waiting": [stored_turn(turn) for turn in (*self._from_before.values(), *waiting)],
         }
@@ -208,39 +240,60 @@ class Streams:
         # An id that was given out after the checkpoint must never stand for another decision.
         self._next_id = max(state["next_id"] + _ID_GAP, time.time_ns() // 1000)
         self.released += [restored_turn(each, self._agent) for each in state["released"]]
+        for name, *episode in state.get("episodes", ()):
+            stream = self._streams[name] = _Stream(self._first_actor_state())
+            stream.episode_return, stream.episode_length, stream.latest_id = episode
         waiting = [restored_turn(each, self._agent) for each in state["waiting"]]
-        self.released += [turn for turn in waiting if turn.next_obs is not None]
+        self._release_past_open_turns(waiting)
         still_open = [turn for turn in waiting if turn.next_obs is None and not turn.is_dropped]
         still_open.sort(key=lambda turn: turn.id)
         self._from_before = {turn.id: turn for turn in still_open[-self._most_open :]}
 
+    def _release_past_open_turns(self, waiting: list[Turn]) -> None:
+        newest_result = {turn.stream: turn.id for turn in waiting if turn.next_obs is not None}
+        for turn in waiting:
+            stream = self._streams.get(turn.stream)
+            if stream is not None and stream.latest_id < turn.id <= newest_result.get(
+                turn.stream, -1
+            ):
+                stream.count(turn)
+            if turn.next_obs is not None:
+                self.released.append(turn)
+        for stream in self._streams.values():
+            stream.released = None
+
     def _close(self, turn: Turn) -> None:
+        stream = self._streams.get(turn.stream)
         if self._from_before.pop(turn.id, None) is None:
             del self._open[turn.id]
             self._release(self._streams[turn.stream])
+            self._warn_if_held_up(turn.stream)
         elif not turn.is_dropped:
+            if stream is not None and stream.latest_id < turn.id:
+                stream.count(turn)
             self.released.append(turn)
 
     def _release(self, stream: _Stream) -> None:
         while stream.waiting and self._is_complete(stream.waiting[0]):
             turn = stream.waiting.popleft()
             self._held -= 1
-            if turn.starts_episode:
-                stream.episode_return = 0.0
-                stream.episode_length = 0
-            if turn.is_dropped:
-                stream.released = None
-                continue
-            if stream.released is not None and _goes_on_from(stream.released, turn):
-                turn.previous_id = stream.released.id
-            stream.released = None if turn.is_last else turn
-            stream.episode_return += turn.reward
-            stream.episode_length += 1
-            if turn.is_last:
-                turn.episode = stream.episode_return, stream.episode_length
-                stream.episode_return = 0.0
-                stream.episode_length = 0
-            self.released.append(turn)
+            stream.count(turn)
+            if not turn.is_dropped:
+                self.released.append(turn)
+
+    def _warn_if_held_up(self, name: StreamName) -> None:
+        stream = self._streams[name]
+        if stream.has_warned or len(stream.waiting) < _LONG_QUEUE:
+            return
+        # A plant that is merely slow has most of them open.
+        if len(stream.waiting) - len(self._open) >= _LONG_QUEUE:
+            stream.has_warned = True
+            _log.warning(
+                "The results of stream %r wait for decision %d, and nothing is learned from them "
+                "meanwhile. If its result is lost, drop it.",
+                name,
+                stream.waiting[0].id,
+            )
 
     def _is_complete(self, turn: Turn) -> bool:
         """A target needs the legal actions after a step, which come with the next ask."""

@@ -21,6 +21,8 @@ from parl_algos.env.vector import ResumableVectorEnv, StepResult, check_seed
 from parl_algos.errors import InputError
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
+_FALSE_ENDINGS = 0.1
+_FEWEST_FALSE_ENDINGS = 10
 _MODES = "AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED"
 
 
@@ -91,6 +93,7 @@ class BatchedEnv(ResumableVectorEnv):
         self._first: tuple[NestLike, Info] = (), {}
         self._ended = np.zeros(self.num_envs, bool)
         self._every_copy = np.ones(self.num_envs, bool)
+        self._resets = self._endings_in_resets = 0
 
     @property
     def observation_space(self) -> Any:  # type: ignore[override]
@@ -124,6 +127,8 @@ class BatchedEnv(ResumableVectorEnv):
         inspector.begin_step(idle)
         obs, reward, terminated, truncated, info = self._unpack("step", result, _STEP)
         reward = inspector.rewards(reward, idle)
+        if idle.any():
+            self._check_was_reset(idle, terminated, truncated)
         terminated = inspector.flags("terminated", terminated, idle)
         truncated = inspector.flags("truncated", truncated, idle)
         over = terminated | truncated
@@ -176,7 +181,9 @@ class BatchedEnv(ResumableVectorEnv):
         inspector.begin_episodes(over)
         checked = inspector.observations(obs)
         successors = with_rows(checked, over, final_obs)
-        ending = {"final_obs": successors, "final_info": final_info}
+        # Without a final info, keys such as is_success can only be about the ending.
+        last_info = final_info if "final_info" in info else snapshot(_without_final_obs(info))
+        ending = {"final_obs": successors, "final_info": last_info}
         if self._masks is not None:
             final_masks = self._masks.read_final(successors, final_info, over & ~terminated, True)
             ending |= self._masks.of_step(obs, info, self._every_copy, over, final_masks)
@@ -202,6 +209,21 @@ class BatchedEnv(ResumableVectorEnv):
             if self._masks is not None and MASK in ending:
                 ending[MASK][over] = self._masks.read(first_obs, first_info, over)[over]
         return checked, {**info, **ending}
+
+    def _check_was_reset(self, idle: np.ndarray, terminated: object, truncated: object) -> None:
+        """A copy that is reset may by chance start at its goal. One that is not ends again."""
+        inspector = self._inspector
+        ends_again = inspector.is_one("terminated", terminated)
+        ends_again |= inspector.is_one("truncated", truncated)
+        self._resets += int(idle.sum())
+        self._endings_in_resets += int((ends_again & idle).sum())
+        if self._endings_in_resets >= max(_FEWEST_FALSE_ENDINGS, _FALSE_ENDINGS * self._resets):
+            raise InputError(
+                f"step {inspector.clock}: {self._endings_in_resets} of {self._resets} episodes of "
+                f"{type(self.env.unwrapped).__name__} ended again in the step after their end. "
+                "Under AutoresetMode.NEXT_STEP, that step must reset the copy, and report no "
+                "ending. If only reset does so, set metadata['autoreset_mode'] to DISABLED"
+            )
 
     def _check_final_obs_fits_mode(self, info: Info) -> None:
         name = f"step {self._inspector.clock}: an episode of {type(self.env.unwrapped).__name__}"
@@ -283,3 +305,7 @@ def _running_statistics(env: VectorEnv) -> Finding | None:
         with Draws("trial copy").building(), contextlib.closing(core.env_fns[0]()) as trial:
             return find_running_statistics(trial)
     return None
+
+
+def _without_final_obs(info: Info) -> Info:
+    return {key: column for key, column in info.items() if key not in ("final_obs", "_final_obs")}

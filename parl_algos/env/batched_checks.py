@@ -68,6 +68,10 @@ class BatchInspector:
             flags[copy] = self._read(copy, read_flag, name, rows[copy], self._one)
         return flags & ~idle
 
+    def is_one(self, name: str, column: object) -> np.ndarray:
+        """Return bool ``[N]``: where a column holds true or 1. Nothing else in it is an error."""
+        return _as_numbers(self._rows(name, column)) == 1
+
     def observations(
         self,
         batch: NestLike,

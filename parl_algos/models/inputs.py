@@ -1,5 +1,6 @@
 """A built-in network's inputs: whose encoder reads the observation, and what only critics see."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -8,8 +9,10 @@ import paddle
 from gymnasium import Space
 from paddle import Tensor
 
-from parl_algos._base.checks import check_count
+from parl_algos._base.attributes import name_of_code
+from parl_algos._base.checks import can_call_with, check_count
 from parl_algos._base.nest import Nest, map_nest, pick
+from parl_algos.core.state import held_by
 from parl_algos.data import sample_spec, spec_from_space
 from parl_algos.data.spaces import check_critic_only, keys_in, kind_of, map_space, split_space
 from parl_algos.errors import InputError, InputTypeError
@@ -137,6 +140,11 @@ def _custom_encoder(factory: EncoderFactory, space: Space) -> paddle.nn.Layer:
             "encoder must be a class or function that takes the observation space, since a "
             f"network may need several; got {factory!r:.80}"
         )
+    if not can_call_with(factory, space):
+        raise InputTypeError(
+            f"encoder must take the observation space alone, and {name_of_code(factory)} takes "
+            f"{inspect.signature(factory)}. Bind other arguments with functools.partial"
+        )
     try:
         layer = factory(space)
         _check_is_encoder(layer)
@@ -165,6 +173,15 @@ def _check_is_encoder(layer: object) -> None:
             f"the encoder {type(layer).__name__} has no size; set self.size to its output's width"
         )
     check_count("the encoder's size", layer.size)
+    trained = set(map(id, layer.parameters()))
+    for part in layer.sublayers(include_self=True):
+        for held in held_by(part, paddle.nn.Layer):
+            weights = [each for each in held.value.parameters() if not each.stop_gradient]
+            if not trained.issuperset(map(id, weights)):
+                raise InputError(
+                    f"the encoder's layer {type(part).__name__}.{held.path} is in a plain list or "
+                    "dict, so it would be neither trained nor saved; use paddle.nn.LayerList"
+                )
 
 
 def _trial_code(layer: paddle.nn.Layer, space: Space) -> Tensor:

@@ -1,6 +1,5 @@
 """Put a recipe's model and agent together, from the run's seed, if the machine can hold them."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 import numpy as np
 from gymnasium import Space, spaces
 
-from parl_algos._base.checks import import_named
+from parl_algos._base.checks import can_call_with, import_named
 from parl_algos._base.machine import check_fits_in_ram
 from parl_algos._base.messages import option
 from parl_algos._base.nest import leaves, map_nest
@@ -209,13 +208,9 @@ def _call_factory(factory: object, spaces: tuple[Space, Space]) -> Any:
     if isinstance(factory, paddle.nn.Layer):
         return factory
     if callable(factory):
-        signature = inspect.signature(factory)
         for arguments in ((), spaces):
-            try:
-                signature.bind(*arguments)
-            except TypeError:
-                continue
-            return factory(*arguments)
+            if can_call_with(factory, *arguments):
+                return factory(*arguments)
     raise InputTypeError(
         "model must be a Paddle layer, or a class or function that takes (observation_space, "
         f"action_space) or nothing, got {factory!r:.80}"

@@ -155,15 +155,20 @@ def successes(episodes: Episodes) -> list[float]:
         InputError: A value is neither a boolean nor a number in that range.
     """
     values = episodes.info_column(SUCCESS)
-    shares: dict[InfoValue, float] = {None: 0}
-    for value in set(values) - {None}:
-        if not isinstance(value, int | float) or not 0 <= value <= 1:
-            raise InputError(
-                f"info[{SUCCESS!r}] must be true, false or a share from 0 to 1, got {value!r:.40}. "
-                f"Give any other value another key, which {option('log_info')} can record."
-            )
-        shares[value] = int(value) if value in (0, 1) else value
+    shares = {value: success_share(value) for value in set(values)}
     return list(map(shares.__getitem__, values))
+
+
+def success_share(value: InfoValue) -> float:
+    """As :func:`successes`, for one value."""
+    if value is None:
+        return 0
+    if not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InputError(
+            f"info[{SUCCESS!r}] must be true, false or a share from 0 to 1, got {value!r:.40}. "
+            f"Give any other value another key, which {option('log_info')} can record."
+        )
+    return int(value) if value in (0, 1) else value
 
 
 class Evaluation(BuiltInCallback):

@@ -51,7 +51,7 @@ from parl_algos.run.players import (
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.values import flag, names
 from parl_algos.run.store.config import Config
-from parl_algos.run.task import Environment, check_can_play
+from parl_algos.run.task import Environment, check_can_play, spaces_to_play
 from parl_algos.run.watchers import Recorder, Video
 
 _log = logging.getLogger(__name__)
@@ -165,7 +165,7 @@ def evaluate(
             )
         if isinstance(agent, PolicyAgent):
             given = vector.single_observation_space, vector.single_action_space
-            check_can_play((agent.observation_space, agent.action_space), given)
+            check_can_play(spaces_to_play(agent, given), given)
         player = Player(agent, vector, deterministic, on_atari, seed, records=record is not None)
         scores = _score(player, vector, episodes, seed, log_info, watchers=watchers)
     return scores or {}

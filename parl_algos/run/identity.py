@@ -19,6 +19,7 @@ from parl_algos.run.store.code_names import (
     bare_name,
     fits_version_1,
     may_be_same,
+    name_code,
     names_in,
     without_arguments,
 )
@@ -115,6 +116,25 @@ class TaskCode:
         return recorded == self.hashes(stored["env"]).get(key)
 
 
+def check_same_encoder(stored: Mapping[str, Any], encoder: object, where: str) -> None:
+    """Refuse another encoder than that of a ``stored`` config, though its weights may fit.
+
+    Its module may have changed. A policy file has no hash, so there only the name tells.
+    """
+    recorded, given = stored["encoder"], name_code(encoder)
+    if bare_name(recorded) != bare_name(given) and not may_be_same(recorded, given):
+        raise InputError(
+            f"{where} had the encoder {recorded}, and this is {given}. Give what it had, under "
+            "that name"
+        )
+    recorded_values = stored.get("code_values", {}).get("encoder")
+    code = TaskCode(None, (), settings={"encoder": encoder})
+    if recorded_values and recorded_values != code.hashes(stored["env"]).get("encoder"):
+        raise InputError(
+            f"{where} had the encoder {recorded} with other values. Give those that it had"
+        )
+
+
 def other_arguments(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> str:
     """Return the keys in which two ``env_kwargs`` differ. Their values may be secrets."""
     first = first or {}
@@ -156,6 +176,6 @@ def _arguments_kept_by(layer: object) -> dict[str, object]:
     """Return the attributes that are named as its constructor's arguments. Others are its state."""
     attributes = own_attributes(layer)
     names = inspect.signature(type(layer).__init__).parameters.keys() - {"env", "render_mode"}
-    kept = {name: attributes[name] for name in names & attributes.keys()}
+    kept = {name: value for name, value in attributes.items() if name.lstrip("_") in names}
     spec = attributes.get("spec")
     return {**kept, **spec.kwargs} if isinstance(spec, EnvSpec) else kept

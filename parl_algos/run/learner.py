@@ -20,10 +20,12 @@ from parl_algos.collect import Feed
 from parl_algos.collect.stream_feed import StreamFeed
 from parl_algos.collect.streams import StreamName, check_flag
 from parl_algos.data.spaces import is_space, map_space
+from parl_algos.env.infos import info_value
 from parl_algos.env.legacy_gym import convert_space
 from parl_algos.env.source import EnvLike
 from parl_algos.errors import InputError, InputTypeError
 from parl_algos.run.build import ModelLike
+from parl_algos.run.callbacks import SUCCESS, success_share
 from parl_algos.run.loop import CallbackLike, as_callbacks
 from parl_algos.run.one_run import Resume, check_resume, open_run
 from parl_algos.run.recipes.base import Recipe
@@ -171,8 +173,8 @@ class Learner:
             obs: One observation, in the plant's units.
             action_mask: True or 1 for each legal option, ``[mask_size]``.
             stream: A number or a name for the plant. Its decisions follow the order of these calls.
-            episode_start: Whether ``obs`` begins an episode. A recurrent policy needs this if the
-                last episode's ending has not been told yet.
+            episode_start: Whether ``obs`` begins an episode. Say so if the last one's ending may
+                never be told; or, for a recurrent policy, has not been told yet.
 
         Raises:
             UserError: An argument does not fit its space, or ``max_open`` decisions are waiting.
@@ -214,6 +216,8 @@ class Learner:
         """
         with self._lock:
             self._check_is_open()
+            if isinstance(info, Mapping):
+                success_share(info_value(info, SUCCESS))
             self._feed.streams.tell(id, reward, next_obs, terminated, truncated, info)
             self._learn()
 

@@ -12,6 +12,7 @@ from parl_algos.models.inputs import EncoderFactory
 from parl_algos.ops.device import resolve_device, training_modes, use_device
 from parl_algos.ops.export import save_onnx_model, save_paddle_model
 from parl_algos.run.build import ModelLike, build_agent, check_model_named, with_imported_encoder
+from parl_algos.run.identity import check_same_encoder
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.registry import name_algorithm
 from parl_algos.run.store.config import Config
@@ -53,7 +54,8 @@ def load(
         encoder: If the run had an encoder of the user's own, that again, as ``train`` takes it.
 
     Raises:
-        InputError: The folder holds no such checkpoint, or the model is missing or does not fit.
+        InputError: The folder holds no such checkpoint, the model is missing or does not fit, or
+            the encoder is not the run's.
     """
     policy = read_policy(run_dir, checkpoint)
     name = None if algo is None else name_algorithm(algo)
@@ -65,6 +67,7 @@ def load(
         raise InputError(f"the run in {policy.path} had no encoder; leave out {option('encoder')}")
     if encoder is not None:
         recipe = dataclasses.replace(recipe, **with_imported_encoder({"encoder": encoder}))
+        check_same_encoder(policy.config, recipe.encoder, f"the run in {policy.path}")
     with training_modes(), use_device(resolve_device(device)):
         agent = build_agent(recipe, model, *policy.spaces)
         policy.load_into(agent)

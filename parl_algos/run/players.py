@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -11,7 +12,9 @@ from gymnasium.vector import VectorEnv
 
 from parl_algos._base.attributes import name_of_code
 from parl_algos._base.checks import (
+    can_call_with,
     has_method,
+    import_named,
 )
 from parl_algos._base.files import StrPath
 from parl_algos._base.messages import option
@@ -166,6 +169,12 @@ def _stack_actions(space: Space, *actions: np.ndarray) -> np.ndarray:
     return batch.astype(space.dtype) if is_choice else batch
 
 
+def names_a_function(opponent: StrPath) -> bool:
+    """Say whether this is a ``module:name``, and no path."""
+    is_spelled_so = isinstance(opponent, str) and re.fullmatch(r"[\w.]+:[\w.]+", opponent)
+    return bool(is_spelled_so) and not os.path.exists(opponent)
+
+
 def with_agent_loaded(opponent: Opponent) -> Opponent:
     """Return an opponent with its run or its file loaded."""
     if isinstance(opponent, PolicyAgent) or callable(opponent) or opponent == RANDOM:
@@ -175,6 +184,8 @@ def with_agent_loaded(opponent: Opponent) -> Opponent:
             "opponent must be 'random', an agent, a run, a policy file, or a function of (obs, "
             f"action_mask), got {opponent!r:.80}"
         )
+    if names_a_function(opponent):
+        return cast(Opponent, import_named("opponent", str(opponent), "rules:minimax"))
     try:
         return load(opponent)
     except InputError as error:
@@ -193,8 +204,21 @@ def as_side(
         check_can_take_a_seat("the opponent", opponent, games)
         return PolicySide(opponent, games.num_envs, rng if varies else None)
     if callable(opponent):
-        return FunctionSide(opponent, name_of_code(opponent), games.single_action_space)
+        return FunctionSide(_as_rule(opponent), name_of_code(opponent), games.single_action_space)
     return RandomSide(games.single_action_space, rng)
+
+
+def _as_rule(function: Callable[..., NestLike]) -> Callable[[Nest, np.ndarray], NestLike]:
+    """Pass the mask by its name where it has one, since a ``predict`` takes a state second."""
+    keyword = _mask_keyword(function)
+    if keyword is not None and can_call_with(function, None, **{keyword: None}):
+        return lambda obs, mask: function(obs, **{keyword: mask})
+    if isinstance(function, type) or not can_call_with(function, None, None):
+        raise InputTypeError(
+            f"the opponent {name_of_code(function)} must be a function of (obs, action_mask), "
+            "which returns a move"
+        )
+    return function
 
 
 def check_can_take_a_seat(who: str, agent: PolicyAgent, games: ResumableVectorEnv) -> None:

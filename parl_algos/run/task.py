@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
@@ -16,7 +16,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from parl_algos._base.messages import option
 from parl_algos._base.nest import leaves, named_leaves
 from parl_algos.agents import PolicyAgent
-from parl_algos.data.spaces import nest_of_space, parts_of, space_to_json
+from parl_algos.data.spaces import nest_of_space, parts_of, space_to_json, split_space
 from parl_algos.data.teams import is_team
 from parl_algos.env import make_env
 from parl_algos.env.atari import find_game, lacks_version
@@ -27,6 +27,7 @@ from parl_algos.env.source import EnvLike, Source, WrapperLike, is_env_object
 from parl_algos.env.turns import Turns
 from parl_algos.env.vector import innermost, is_same_env, local_copies, spaces_of
 from parl_algos.errors import InputError, UserError
+from parl_algos.models.network import traits_of
 from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.store.code_names import as_argument, is_code, may_be_same, name_code
 
@@ -152,6 +153,14 @@ def check_spaces_match(trained: Sequence[Space], given: Sequence[Space]) -> None
                 f"the run has other spaces: the agent was built for the {what} {first}, but this "
                 f"environment has {second}; use the environment that it was trained on"
             )
+
+
+def spaces_to_play(agent: PolicyAgent, given: Sequence[Space]) -> tuple[Space, Space]:
+    """Return the agent's spaces, less its critic's own keys if the ``given`` ones lack those."""
+    critic_only = traits_of(agent.alg.model).critic_only
+    visible = split_space(agent.observation_space, critic_only)[0]
+    is_deployed = visible is not None and _layout(visible) == _layout(given[0])
+    return cast(Space, visible) if is_deployed else agent.observation_space, agent.action_space
 
 
 def check_can_play(trained: Sequence[Space], given: Sequence[Space]) -> None:
@@ -282,7 +291,10 @@ def check_can_evaluate(
     """Refuse a run whose evaluations would not get a fitting copy beside those of ``training``."""
     if not recipe.eval_every:
         if recipe.stop_at_return is not None:
-            raise InputError("stop_at_return goes by evaluations, so eval_every cannot be 0")
+            raise InputError(
+                "stop_at_return goes by evaluations, so eval_every cannot be 0. An environment "
+                f"object is evaluated only if it has a second one as {option('eval_env')}"
+            )
         return
     source, env_kwargs = resolve(evaluation.env), evaluation.env_kwargs
     trained = agent.observation_space, agent.action_space
@@ -303,7 +315,7 @@ def check_can_evaluate(
     in_use = [training.env] if isinstance(training, BatchedEnv) else local_copies(training)
     if not any(is_same_env(extra, each) for each in in_use):
         extra.close()
-        check_can_play(trained, spaces_of(extra))
+        check_can_play(spaces_to_play(agent, spaces_of(extra)), spaces_of(extra))
     elif source.is_object and recipe.eval_every < recipe.steps:
         raise InputError(
             "evaluations would step the very object that trains, in the middle of its episodes. "

@@ -258,6 +258,12 @@ class ResetsAll(Walks):
         return super().reset()
 
 
+class NeverResets(Walks):
+    def step(self, actions):
+        self.ended[:] = False
+        return super().step(actions)
+
+
 def saying(mode, actual=AutoresetMode.NEXT_STEP):
     wrapper = gymnasium.vector.VectorWrapper(Walks(4, actual))
     wrapper.metadata = {} if mode is None else {"autoreset_mode": mode}
@@ -289,6 +295,7 @@ def test_what_cannot_work_is_refused_before_training(env, options, message, tmp_
     [
         (saying(AutoresetMode.SAME_STEP), r"ended without info\['final_obs'\]"),
         (saying(AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP), "correct one of the two"),
+        (NeverResets(4, continuous=True), "ended again in the step after their end"),
         (ResetsAll(4, AutoresetMode.DISABLED), "reset changed copies that had not ended"),
     ],
 )
@@ -338,3 +345,26 @@ def test_gymnasiums_batched_cartpole_is_learned(tmp_path):
     options = {"num_envs": 256, "stop_at_return": 475, **QUIET}
     agent = parl_algos.train("ppo", CartPoleVectorEnv, run_dir=tmp_path, **options)
     assert parl_algos.evaluate(agent, "CartPole-v1", 20)["mean_return"] > 400
+
+
+def test_without_a_final_info_the_steps_own_counts(tmp_path):
+    class Arrives(Walks):
+        def step(self, actions):
+            obs, reward, terminated, truncated, info = super().step(actions)
+            info.pop("final_info", None)
+            return obs, reward, terminated, truncated, {**info, "is_success": terminated}
+
+    agent = parl_algos.train("a2c", Walks(4, continuous=True), steps=20, run_dir=tmp_path, **QUIET)
+    rates = [
+        parl_algos.evaluate(agent, kind(4, AutoresetMode.SAME_STEP, True), 16)["success_rate"]
+        for kind in (Walks, Arrives)
+    ]
+    assert rates[0] == rates[1] > 0
+
+
+def test_an_object_with_another_time_limit_is_another_task(tmp_path):
+    options = {"run_dir": tmp_path, "resume": "auto", **QUIET}
+    for steps in (10, 20):
+        parl_algos.train("a2c", gymnasium.make("CartPole-v1"), steps=steps, **options)
+    with pytest.raises(InputError, match="another task"):
+        parl_algos.train("a2c", gymnasium.make("CartPole-v1", max_episode_steps=9), **options)

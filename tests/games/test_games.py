@@ -305,5 +305,11 @@ def test_a_bad_opponent_is_named(trained, tmp_path):
         parl_algos.evaluate(trained, Sticks, opponent=other)
     with pytest.raises(InputError, match="opponent is for a turn-based game"):
         parl_algos.evaluate(other, "CartPole-v1", opponent="random")
+    for no_rule in (Sticks, "tests.games.toys:Sticks", lambda obs: 1):
+        with pytest.raises(TypeError, match=r"must be a function of \(obs, action_mask\)"):
+            parl_algos.evaluate(trained, Sticks, opponent=no_rule)
+    assert parl_algos.evaluate(trained, Sticks, opponent=trained.predict) == parl_algos.evaluate(
+        trained, Sticks, opponent=trained, deterministic=True
+    )
     with pytest.raises(InputError, match="the opponent cannot be loaded"):
         parl_algos.evaluate(trained, Sticks, opponent="randmo")

@@ -1,5 +1,6 @@
 """``encoder=`` and ``critic_only=``, in every built-in network."""
 
+import functools
 import json
 from dataclasses import dataclass
 
@@ -185,6 +186,46 @@ def test_an_export_has_no_input_for_the_critics_keys(case, tmp_path):
     np.testing.assert_allclose(action, expected[0] if state else expected, atol=1e-5)
 
 
+class Scaled(Tiny):
+    def __init__(self, space, factor):
+        super().__init__(space)
+        self.factor = factor
+
+    def forward(self, obs):
+        return self.factor * super().forward(obs)
+
+
+def test_load_refuses_another_encoder_though_its_weights_fit(tmp_path):
+    def scaled(factor):
+        return functools.partial(Scaled, factor=factor)
+
+    run = tmp_path / "run"
+    agent = parl_algos.train("ppo", Hint, run_dir=run, encoder=scaled(3), **ROLLOUT, **QUIET)
+    (file,) = export(agent, tmp_path / "p.safetensors")
+    obs = OBSERVATIONS.sample()
+    for source in (run, file):
+        assert parl_algos.load(source, encoder=scaled(3)).predict(obs) == agent.predict(obs)
+        with pytest.raises(InputError, match=r"had the encoder .*Scaled.*, and this is .*Tiny"):
+            parl_algos.load(source, encoder=Tiny)
+    with pytest.raises(InputError, match="with other values"):
+        parl_algos.load(run, encoder=scaled(4))
+
+
+def test_a_policy_is_evaluated_where_the_critics_keys_are_missing(tmp_path):
+    def deployed():
+        return gymnasium.wrappers.FilterObservation(Hint(), ["sensor"])
+
+    options = {"critic_only": "answer", "eval_env": deployed, "progress": False, **ROLLOUT}
+    agent = parl_algos.train("ppo", Hint, run_dir=tmp_path, **options)
+    assert parl_algos.evaluate(agent, deployed) == parl_algos.evaluate(agent, Hint)
+
+
+class InAList(Tiny):
+    def __init__(self, space):
+        super().__init__(space)
+        self.blocks = [self.mix, paddle.nn.Linear(5, 5)]
+
+
 class TooWide(Tiny):
     size = 4
 
@@ -205,6 +246,8 @@ class OwnRecipe(PPORecipe):
     [
         ("ppo", {"encoder": TooWide}, r"size is 4, so .* to \[3, 4\], got \[3, 5\]"),
         ("sac", {"encoder": lambda space: paddle.nn.Linear(2, 2)}, "has no size"),
+        ("ppo", {"encoder": InAList}, "InAList.blocks.1 is in a plain list"),
+        ("ppo", {"encoder": Scaled}, r"takes \(space, factor\). Bind other arguments"),
         ("sac", {"encoder": lambda space: 3}, "must give a Paddle layer, got int"),
         ("ppo", {"encoder": Tiny(OBSERVATIONS)}, "must be a class or function"),
         ("ppo", {"encoder": Tiny, "model": ActorCritic}, "shapes the built-in network"),

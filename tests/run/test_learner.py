@@ -124,6 +124,7 @@ def test_a_target_gets_the_mask_of_the_next_ask(tmp_path):
         (lambda learner: learner.tell(1, 1.0, [0, 0]), r"next_obs must have the shape \(1,\)"),
         (lambda learner: learner.tell(1, 1.0, [0], "no"), "terminated must be True or False"),
         (lambda learner: learner.tell(1, 1.0, [0], True, info=3), "info must be a dict"),
+        (lambda learner: learner.tell(1, 1.0, [0], True, info={"is_success": "yes"}), "true, fa"),
         (lambda learner: learner.ask([np.nan]), r"obs\[0\] must be finite"),
         (lambda learner: learner.ask([0], [0, 0, 0]), "no legal action"),
         (lambda learner: learner.ask([0], stream=1.5), "stream must be a whole number or a"),
@@ -294,3 +295,42 @@ def test_late_results_in_any_order_are_learned_from(algo, task, steps, goal, tmp
 
     agent = learn_late(algo, gymnasium.make(task), tmp_path, steps=steps, seed=0)
     assert parl_algos.evaluate(agent, task, 10)["mean_return"] > goal
+
+
+def episode_rows(folder):
+    return pd.read_csv(folder / "metrics.csv")[["episode_return", "episode_length"]].values.tolist()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_episodes_that_waited_through_a_restart_get_their_rows(algo, tmp_path):
+    options = {"run_dir": tmp_path, "resume": "auto", **RAW}
+    with Learner(algo, READING, CHOICE, **options) as learner:
+        learner.tell(learner.ask([0]).id, 1, [0])
+        forgotten = learner.ask([0]).id
+        for reward in (2, 4, 8, 16, 32, 64):
+            learner.tell(learner.ask([0]).id, reward, [0], terminated=reward in (2, 8, 32))
+    with Learner(algo, READING, CHOICE, **options) as learner:
+        learner.tell(forgotten, 1000, [0])
+        learner.tell(learner.ask([0]).id, 128, [0], terminated=True)
+        assert learner.steps == 9
+    assert episode_rows(tmp_path) == [[1 + 2, 2], [4 + 8, 2], [16 + 32, 2], [64 + 128, 2]]
+
+
+def test_an_episode_adds_up_though_each_decision_has_a_process_of_its_own(tmp_path):
+    for day in range(4):
+        with Learner("dqn", READING, CHOICE, run_dir=tmp_path, resume="auto", **RAW) as learner:
+            for yesterday in learner.open_decisions:
+                learner.tell(yesterday, 10**day, [day], truncated=day == 3)
+            learner.ask([day])
+    assert episode_rows(tmp_path) == [[1110, 3]]
+
+
+def test_a_decision_that_holds_up_many_results_is_named_once(tmp_path, caplog):
+    with Learner("dqn", READING, CHOICE, run_dir=tmp_path, **ONLY_REMEMBERS) as learner:
+        slow = [learner.ask([0], stream="slow").id for _ in range(250)]
+        learner.tell(slow[1], 1, [0])
+        assert not caplog.messages
+        for id in slow[2:]:
+            learner.tell(id, 1, [0])
+    (message,) = caplog.messages
+    assert "stream 'slow' wait for decision 0" in message
