@@ -22,6 +22,8 @@ _ROUNDING = 0.01
 """The share of half its range by which an action may pass a bound, as a log's rounding can."""
 _WIDE_BOUND = 5.0
 """Within bounds this far apart, actions that just fill [-1, 1] are no coincidence."""
+_SLIVER = 0.002
+"""Actions within this share of their bounds are likelier in thousands than so timid."""
 _CONVERT = "low + (action + 1) / 2 * (high - low) converts them"
 
 
@@ -126,6 +128,13 @@ def _doubt_of_units(values: np.ndarray, space: spaces.Box) -> str | None:
         return (
             f"The data set's actions run from -1 to 1, as a policy's do, but the environment takes "
             f"{space!s:.80}. Give them in its units: {_CONVERT}. If they are in its units already"
+        )
+    is_tiny = abs(values).max(axis=0) <= _SLIVER * np.maximum(abs(low), abs(high))
+    if space.is_bounded() and (is_tiny & (np.ptp(values, axis=0) > 0)).all():
+        return (
+            f"The data set's actions run from {values.min():g} to {values.max():g}, and the "
+            f"environment takes {space!s:.80}. Give them in its units, such as watts for "
+            "kilowatts, or narrow its bounds. If they are in its units already"
         )
     return None
 

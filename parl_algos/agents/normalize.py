@@ -105,6 +105,11 @@ class Standardizer:
         self._cached_units: _Units | None = None
 
     @property
+    def mean(self) -> np.ndarray:
+        """Of all that was measured, in the space's shape."""
+        return self._moments.mean
+
+    @property
     def is_empty(self) -> bool:
         """Whether nothing has been measured yet."""
         return not self._moments.count

@@ -245,6 +245,11 @@ class Observations:
             elif part.standardizer and rows is not None and rows[i].any():
                 part.standardizer.update(value[rows[i]])
 
+    def means(self) -> Nest:
+        """Return the mean of all that was measured, as a batch of one; None for other parts."""
+        means = [part.standardizer and part.standardizer.mean[None] for part in self.parts]
+        return pack(self.structure, means)
+
     def state_dict(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self._standardizers.items()}
 

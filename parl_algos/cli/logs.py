@@ -1,6 +1,7 @@
 """``dataset``: turn a log into a data set, and say what was understood."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def add_dataset_command(commands: Commands) -> None:
     parser = commands.add_parser("dataset", help=summary, description=summary)
     parser.set_defaults(command=_dataset)
     add = parser.add_argument
-    add("log", metavar="LOG.csv", help="A row for each step, in the order of time.")
+    add("log", metavar="LOG.csv", help="A row for each step.")
     add("out", metavar="OUT.npz", help="The data set to write.")
     add("--obs", metavar="COLUMN,...", required=True, help="What the controller saw.")
     add("--action", metavar="COLUMN,...", required=True, help="What it then did.")
@@ -26,6 +27,9 @@ def add_dataset_command(commands: Commands) -> None:
     text = "1 or true where an episode ends for good; with no COLUMN, all do. [time limits]"
     add("--terminated", metavar="COLUMN", nargs="?", const=True, help=text)
     add("--action-mask", metavar="COLUMN,...", help="For each option: 1 where it is legal.")
+    add("--time", metavar="COLUMN,...", help="Each row's time, or none. [any column of times]")
+    text = "Begin a new episode after a longer step. [a gap among even steps is refused]"
+    add("--max-gap", metavar="SECONDS", type=float, help=text)
     add("--decimal", metavar="MARK", help="The decimal mark: . or , [as the numbers show]")
 
 
@@ -37,15 +41,12 @@ def _dataset(
     reward: str | None,
     episode: str | None,
     terminated: str | bool | None,
-    action_mask: str | None,
-    decimal: str | None,
+    **options: Any,
 ) -> None:
     path = check_output("OUT", out)
     if path.suffix.lower() == ".csv" or path.resolve() == Path(log).expanduser().resolve():
         raise InputError(f"OUT is the data set to write, such as log.npz, and not a log; got {out}")
-    rows = read_table(
-        log, obs, action, reward, episode, terminated, action_mask=action_mask, decimal=decimal
-    )
+    rows = read_table(log, obs, action, reward, episode, terminated, **options)
     save_dataset(path, rows)
     print(_describe_episodes(rows))
     print(_describe_columns(rows, obs.split(","), action.split(","), reward))

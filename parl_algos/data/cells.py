@@ -10,7 +10,7 @@ from parl_algos._base.checks import suggestion
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
 
-_FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_FLAGS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?"
 _DOUBTFUL = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 is over a thousand, or just over one.
 _GAPS = " '\u2019\u00a0\u202f"
@@ -50,7 +50,7 @@ def is_blank(table: pd.DataFrame) -> np.ndarray:
     """Return bool ``[N]``: which rows have nothing but white space."""
     blank = table.select_dtypes("number").isna().all(axis=1).to_numpy(copy=True)
     for _, column in table.select_dtypes(exclude="number").items():
-        blank[blank] = (_as_text(column[blank]) == "").to_numpy()
+        blank[blank] = (as_text(column[blank]) == "").to_numpy()
     return blank
 
 
@@ -62,7 +62,7 @@ def decimal_mark(table: pd.DataFrame, *, doubts_points: bool) -> str:
     """
     doubt = None
     for name, column in table.items():
-        text = _as_text(column)
+        text = as_text(column)
         is_doubtful = text.str.fullmatch(_DOUBTFUL)
         for mark, other in _OTHER_MARK.items():
             with_mark = rf"[+-]?[0-9{other}{_GAPS}]*[{mark}][0-9]+(?:e[+-]?[0-9]+)?"
@@ -84,7 +84,7 @@ def decimal_mark(table: pd.DataFrame, *, doubts_points: bool) -> str:
 
 
 def as_numbers(column: pd.Series, decimal: str) -> np.ndarray:
-    """Return finite float64 ``[N]``. True and yes are 1, and false and no are 0.
+    """Return finite float64 ``[N]``. True, yes and on are 1, and false, no and off are 0.
 
     Raises:
         CellError: A cell holds anything else.
@@ -92,18 +92,20 @@ def as_numbers(column: pd.Series, decimal: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         numbers = column.to_numpy(np.float64, na_value=np.nan)
     else:
-        numbers = _parse(_as_text(column), decimal)
+        numbers = _parse(as_text(column), decimal)
     is_wrong = ~np.isfinite(numbers)
     if is_wrong.any():
         first = int(is_wrong.argmax())
-        cell = _as_text(column.iloc[[first]], lower=False).iloc[0]
+        cell = as_text(column.iloc[[first]], lower=False).iloc[0]
         problem = f"expected a number such as -12{decimal}5, got {cell!r:.80}"
-        raise CellError(
-            column.index[first],
-            column.name,
-            f"{problem if cell else 'the number is missing'}. Mend it, or delete the row. A gap "
-            "between steps must begin a new episode",
-        )
+        if not cell:
+            problem = "the number is missing"
+        remedy = "Mend it, or delete the row, and begin a new episode at the gap"
+        if is_wrong.sum() > max(len(column) / 2, 1):
+            remedy = "Most of the column is like that. Give each label a number, and remove units"
+        elif is_wrong.sum() > 1:
+            remedy += f". At least {is_wrong.sum() - 1:,} more cells of the column hold no number"
+        raise CellError(column.index[first], column.name, f"{problem}. {remedy}")
     return numbers
 
 
@@ -129,7 +131,7 @@ def as_labels(column: pd.Series, known: dict[object, int]) -> np.ndarray:
         CellError: A cell is empty.
     """
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    labels = _as_text(pd.Series(distinct), lower=False).tolist()
+    labels = as_text(pd.Series(distinct), lower=False).tolist()
     if "" in labels:
         row = column.index[(codes == labels.index("")).argmax()]
         raise CellError(row, column.name, "the episode is missing. Name it in every row")
@@ -142,7 +144,8 @@ def _plain(name: object) -> str:
     return "_".join(text.split())
 
 
-def _as_text(column: pd.Series, *, lower: bool = True) -> pd.Series:
+def as_text(column: pd.Series, *, lower: bool = True) -> pd.Series:
+    """Return each cell without its padding, and an empty one as ``""``."""
     text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
     if not lower:
         return text

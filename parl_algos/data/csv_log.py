@@ -7,7 +7,7 @@ import json
 import numbers
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from parl_algos.data.cells import (
     is_blank,
     same_name,
 )
+from parl_algos.data.log_times import Times, find_time_columns
 from parl_algos.errors import InputError
 
 _SEPARATORS = (",", ";", "\t", "|")
@@ -31,6 +32,7 @@ _HEAD_BYTES = 1 << 22
 _SAMPLE_ROWS = 20_000
 _CHUNK_CELLS = 2_000_000
 _FEWEST_SUMMANDS = 4
+_RARE = 0.2
 
 
 class _Header(NamedTuple):
@@ -59,13 +61,19 @@ class CsvLog:
         self._encoding = json.detect_encoding(head)
         text = io.StringIO(head.decode(self._encoding, "backslashreplace"), newline=None)
         self._header = _find_header(list(itertools.islice(text, _HEAD_LINES)), wanted)
+        self._open_ended: set[int] = set()
 
     def read(
-        self, numeric: Sequence[str], flags: Sequence[str], label: str | None, decimal: str | None
-    ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-        """Return the ``numeric`` columns as float64, and a number for each row's ``label``.
+        self,
+        numeric: Sequence[str],
+        flags: Sequence[str],
+        label: str | None,
+        time: Sequence[str] | None,
+        decimal: str | None,
+    ) -> tuple[dict[str, np.ndarray], np.ndarray | None, Times | None]:
+        """Return the ``numeric`` columns as float64, a number for each ``label``, and the times.
 
-        Those of them that are ``flags`` become bool.
+        The ``flags`` among them become bool. If ``time`` is None, its columns are looked for.
 
         Raises:
             InputError: A cell is empty, or holds no certain number. It names the line and column.
@@ -77,20 +85,26 @@ class CsvLog:
         label_parts = []
         known_labels: dict[object, int] = {}
         try:
-            decimal = decimal or self._decimal_mark(list(positions.values()))
+            used = list(positions.values())
+            decimal = decimal or self._decimal_mark(used)
+            time_positions = self._time_positions(time, [*used, label_position])
+            times = Times(" and ".join(repr(names[each]) for each in time_positions))
             for chunk in self._chunks(decimal, label_position):
                 last_row = chunk.index[-1]
+                if time_positions:
+                    times.add(chunk[time_positions])
                 for name, position in positions.items():
                     convert = as_flags if name in flags else as_numbers
                     parts[name].append(convert(chunk[position], decimal))
                 if label_position is not None:
                     label_parts.append(as_labels(chunk[label_position], known_labels))
+            self._check_no_cell_is_lacking()
         except CellError as error:
             place = f"line {self._line_of(error.row)}"
             if isinstance(error.column, numbers.Integral):
                 place += f", column {names[int(error.column)]!r}"
             raise InputError(f"{place}: {error}") from None
-        except pd.errors.ParserError as error:
+        except (pd.errors.ParserError, csv.Error) as error:
             raise InputError(f"it is not a table ({str(error).strip()}); mend it there") from error
         if not parts[numeric[0]]:
             raise InputError(f"it has no rows below its header, on line {self._header.line}")
@@ -100,13 +114,27 @@ class CsvLog:
                 f"line {self._line_of(last_row)} holds the sums of the rows above it, and is no "
                 "step; delete it"
             )
-        return columns, np.concatenate(label_parts) if label_parts else None
+        labels = np.concatenate(label_parts) if label_parts else None
+        return columns, labels, times if time_positions else None
+
+    def _sample(self, rows: int) -> pd.DataFrame:
+        with self._open() as file:
+            return pd.read_csv(file, dtype=str, nrows=rows, **self._layout())
 
     def _decimal_mark(self, positions: list[int]) -> str:
-        with self._open() as file:
-            sample = pd.read_csv(file, dtype=str, nrows=_SAMPLE_ROWS, **self._layout())
         # Where semicolons part the cells, a point may as well group thousands.
-        return decimal_mark(sample[positions], doubts_points=self._header.separator == ";")
+        return decimal_mark(
+            self._sample(_SAMPLE_ROWS)[positions], doubts_points=self._header.separator == ";"
+        )
+
+    def _time_positions(self, time: Sequence[str] | None, used: list[int | None]) -> list[Any]:
+        names = self._header.names
+        if time is not None:
+            return [find_column(name, names) for name in time]
+        unused = [position for position in range(len(names)) if position not in used]
+        return find_time_columns(
+            self._sample(_HEAD_LINES)[unused], [names[position] for position in unused]
+        )
 
     def _chunks(self, decimal: str, label_position: int | None) -> Iterator[pd.DataFrame]:
         """Yield the rows that are not empty. Only one chunk's text is in memory at a time."""
@@ -128,9 +156,37 @@ class CsvLog:
                         f"it has more than the header's {width} cells. Put any cell that holds "
                         f"{self._header.separator!r} into double quotes",
                     )
+                self._check_no_cell_holds_rows(chunk)
                 rows = chunk[~is_blank(chunk)]
                 if len(rows):
+                    self._note_open_ends(rows)
                     yield rows
+
+    def _check_no_cell_holds_rows(self, chunk: pd.DataFrame) -> None:
+        """Two stray quotes make one cell of all the lines between them."""
+        separator = self._header.separator
+        for position, column in chunk.select_dtypes(exclude=["number", "bool"]).items():
+            text = column.dropna().astype(str)
+            for row, cell in text[text.str.contains("\n", regex=False)].items():
+                if separator != " " and cell.count(separator) >= len(self._header.names) - 1:
+                    problem = "a quote opens here, and takes in the rows below it. Remove it"
+                    raise CellError(cast(int, row), position, problem)
+
+    def _note_open_ends(self, rows: pd.DataFrame) -> None:
+        """A row that lacks a cell has its later ones in the wrong columns, and none in the last."""
+        is_open = rows[len(self._header.names) - 1].isna()
+        if is_open.mean() <= _RARE:
+            self._open_ended.update(rows.index[is_open])
+
+    def _check_no_cell_is_lacking(self) -> None:
+        width = len(self._header.names)
+        with self._open() as file:
+            reader = csv.reader(file, delimiter=self._header.separator, skipinitialspace=True)
+            lines = itertools.islice(reader, max(self._open_ended, default=-1) + 1)
+            for row, cells in enumerate(lines):
+                if row in self._open_ended and len(cells) < width:
+                    problem = f"it has {len(cells)} cells, and the header {width}. Add the others"
+                    raise CellError(row, None, problem)
 
     def _layout(self) -> dict[str, object]:
         return {

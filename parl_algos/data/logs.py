@@ -6,13 +6,14 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from parl_algos._base.messages import option
-from parl_algos._base.nest import Nest, named_leaves, pack, take_rows
+from parl_algos._base.nest import Nest, leaves, named_leaves, pack, take_rows
 from parl_algos.data.experience import CLONE_ONLY, Experience
 from parl_algos.errors import InputError
 
 _MOST_CHOICES = 10
 """More whole numbers than this may as well be a quantity, such as a valve's percent."""
 _WIDEST_CHOICE = 10_000
+_MOST_COMPARED_COLUMNS = 1000
 
 
 def episode_starts(rows: Experience) -> np.ndarray:
@@ -147,3 +148,31 @@ def _choices_or_range(name: str, array: np.ndarray) -> Space:
 def _spell(numbers: np.ndarray) -> str:
     listed = ", ".join(f"{number:.7g}" for number in numbers)
     return listed if len(numbers) == 1 else f"[{listed}]"
+
+
+def check_same_columns(logged: Nest, usual: Nest, owner: str) -> None:
+    """Refuse observations ``[N, ...]`` of which two columns have changed places.
+
+    That shows where each lies far from the ``owner``'s ``usual`` ones, ``[K, ...]``, and fits the
+    other's. One that only lies far off may be a plant that starts cold. A part may be None there.
+    """
+    for (name, rows), theirs in zip(named_leaves(logged, "obs"), leaves(usual), strict=True):
+        if (
+            theirs is None
+            or rows.ndim != 2
+            or rows.dtype.kind != "f"
+            or rows.shape[1] > _MOST_COMPARED_COLUMNS
+        ):
+            continue
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        middle = np.median(theirs, axis=0)[:, None]
+        outside = np.maximum(low - middle, middle - high)  # [their column, the logged column]
+        is_far = outside.diagonal() > (high - low) / 2
+        fits = (outside <= 0) & is_far[:, None] & is_far[None] & (high > low)
+        for first, second in np.argwhere(fits & fits.T):
+            raise InputError(
+                f"the data set's {name}[{first}] runs from {low[first]:g} to {high[first]:g}, and "
+                f"{name}[{second}] from {low[second]:g} to {high[second]:g}, but {owner} has about "
+                f"{middle[first, 0]:g} and {middle[second, 0]:g} there. List the columns of "
+                f"{option('obs')} in its order"
+            )

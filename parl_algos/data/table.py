@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias, Union, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from parl_algos._base.checks import check_number
 from parl_algos._base.files import StrPath
 from parl_algos._base.messages import option
 from parl_algos._base.nest import Nest, leaves, map_nest, take_rows
@@ -20,6 +21,8 @@ from parl_algos.errors import InputError, InputTypeError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from parl_algos.data.log_times import Times
 
 _log = logging.getLogger(__name__)
 
@@ -43,11 +46,14 @@ def read_table(
     terminated: str | bool | None = None,
     *,
     action_mask: Names | None = None,
+    time: Names | None = None,
+    max_gap: float | None = None,
     decimal: str | None = None,
 ) -> Experience:
     """Read a log in which a row holds an observation, the action taken there, and its reward.
 
-    The rows of an episode must be in the order of time; those of several may be interleaved.
+    The rows of an episode must be in the order of time, or by a column of times in its reverse.
+    Those of several may be interleaved.
     Letter case in names, empty rows, further columns and a title above the header do no harm.
 
     Args:
@@ -61,6 +67,10 @@ def read_table(
             that is so in every episode's last row. Any other ending is a time limit. False says
             that all are, whatever reward that loses.
         action_mask: A column for each option of a discrete action: 1 or true where it is legal.
+        time: The column of each row's time, or those of its date and its clock, or ``"none"``. By
+            default any unused one with dates or clock times, or with the name time or timestamp.
+        max_gap: A step of more seconds than this begins a new episode, as does one back in time.
+            Without it, a gap among even steps is refused.
         decimal: ``"."`` or ``","``. By default the numbers themselves tell.
 
     Returns:
@@ -71,7 +81,8 @@ def read_table(
 
     Raises:
         InputError: A column is missing; a number is missing or doubtful, whose line and column are
-            named; or much of the reward lies in rows that have no successor.
+            named; the times are out of order or have gaps; or much of the reward lies in rows
+            that have no successor.
         InputTypeError: An argument is of another type.
     """
     if decimal not in (None, ".", ","):
@@ -79,6 +90,10 @@ def read_table(
     obs_names = _nest_of_names("obs", obs)
     action_names = _nest_of_names("action", action)
     mask_names = [] if action_mask is None else _names("action_mask", action_mask)
+    time_names = None if time is None else [] if time == "none" else _names("time", time)
+    if max_gap is not None:
+        max_gap = check_number("max_gap", max_gap, 0)
+    _check_action_is_no_observation(obs_names, action_names)
     flag_name = None if isinstance(terminated, bool) else terminated
     for keyword, name in {"reward": reward, "episode": episode, "terminated": flag_name}.items():
         if not isinstance(name, str | None):
@@ -89,26 +104,28 @@ def read_table(
     is_file = isinstance(source, str | os.PathLike)
     with naming(str(source) if is_file else "the table"):
         flags = [*mask_names, *([] if flag_name is None else [flag_name])]
-        columns, labels = _read_columns(source, numeric, flags, episode, decimal)
+        columns, labels, times = _read_columns(source, numeric, flags, episode, time_names, decimal)
         count = len(columns[numeric[0]])
-        is_end = np.zeros(count, bool)
-        is_end[-1] = True
-        if labels is not None:
-            order = np.argsort(labels, kind="stable")
-            is_end[:-1] = np.diff(labels[order]) != 0
-            for name in columns:
-                columns[name] = columns[name][order]
+        labels = np.zeros(count, np.int8) if labels is None else labels
+        order, is_end, is_before_gap = _in_episodes(
+            labels, columns.get(flag_name or ""), times, max_gap
+        )
+        for name in columns:
+            columns[name] = columns[name][order]
+        del labels, order, times  # A large log's peak of memory is yet to come.
 
         is_terminal = is_end & (terminated is True)
         if flag_name is not None:
             is_terminal = fit_array(f"the column {flag_name!r}", columns[flag_name], FLAG, (count,))
-        last = is_end | is_terminal
+            if episode is not None:
+                _check_ends_once(flag_name, is_terminal, is_end)
+        last = is_end | is_terminal | is_before_gap
         lacks_successor = last & ~is_terminal
         rewards = np.zeros(count, np.float32)
         if reward is not None:
             rewards = fit_array(f"the column {reward!r}", columns[reward], SCALAR, (count,))
             if terminated is None:
-                _check_time_limits(rewards, last)
+                _check_time_limits(rewards, last, is_end)
 
         extras = {CLONE_ONLY: lacks_successor | (reward is None)}
         if mask_names:
@@ -136,10 +153,54 @@ def _names(keyword: str, given: object) -> list[str]:
     return [name.strip() for name in names]
 
 
+def _check_action_is_no_observation(obs_names: Nest, action_names: Nest) -> None:
+    seen = {name.casefold() for group in leaves(obs_names) for name in group}
+    for name in (name for group in leaves(action_names) for name in group):
+        if name.casefold() in seen:
+            raise InputError(
+                f"{name!r} is in both {option('obs')} and {option('action')}, so a policy would "
+                "only copy it. To show the action before, add that as a column of its own"
+            )
+
+
+def _check_ends_once(name: str, is_terminal: np.ndarray, is_end: np.ndarray) -> None:
+    if (is_terminal[:-1] & is_terminal[1:] & ~is_end[:-1]).any():
+        raise InputError(
+            f"the column {name!r} stays true after an episode has terminated. Delete the rows "
+            "that follow the first such one, since they are no steps"
+        )
+
+
+def _in_episodes(
+    labels: np.ndarray, terminated: np.ndarray | None, times: "Times | None", max_gap: float | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows' order; and in that, which end their episode, and which precede a gap."""
+    from parl_algos.data.log_times import gaps, runs_backward
+
+    order = np.argsort(labels, kind="stable")
+    changes = np.diff(labels[order]) != 0
+    if times is None:
+        if max_gap is not None:
+            raise InputError(f"{option('max_gap')} needs a column of times, as {option('time')}")
+        return order, np.append(changes, True), np.zeros(len(order), bool)
+    steps = np.where(changes, np.nan, times.steps(order))
+    if terminated is not None:  # The next episode has a time of its own, on whichever side it is.
+        ends = terminated[order].reshape(len(order), -1)[:, 0] != 0
+        steps[ends[:-1] | ends[1:]] = np.nan
+    if runs_backward(steps, times.name):
+        order, changes, steps = order[::-1], changes[::-1], -steps[::-1]
+    return order, np.append(changes, True), np.append(gaps(steps, times.name, max_gap), False)
+
+
 def _read_columns(
-    source: Table, numeric: list[str], flags: list[str], label: str | None, decimal: str | None
-) -> tuple[_Columns, np.ndarray | None]:
-    """Return the ``numeric`` columns, and a number for each row's ``label``."""
+    source: Table,
+    numeric: list[str],
+    flags: list[str],
+    label: str | None,
+    time: list[str] | None,
+    decimal: str | None,
+) -> tuple[_Columns, np.ndarray | None, "Times | None"]:
+    """Return the ``numeric`` columns, a number for each row's ``label``, and any times."""
     # Only here: pandas is slow to load, and every environment's process imports this package.
     import pandas as pd
 
@@ -148,7 +209,7 @@ def _read_columns(
 
     wanted = numeric if label is None else [*numeric, label]
     if isinstance(source, str | os.PathLike):
-        return CsvLog(Path(source).expanduser(), wanted).read(numeric, flags, label, decimal)
+        return CsvLog(Path(source).expanduser(), wanted).read(numeric, flags, label, time, decimal)
     if not isinstance(source, pd.DataFrame | Mapping):
         raise InputTypeError(
             f"source must be a path, a data frame or a dict of arrays, got {type(source).__name__}"
@@ -176,9 +237,36 @@ def _read_columns(
                 columns[name] = convert(frame[name], decimal)
         if label is not None and label not in frame:
             raise InputError(f"{label} must have shape ({count},), got {arrays[label].shape}")
-        return columns, None if label is None else cells.as_labels(frame[label], {})
+        labels = None if label is None else cells.as_labels(frame[label], {})
+        return columns, labels, _times_in(source, wanted, time, count)
     except cells.CellError as error:
         raise InputError(f"row {error.row}, column {error.column!r}: {error}") from None
+
+
+def _times_in(
+    table: "DataFrame | Mapping[str, ArrayLike]", used: list[str], time: list[str] | None, rows: int
+) -> "Times | None":
+    import pandas as pd
+
+    from parl_algos.data.cells import find_column
+    from parl_algos.data.log_times import Times, find_time_columns
+
+    keys = list(table.keys())
+    if time is None:
+        taken = {keys[find_column(name, keys)] for name in used}
+        chosen = [key for key in keys if key not in taken]
+    else:
+        chosen = [keys[find_column(name, keys)] for name in time]
+    arrays = {key: np.asarray(table[key]) for key in chosen if np.shape(table[key]) == (rows,)}
+    if time is None and isinstance(table, pd.DataFrame) and table.index.dtype.kind == "M":
+        arrays = {"the index": np.asarray(table.index), **arrays}
+    frame = pd.DataFrame(arrays)
+    found = list(frame) if time is not None else find_time_columns(frame, list(frame))
+    if not found:
+        return None
+    times = Times(" and ".join(map(repr, found)))
+    times.add(frame[found])
+    return times
 
 
 def _joined(columns: _Columns, names: list[str]) -> np.ndarray:
@@ -202,7 +290,7 @@ def _actions(columns: _Columns, names: list[str]) -> Nest:
     return (joined[:, 0] if joined.shape[1:] == (1,) else joined).astype(np.int64)
 
 
-def _check_time_limits(reward: np.ndarray, last: np.ndarray) -> None:
+def _check_time_limits(reward: np.ndarray, last: np.ndarray, is_end: np.ndarray) -> None:
     """Refuse to take endings for time limits, where that would lose much of the reward."""
     size = np.abs(reward, dtype=np.float64)
     share = size[last].sum() / (size.sum() or 1.0)
@@ -218,7 +306,7 @@ def _check_time_limits(reward: np.ndarray, last: np.ndarray) -> None:
             f"{share:.0%} of the reward is in the episodes' last rows. Those count as time limits, "
             f"and have no successor, so that reward would be lost. {remedy}"
         )
-    lengths = np.diff(np.flatnonzero(last), prepend=-1)
+    lengths = np.diff(np.flatnonzero(is_end), prepend=-1)
     if lengths.max() > 2 * np.median(lengths) or lengths.min() < np.median(lengths) / 2:
         _log.warning(
             "The episodes have %d to %d rows, and each one's end counts as a time limit. Do they "

@@ -21,6 +21,7 @@ from parl_algos.data.actions import MASK, NEXT_MASK
 from parl_algos.data.dataset import DatasetLike, as_dataset, check_fits
 from parl_algos.data.logs import (
     action_space_of,
+    check_same_columns,
     episode_starts,
     is_transition,
     observation_space_of,
@@ -142,7 +143,15 @@ def _read(
         sees = observation_space_of(rows.obs)
         acts_in = read_action_space(action_space) or action_space_of(rows.action)
     specs = spec_from_space(sees), spec_from_space(acts_in)
-    return check_fits(rows, *specs, "the data set", "the policy"), sees, acts_in
+    rows = check_fits(rows, *specs, "the data set", "the policy")
+    if isinstance(agent, PolicyAgent):
+        check_same_columns(rows.obs, agent.as_actor().observations.means(), "the policy's training")
+        if agent.trained_with_masks and MASK not in rows.extras and not isinstance(rows.obs, dict):
+            raise InputError(
+                "the policy was trained with action masks, and the data set has none. Read the "
+                f"log with {option('action_mask', 'COLUMN,...')}"
+            )
+    return rows, sees, acts_in
 
 
 def _with_policys_actions(

@@ -1,5 +1,6 @@
 """``demos``: a run starts as good as its logs, and replay goes on drawing from them."""
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -140,3 +141,42 @@ def test_a_learner_starts_from_demos(tmp_path):
     spaces = env.observation_space, env.action_space
     with parl_algos.Learner("dqn", *spaces, demos=dial_log(True), **settings) as learner:
         assert learner.agent.predict(np.float32([[110], [150], [190]])).tolist() == [1, 2, 3]
+
+
+class Oven(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gymnasium.spaces.Box(0, 5000, (1,))
+
+    def __init__(self, degrees=180):
+        self.obs = np.float32([degrees, 1200])
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, 0.0, True, False, {}
+
+
+def oven_log(obs="degrees,feed", action="watts"):
+    share = np.linspace(0, 1, 40)
+    table = {"degrees": 150 + 60 * share, "feed": 800 + 800 * share, "reward": np.ones(40)}
+    return read_table({**table, "watts": 4500.5 * share, "kw": 4.5 * share}, obs, action, "reward")
+
+
+@pytest.mark.parametrize(("algo", "keyword"), [("a2c", "demos"), ("iql", "dataset")])
+def test_a_log_in_another_order_or_other_units_is_refused(tmp_path, algo, keyword):
+    options = {"steps": 1, "hidden_sizes": 4, **({"demo_updates": 1} if algo == "a2c" else {})}
+    swapped = {keyword: oven_log("feed,degrees"), **options}
+    with pytest.raises(InputError, match=r"obs\[0\] runs from 800 to 1600, .* about 180 and 1200"):
+        train(algo, Oven, tmp_path / "a", **swapped)
+    with pytest.raises(InputError, match=r"actions run from 0 to 4\..*strict_rows=False"):
+        train(algo, Oven, tmp_path / "b", **{keyword: oven_log(action="kw")}, **options)
+    train(algo, Oven, tmp_path / "c", strict_rows=False, **swapped)
+    cold = {keyword: oven_log(), "env_kwargs": {"degrees": 20}, **options}
+    train(algo, Oven, tmp_path / "d", **cold)
+
+
+def test_estimate_refuses_a_log_in_another_order(tmp_path):
+    agent = train("bc", None, tmp_path, dataset=oven_log(), steps=1)
+    with pytest.raises(InputError, match="List the columns of obs in its order"):
+        parl_algos.estimate(agent, oven_log("feed,degrees"))

@@ -53,6 +53,10 @@ def with_lines(change):
     return "".join(f"{change(number, line)}\n" for number, line in enumerate(CLEAN.splitlines()))
 
 
+def with_last(name, cells):
+    return with_lines(lambda number, line: f"{line},{cells[number - 1] if number else name}")
+
+
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 LINES = CLEAN.splitlines(keepends=True)
 UNTIDY = {
@@ -83,6 +87,62 @@ UNTIDY = {
 @pytest.mark.parametrize("name", UNTIDY)
 def test_an_untidy_log_gives_the_rows_of_the_clean_one(tmp_path, name):
     assert_same(read(tmp_path, UNTIDY[name]), read(tmp_path, CLEAN))
+
+
+DAYS = pd.date_range("2026-01-30", periods=6)
+TIMES = {
+    "ISO": [f"2026-03-02T06:0{minute}:00+01:00" for minute in range(6)],
+    "a day first": [f"{day:%d.%m.%Y} 06:00" for day in DAYS],
+    "a day first, unseen": [f"0{day}/02/2026" for day in range(1, 7)],
+    "a month first": [f"{day.month}/{day.day}/26 6:00 PM" for day in DAYS],
+    "a month by name": [f"{day:%d-%b-%y} 06:00:00" for day in DAYS],
+    "a clock at midnight": ["23:58", "23:59", "0:00", "0:01", "0:02", "0:03"],
+    "a date and a clock": [f"2026-03-02,06:0{minute}" for minute in range(6)],
+    "numbers": [str(1_700_000_000 + 60 * minute) for minute in range(6)],
+}
+
+
+@pytest.mark.parametrize("form", TIMES)
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_log_with_times_is_read_oldest_first(tmp_path, form, direction):
+    header, *lines = with_last("day,clock" if "," in TIMES[form][0] else "Time", TIMES[form]).split(
+        "\n"
+    )
+    assert_same(read(tmp_path, "\n".join([header, *lines[::direction]])), read(tmp_path, CLEAN))
+
+
+def minutes(*numbers):
+    times = pd.Timestamp("2026-03-02") + pd.to_timedelta(numbers, "min")
+    return pd.DataFrame({"at": times, "x": np.float32(numbers), "u": 0.5})
+
+
+@pytest.mark.parametrize("as_index", [False, True])
+def test_a_gap_among_even_steps_is_asked_about(as_index):
+    table = minutes(*range(20), *range(30, 40))[::-1]
+    table = table.set_index("at") if as_index else table
+    with pytest.raises(InputError, match=r"a step takes 60 s, but 1 of .* 660.*max_gap=90"):
+        read_table(table, "x", "u")
+    rows = read_table(table, "x", "u", max_gap=90)
+    assert rows.obs[rows.last, 0].tolist() == [19, 39]
+    assert read_table(table, "x", "u", time="none").obs[:2, 0].tolist() == [39, 38]
+
+
+def test_uneven_steps_are_no_gaps_and_shuffled_ones_are_refused():
+    assert read_table(minutes(0, 1, 5, 7, 20, 21), "x", "u").last.sum() == 1
+    with pytest.raises(InputError, match="not in the order of 'at': 2 of 5 steps go back"):
+        read_table(minutes(0, 2, 1, 4, 3, 5), "x", "u")
+    table = minutes(*[0, 1, 2] * 4).assign(done=[0, 0, 1] * 4)
+    assert read_table(table, "x", "u", terminated="done").last.sum() == 4
+
+
+def test_columns_that_cannot_be_meant_so_are_refused():
+    table = {"x": [1, 2, 3], "u": [4, 5, 6], "e": [0, 0, 0], "done": [0, 1, 1]}
+    with pytest.raises(InputError, match="'u' is in both obs and action"):
+        read_table(table, "x,u", "u")
+    with pytest.raises(InputError, match="'done' stays true after an episode has terminated"):
+        read_table(table, "x", "u", episode="e", terminated="done")
+    with pytest.raises(InputError, match="max_gap needs a column of times"):
+        read_table(table, "x", "u", max_gap=1)
 
 
 def test_other_encodings_keep_their_episodes_apart(tmp_path):
@@ -121,6 +181,12 @@ def test_chunks_do_not_show(tmp_path, monkeypatch):
         ("".join(LINES[1:]), "needs a header with the columns level"),
         ("", "needs a header"),
         (CLEAN.replace("900", '"900'), "not a table"),
+        (
+            with_last("note", ["", '"check', "", 'pipe 2"', "", ""]),
+            "line 3, column 'note': a quote",
+        ),
+        (with_last("spare", "777777").replace("900,", ""), "line 3: it has 5 cells, and the .* 6"),
+        (CLEAN.replace(",0.", ",low").replace(",1,-1", ",max,-1"), "Give each label a number"),
     ],
 )
 def test_a_fault_is_named_with_its_place(tmp_path, text, message):

@@ -75,6 +75,7 @@ def rows_for(
     """As :func:`read_rows`, in the shapes of the agent's spaces, and cut at ``env``'s limit."""
     from parl_algos.data import spec_from_space
     from parl_algos.data.dataset import check_fits
+    from parl_algos.data.logs import check_same_columns
     from parl_algos.env.vector import call_copies
 
     step_limit = None if env is None else (call_copies(env, "declared_step_limit") or [None])[0]
@@ -82,7 +83,10 @@ def rows_for(
         step_limit = sys.maxsize  # No episode is cut, and no hidden limit is looked for.
     specs = spec_from_space(agent.observation_space), spec_from_space(agent.action_space)
     owner = "the agent" if env is None else "the environment"
-    return check_fits(read_rows(name, source, step_limit), *specs, source, owner)
+    rows = check_fits(read_rows(name, source, step_limit), *specs, source, owner)
+    if strict and env is not None:
+        check_same_columns(rows.obs, env.reset(seed=0)[0], owner)
+    return rows
 
 
 def check_has_masks(agent: PolicyAgent, env: VectorEnv, rows: Experience, source: str) -> None:
@@ -213,6 +217,15 @@ class DemoSettings:
         needs=_fresh_feed_forward_policy,
     )
     demo_updates: int = setting(10_000, _DEMO_UPDATES_HELP, needs=WITH_DEMOS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutDemoSettings(DemoSettings):
+    """The same for a rollout algorithm."""
+
+    strict_rows: bool = setting(
+        True, "Refuse demos whose rows seem false; without it they are used.", needs=WITH_DEMOS
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

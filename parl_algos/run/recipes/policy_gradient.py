@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from parl_algos._base.checks import MOST_EPISODES
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting, unused
-from parl_algos.run.recipes.data import DemoSettings
+from parl_algos.run.recipes.data import RolloutDemoSettings
 from parl_algos.run.recipes.needs import optimizer_with_epsilon, part_of, same_as_initial_policy
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.rollout import RolloutRecipe, entropy_setting
@@ -82,7 +82,7 @@ class ReinforceRecipe(RolloutRecipe):
 
 @register_recipe("a2c")
 @dataclass(frozen=True, kw_only=True)
-class A2CRecipe(DemoSettings, RolloutRecipe):
+class A2CRecipe(RolloutDemoSettings, RolloutRecipe):
     """Advantage actor-critic, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

@@ -11,7 +11,7 @@ from parl_algos._base.checks import MOST_REPEATS
 from parl_algos._base.messages import option
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.base import RAW_UNITS, lr_decay_setting, setting
-from parl_algos.run.recipes.data import DemoSettings
+from parl_algos.run.recipes.data import RolloutDemoSettings
 from parl_algos.run.recipes.games import GAME, SelfPlaySettings
 from parl_algos.run.recipes.needs import Setup, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
@@ -51,7 +51,7 @@ def _whole_sequences(name: str, setup: Setup) -> str | None:
 
 @register_recipe("ppo")
 @dataclass(frozen=True, kw_only=True)
-class PPORecipe(DemoSettings, SelfPlaySettings, RolloutRecipe):
+class PPORecipe(RolloutDemoSettings, SelfPlaySettings, RolloutRecipe):
     """Proximal policy optimisation, for any action space."""
 
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
