@@ -56,6 +56,7 @@ class ReplayClient:
 
     append = _forwarded(ReplayMemory.append)
     append_step = _forwarded(ReplayMemory.append_step)
+    cut_trace = _forwarded(ReplayMemory.cut_trace)
     extend = _forwarded(ReplayMemory.extend)
     load_from_d4rl = _forwarded(ReplayMemory.load_from_d4rl)
     sample = _forwarded(ReplayMemory.sample, samples=True)

@@ -201,7 +201,7 @@ class HostedVectorEnv(ResumableVectorEnv):
     def step(self, actions: Nest) -> Any:
         messages = [request("step", take_rows(actions, group.rows)) for group in self.groups]
         steps, infos, finals = zip(*self._call_living(messages), strict=True)
-        info: Info = {**self._join_columns(infos), "final_obs": {}}
+        info: Info = {**self._join_columns(infos), "final_obs": np.empty(self.num_envs, object)}
         info["final_info"] = [None] * self.num_envs
         for group, final in zip(self.groups, finals, strict=True):
             for i, (obs, its_info) in final.items():

@@ -284,9 +284,23 @@ class Loop:
                 self.advance()
             self.end()
 
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self) -> contextlib.ExitStack:
         """Let a signal, or an error that leaves the agent whole, stop the run; raise it later."""
+        stack = contextlib.ExitStack()
+        # Not from a generator, which would turn a hook's StopIteration into another error.
+        stack.push(self._raise_what_stopped_it)
+        stack.enter_context(self._stopping_gently())
+        return stack
+
+    def _raise_what_stopped_it(self, other_error: type[BaseException] | None, *_: object) -> None:
+        run = self.run
+        if other_error is None and run._error is not None:
+            raise run._error
+        if other_error is None and run._signal is not None:
+            raise exit_for(run._signal)
+
+    @contextlib.contextmanager
+    def _stopping_gently(self) -> Iterator[None]:
         run = self.run
 
         def stop_for(signal: int) -> None:
@@ -303,10 +317,6 @@ class Loop:
                     raise with_step(error, self.feed.steps, run) from error
                 else:
                     raise
-        if run._error is not None:
-            raise run._error
-        if run._signal is not None:
-            raise exit_for(run._signal)
 
     def start(self) -> None:
         """Start the clock, and tell the callbacks."""

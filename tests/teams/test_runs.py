@@ -328,5 +328,5 @@ def time_limited(env):
     "wrapper", [gymnasium.wrappers.FlattenObservation, gymnasium.wrappers.ClipAction, time_limited]
 )
 def test_a_wrapper_for_one_agent_is_refused(tmp_path, wrapper):
-    with pytest.raises(InputTypeError, match=rf"{wrapper.__name__} failed .* PettingZoo parallel"):
+    with pytest.raises(InputTypeError, match=rf"{wrapper.__name__} failed .* take a PettingZoo"):
         train("mappo", Relay, tmp_path, wrappers=[wrapper])

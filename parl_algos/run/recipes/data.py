@@ -224,7 +224,7 @@ class RolloutDemoSettings(DemoSettings):
     """The same for a rollout algorithm."""
 
     strict_rows: bool = setting(
-        True, "Refuse demos whose rows seem false; without it they are used.", needs=WITH_DEMOS
+        True, "Refuse demos whose rows seem false; without it they are used."
     )
 
 
