@@ -18,6 +18,7 @@ SMALL = {
     "warmup_steps": 8,
     "batch_size": 4,
     "hidden_sizes": 8,
+    "critic_sizes": 8,
     "eval_episodes": 1,
 }
 
@@ -30,7 +31,7 @@ def small_run(algo, folder):
     if algo in ("mappo", "maddpg", "qmix"):
         settings |= {} if algo == "mappo" else {"updates_per_step": 0.25}
         return RelayWithState, {**settings, "env_kwargs": {"masked": False}}
-    for env_id in ("CartPole-v1", "Pendulum-v1"):
+    for env_id in ("Pendulum-v1",) if algo == "sac" else ("CartPole-v1", "Pendulum-v1"):
         env = gymnasium.make(env_id)
         try:
             kind.check_spaces(kind.__new__(kind), env.observation_space, env.action_space)

@@ -352,6 +352,7 @@ class GreedyActor(Actor):
         self.steps = 0
         self._algorithm: Any = algorithm
         self._predicts_action = isinstance(head.space, spaces.Box)
+        self._squashes = isinstance(algorithm, ReplayAlgorithm) and algorithm.squashes_actions
 
     def end_episodes(self, last: np.ndarray, first_copy: int = 0) -> None:
         super().end_episodes(last, first_copy)
@@ -380,7 +381,7 @@ class GreedyActor(Actor):
 
     def _best_action(self, outputs: Outputs, mask: Tensor | None) -> Nest:
         if not self._predicts_action:
-            return self.head.distribution(outputs.policy, mask).mode()
+            return self._squashed(self.head.distribution(outputs.policy, mask).mode(), paddle.tanh)
         self.head.check_width(outputs.policy)
         return outputs.policy
 
@@ -388,7 +389,7 @@ class GreedyActor(Actor):
         self, obs: Nest, state: Tensor | None, mask: np.ndarray | None, rng: np.random.Generator
     ) -> PolicyStep:
         if self.exploration is not None:
-            best, next_state = self._compute(self._best, obs, state, _as_flags(mask))
+            best, next_state = self._compute(self._to_disturb, obs, state, _as_flags(mask))
             action = self.exploration.explore(best, self.head, mask, rng, self.steps)
         elif self._predicts_action and _is_pure(self._algorithm.exploring_action):
             noise = self._normal_noise(obs, rng)
@@ -398,8 +399,21 @@ class GreedyActor(Actor):
                 action, next_state = _as_arrays(self._exploring(self.tensors(obs), state, rng))
         else:
             policy, next_state = self._compute(self._policy, obs, state, None)
-            action = self.head.sample(policy, mask, rng)
+            action = self._squashed(self.head.sample(policy, mask, rng), np.tanh)
         return PolicyStep(action, self._as_state(next_state), {})
+
+    def _squashed(self, action: Nest, tanh: Callable[[Any], Any]) -> Nest:
+        if not self._squashes:
+            return action
+        return map_nest(
+            lambda spec, x: tanh(x) if spec.dtype.kind == "f" else x, self.head.spec, action
+        )
+
+    @pure
+    def _to_disturb(self, obs: Nest, state: Tensor | None, mask: Tensor | None) -> tuple[Nest, Any]:
+        if state is not None:
+            obs, state = self._algorithm.remember(obs, state)
+        return self._best_action(Outputs(self._algorithm.training_predict(obs)), mask), state
 
     @pure
     def _exploring(

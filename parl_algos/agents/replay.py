@@ -126,9 +126,9 @@ class ReplayAgent(PolicyAgent):
         if exploration is not None and noise is not None:
             raise InputError("give exploration or noise, not both")
         name = type(algorithm).__name__
-        if isinstance(algorithm, OffPolicyAlgorithm):
-            check_bounded_box(action_space, name)
         if not algorithm.takes_any_action_space:
+            if isinstance(algorithm, OffPolicyAlgorithm):
+                check_bounded_box(action_space, name)
             self.check_action_space(action_space, name, several_agents=is_team(observation_space))
         options |= {"gamma": algorithm.gamma, "action_masks": action_masks}
         super().__init__(algorithm, observation_space, action_space, **options)
@@ -238,6 +238,7 @@ class ReplayAgent(PolicyAgent):
         self._memory().append_step(step, first_copy)
         self._measure(step.obs, extras)
         self._measure_rewards(step, first_copy)
+        self.alg.observe(step, first_copy)
         self._own_actor.end_episodes(extras.get(EPISODE_OVER, step.last), first_copy)
         present = present_rows(step)
         self.steps += len(step.reward) if present is None else int(present.sum())
@@ -371,6 +372,11 @@ class ReplayAgent(PolicyAgent):
         self._policy_actions.check(action, count)
         rows = rows._replace(obs=obs, action=action, next_obs=next_obs)
         return self._update(self._with_own_masks(rows))[0]
+
+    def restart(self) -> None:
+        """Forget the episodes under way, because every environment copy starts anew."""
+        super().restart()
+        self.alg.restart()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that acting and learning depend on, except the memory."""

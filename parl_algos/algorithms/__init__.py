@@ -6,6 +6,7 @@ from parl_algos.algorithms.base import ReplayAlgorithm, RolloutAlgorithm, Update
 from parl_algos.algorithms.batch import RolloutBatch
 from parl_algos.algorithms.bc import BC
 from parl_algos.algorithms.cql import CQL
+from parl_algos.algorithms.crossq import CrossQ
 from parl_algos.algorithms.ddpg import DDPG
 from parl_algos.algorithms.dqn import DDQN, DQN
 from parl_algos.algorithms.impala import IMPALA
@@ -17,9 +18,12 @@ from parl_algos.algorithms.off_policy import OffPolicyAlgorithm
 from parl_algos.algorithms.policy_gradient import PolicyGradient
 from parl_algos.algorithms.ppo import PPO
 from parl_algos.algorithms.qmix import QMIX, TeamQMIX
+from parl_algos.algorithms.qrdqn import QRDQN
 from parl_algos.algorithms.sac import SAC
+from parl_algos.algorithms.sac_discrete import DiscreteSAC
 from parl_algos.algorithms.td3 import TD3
 from parl_algos.algorithms.td7 import TD7
+from parl_algos.algorithms.tqc import TQC
 
 __all__ = [
     "A2C",
@@ -35,9 +39,13 @@ __all__ = [
     "OAC",
     "PPO",
     "QMIX",
+    "QRDQN",
     "SAC",
     "TD3",
     "TD7",
+    "TQC",
+    "CrossQ",
+    "DiscreteSAC",
     "OffPolicyAlgorithm",
     "PolicyGradient",
     "ReplayAlgorithm",

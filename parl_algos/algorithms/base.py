@@ -142,6 +142,10 @@ class ReplayAlgorithm(Algorithm):
     """Whether a batch is whole episodes, padded to the longest, and not single transitions."""
     takes_any_action_space: ClassVar[bool] = False
     """Whether ``predict`` gives a whole policy for a space that is neither discrete nor a Box."""
+    has_target: ClassVar[bool] = True
+    """If not, no copy of the model is kept, and ``target_model`` is the model itself."""
+    squashes_actions: ClassVar[bool] = False
+    """Whether the continuous parts of such a policy's actions then go through a tanh."""
     needs_rewards: ClassVar[bool] = True
     """If not, a data set's rows that lack a reward or a successor are learned from too."""
 
@@ -151,13 +155,15 @@ class ReplayAlgorithm(Algorithm):
         super().__init__(model)
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.tau = check_number("tau", tau, 0, 1)
-        self._target = TargetNetwork(model)
+        self._target = TargetNetwork(model) if self.has_target else None
         self.rng = seeded_generator(seed)
         self.cloning_weight = 1.0
 
     @property
     def target_model(self) -> paddle.nn.Layer:
         """The slowly moving copy of the model."""
+        if self._target is None:
+            return self.model
         self._target.follow_source()
         return self._target.model
 
@@ -177,6 +183,16 @@ class ReplayAlgorithm(Algorithm):
         """Take one step toward the batch's actions, whatever their rewards: for ``demos``."""
         raise NotImplementedError(f"{type(self).__name__} does not define clone")
 
+    def training_predict(self, obs: Nest) -> Any:
+        """Return the ``predict`` that exploration disturbs, if that is another than it serves."""
+        return self.predict(obs)
+
+    def observe(self, step: Experience, first_copy: int) -> None:
+        """Hear of a step, ``[N, ...]``, of the copies from ``first_copy`` on. Most need not."""
+
+    def restart(self) -> None:
+        """Hear that every copy starts a new episode."""
+
     def recurrent_size(self) -> int:
         """Return the width of the state that :meth:`remember` takes, or 0 if there is none."""
         return self.model.state_size if isinstance(self.model, RecurrentNetwork) else 0
@@ -187,7 +203,8 @@ class ReplayAlgorithm(Algorithm):
 
     def sync_target(self, decay: float | None = None) -> None:
         """Set ``target = decay * target + (1 - decay) * model``; by default decay is 1 - tau."""
-        self._target.update(1 - self.tau if decay is None else decay)
+        if self._target is not None:
+            self._target.update(1 - self.tau if decay is None else decay)
 
     def twin_values(self, model: paddle.nn.Layer, obs: Nest, action: Nest) -> tuple[Tensor, Tensor]:
         """Return the two critics' values, each ``[B]``.
@@ -210,6 +227,11 @@ class ReplayAlgorithm(Algorithm):
         """Return ``reward + gamma * discount * next_value`` as ``[B]``; each may be ``[B, 1]``."""
         next_value = as_rows("the model's value", next_value, next_value.shape[0])
         return td_target(batch.reward, batch.discount, next_value, self.gamma)
+
+    def td_targets(self, batch: Experience, next_values: Tensor) -> Tensor:
+        """As :meth:`td_target`, for M samples of each next value, ``[B, M]``."""
+        discount = self.gamma * batch.discount.reshape([-1, 1])
+        return batch.reward.reshape([-1, 1]) + discount * next_values
 
 
 def for_model(model: paddle.nn.Layer, obs: Nest) -> Nest:

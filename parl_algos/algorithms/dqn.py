@@ -1,5 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), and its double form (van Hasselt et al., 2016)."""
 
+from typing import ClassVar
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -40,7 +42,7 @@ class DQN(ReplayAlgorithm):
         InputError: A number is out of range.
     """
 
-    model_methods = ("forward(obs)",)
+    model_methods: ClassVar[tuple[str, ...]] = ("forward(obs)",)
     counters = ("updates",)
 
     def __init__(
@@ -121,10 +123,14 @@ class DQN(ReplayAlgorithm):
         all_q = self.model(batch.obs)
         q = select_values(all_q, batch.action)
         regression = huber_loss if self.huber else mean_squared_error
-        loss = regression(q, target, weights)
-        if self.cql_weight is not None:
-            loss = loss + self.cql_weight * self.cloning_weight * _cql_penalty(all_q, batch)
+        loss = self.with_cql_penalty(regression(q, target, weights), all_q, batch)
         return Loss(loss, td_error=target - q)
+
+    def with_cql_penalty(self, loss: Tensor, all_q: Tensor, batch: Experience) -> Tensor:
+        """Add that penalty to a loss, if there is a ``cql_weight``. ``all_q`` is ``[B, A]``."""
+        if self.cql_weight is None:
+            return loss
+        return loss + self.cql_weight * self.cloning_weight * _cql_penalty(all_q, batch)
 
     @pure
     def cloning_loss(self, batch: Experience) -> Tensor:

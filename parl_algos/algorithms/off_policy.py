@@ -102,7 +102,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         """Return the mean squared distance of the actor's actions from the batch's."""
         return (self.predict(batch.obs) - batch.action).square().mean()
 
-    def actor_loss_from(self, value: Tensor, action: Tensor, batch: Experience) -> Tensor:
+    def actor_loss_from(self, value: Tensor, action: Any, batch: Experience) -> Tensor:
         """Return minus the mean ``value`` of the actor's ``action``.
 
         With ``bc_alpha`` that is scaled, and gains a cloning term (Fujimoto and Gu, 2021).
@@ -110,7 +110,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         if self.bc_alpha is None:
             return -value.mean()
         scale = self.bc_alpha / value.detach().abs().mean().clip(min=1e-8)
-        cloning = (action - batch.action).square().mean()
+        cloning = self._distance_from_data(action, batch)
         loss = self.cloning_weight * cloning - scale * value.mean()
         # Its size stays the same while the weight fades, since Adam would remember a large one.
         return loss * (2 / (1 + self.cloning_weight))
@@ -124,6 +124,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             return rng
         noise = (rng or self.rng).standard_normal(like.shape, dtype=np.float32)
         return as_tensor("noise", noise, place=like.place)
+
+    def _distance_from_data(self, action: Any, batch: Experience) -> Tensor:
+        return (action - batch.action).square().mean()
 
     def _as_tensor(self, loss: float | Tensor | None) -> Tensor | None:
         return as_scalars(self.model, loss)[0] if isinstance(loss, float) else loss

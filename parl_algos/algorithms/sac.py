@@ -91,24 +91,27 @@ class SAC(OffPolicyAlgorithm):
         """Step both critics, the actor and any learned temperature, and then the targets."""
         check_actor_critic(self)
         alpha = self._temperature()
-        noise = self.normal_noise(batch.action)
+        noise = self._action_noise(batch)
         critic = self.critic_optimizer.descend(self.critic_loss, batch, noise, alpha, weights)
 
-        noise = self.normal_noise(batch.action)
-        with self.critic_optimizer.frozen(but=self.actor_optimizer):
-            actor = self.actor_optimizer.descend(self.actor_loss, batch, noise, alpha)
-        losses = {"critic_loss": critic["loss"], "actor_loss": actor["loss"]}
-
-        # Heavy cloning holds the entropy down, and the temperature would rise without end.
-        if self._fixed_alpha is None and self.cloning_weight <= 1:
-            losses["alpha_loss"] = self._step_temperature(batch, actor["entropy"])
+        losses = {"critic_loss": critic["loss"], **self._step_actor(batch, alpha)}
         self.sync_target()
         return Update(losses, critic["td_error"])
 
+    def _step_actor(self, batch: Experience, alpha: Tensor | float) -> dict[str, float]:
+        """Step the actor and any learned temperature, and return their losses."""
+        noise = self._action_noise(batch)
+        with self.critic_optimizer.frozen(but=self.actor_optimizer):
+            actor = self.actor_optimizer.descend(self.actor_loss, batch, noise, alpha)
+        losses = {"actor_loss": actor["loss"]}
+        # Heavy cloning holds the entropy down, and the temperature would rise without end.
+        if self._fixed_alpha is None and self.cloning_weight <= 1:
+            losses["alpha_loss"] = self._step_temperature(batch, actor["entropy"])
+        return losses
+
     def clone(self, batch: Experience) -> Update:
         """As :meth:`OffPolicyAlgorithm.clone`. A learned temperature starts low after this."""
-        if self._fixed_alpha is None:
-            self.alpha = _CLONES_TEMPERATURE
+        self._start_cloning()
         return super().clone(batch)
 
     @pure
@@ -134,9 +137,12 @@ class SAC(OffPolicyAlgorithm):
     def actor_loss(self, batch: Experience, noise: Tensor, alpha: Tensor | float) -> Loss:
         """Return minus the mean soft value (equation 9), and report the policy's ``entropy``."""
         action, log_prob = self.sample(batch.obs, noise)
-        q = paddle.minimum(*self.twin_values(self.model, batch.obs, action))
-        soft_value = q - alpha * log_prob.flatten()
+        soft_value = self.actors_q(batch.obs, action) - alpha * log_prob.flatten()
         return Loss(self.actor_loss_from(soft_value, action, batch), entropy=-log_prob.mean())
+
+    def actors_q(self, obs: Any, action: Tensor) -> Tensor:
+        """Return the value that the actor climbs, ``[B]``: the lower of the two critics'."""
+        return paddle.minimum(*self.twin_values(self.model, obs, action))
 
     @pure
     def cloning_loss(self, batch: Experience) -> Tensor:
@@ -155,12 +161,22 @@ class SAC(OffPolicyAlgorithm):
         if self._fixed_alpha is None and "log_alpha" in state:
             self._log_alpha.set_value(state["log_alpha"])
 
+    def _start_cloning(self) -> None:
+        if self._fixed_alpha is None:
+            self.alpha = _CLONES_TEMPERATURE
+
+    def _action_noise(self, batch: Experience) -> Tensor | None:
+        return self.normal_noise(batch.action)
+
+    def _target_entropy(self, batch: Experience) -> float:
+        return -float(batch.action.shape[1])
+
     def _temperature(self) -> Tensor | float:
         """Return :attr:`alpha`, without reading it from a device."""
         return self._log_alpha.detach().exp() if self._fixed_alpha is None else self._fixed_alpha
 
     def _step_temperature(self, batch: Experience, entropy: float) -> float:
-        target_entropy = -float(batch.action.shape[1])
+        target_entropy = self._target_entropy(batch)
         return self._alpha_optimizer.descend(self.temperature_loss, entropy, target_entropy)["loss"]
 
     def _mean_and_log_std(self, obs: Any) -> Any:

@@ -7,8 +7,9 @@ import paddle
 from paddle import Tensor
 
 from parl_algos._base.checks import check_count, check_number
-from parl_algos._base.nest import Seed
-from parl_algos.algorithms.base import check_actor_critic
+from parl_algos._base.nest import Nest, Seed
+from parl_algos.algorithms.assessment import Assessment
+from parl_algos.algorithms.base import check_actor_critic, for_model
 from parl_algos.algorithms.off_policy import OffPolicyAlgorithm, Update
 from parl_algos.core import Adam, Loss, pure
 from parl_algos.data import Experience
@@ -17,7 +18,10 @@ from parl_algos.ops import huber_loss, smoothed_action
 
 
 class TD7(OffPolicyAlgorithm):
-    """TD7, without the paper's policy checkpoints.
+    """TD7.
+
+    If the model has policy checkpoints, a frozen ``candidate`` plays, and is renewed after each
+    :class:`Assessment`. :meth:`predict` is then the ``checkpoint``: the candidate that did best.
 
     Args:
         model: Like an :class:`~parl_algos.models.EmbeddingActorQCritic`.
@@ -69,6 +73,35 @@ class TD7(OffPolicyAlgorithm):
         self.updates = 0
         self.seen_range: list[float] = []  # The lowest and the highest of all TD targets so far.
         self.target_range = [0.0, 0.0]  # That, as of the latest renewal.
+        has_checkpoints = "checkpoint" in dict(model.named_children())
+        self.assessment = Assessment() if has_checkpoints else None
+
+    def predict(self, obs: Nest) -> Tensor:
+        """Return the action of any checkpoint, or else of the actor, float32 ``[B, D]``."""
+        if self.assessment is None:
+            return super().predict(obs)
+        return self.model.checkpoint(for_model(self.model, obs))
+
+    def training_predict(self, obs: Nest) -> Tensor:
+        """Return the action of any candidate, or else :meth:`predict`."""
+        if self.assessment is None:
+            return self.predict(obs)
+        return self.model.candidate(for_model(self.model, obs))
+
+    def observe(self, step: Experience, first_copy: int) -> None:
+        """Score the candidate. Once it is judged, keep it if it is the best, and take the next."""
+        if self.assessment is None:
+            return
+        has_passed = self.assessment.add(step, first_copy, self.updates)
+        if has_passed:
+            self.model.candidate.sync_weights_to(self.model.checkpoint)
+        if has_passed is not None:
+            self.model.current_policy().sync_weights_to(self.model.candidate)
+
+    def restart(self) -> None:
+        """Forget the episodes under way."""
+        if self.assessment is not None:
+            self.assessment.restart()
 
     def update(self, batch: Experience, weights: Tensor | None = None) -> Update:
         """Step the embeddings, both critics and, at times, the actor and the targets.

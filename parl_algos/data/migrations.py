@@ -17,6 +17,7 @@ OLDER_DEFAULTS = {
     "eval_seed": None,
     "strict_rows": False,
     "normalize_values": False,
+    "policy_checkpoints": False,
     "bc_alpha": None,
     "cql_weight": None,
 }

@@ -11,6 +11,7 @@ from parl_algos.models.encoder import ObservationEncoder
 from parl_algos.models.mlp import MLP
 from parl_algos.models.q_network import QNetwork
 from parl_algos.models.recurrent import RecurrentActorCritic, RecurrentNetwork
+from parl_algos.models.renormalized import RenormalizedActorQCritic
 from parl_algos.models.team import TeamActorCritic, TeamActorQCritic, TeamQNetwork
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "QNetwork",
     "RecurrentActorCritic",
     "RecurrentNetwork",
+    "RenormalizedActorQCritic",
     "TeamActorCritic",
     "TeamActorQCritic",
     "TeamQNetwork",

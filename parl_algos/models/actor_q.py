@@ -16,7 +16,9 @@ from parl_algos.errors import InputError
 from parl_algos.models.inputs import EncoderFactory, Inputs, size_of, with_critic_only
 from parl_algos.models.mlp import MLP, run_together
 from parl_algos.models.network import parameters_of
+from parl_algos.ops.choice_table import ChoiceTable
 from parl_algos.ops.device import seeded_generator
+from parl_algos.ops.heads import action_head
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -27,12 +29,17 @@ class ActorQCritic(Model):
     Each is an :class:`MLP` with ReLUs. The actor has one encoder, and the critics share another.
     Observations are ``[B, ...]``, or a tuple or dict of such; actions are float32 ``[B, D]``.
 
+    If it is stochastic, it takes any action space. For one that is no ``Box``, the policy is what
+    an :class:`~parl_algos.agents.ActionHead` takes. A critic then takes an action's D continuous
+    numbers, or None, and gives a value for each combination of its discrete choices.
+
     Args:
         observation_space: What :class:`ObservationEncoder` takes.
         action_space: A ``Box`` of D numbers.
         hidden_sizes: The hidden layers of each network.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         critics: 1 for DDPG; 2 for TD3 and SAC.
+        quantiles: Each critic's outputs: 1 for a Q value, or more for TQC.
         stochastic: Whether the actor gives a normal distribution, as SAC needs.
         encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
             observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
@@ -54,17 +61,21 @@ class ActorQCritic(Model):
         *,
         any_image_layout: bool | None = None,
         critics: int = 2,
+        quantiles: int = 1,
         stochastic: bool = False,
         encoder: EncoderFactory | None = None,
         critic_only: Sequence[str] = (),
         seed: Seed = None,
     ) -> None:
         super().__init__()
-        if not isinstance(action_space, spaces.Box):
+        if not (stochastic or isinstance(action_space, spaces.Box)):
             raise InputError(f"action_space must be a Box, got {action_space}")
         rng = seeded_generator(seed)
-        actions = math.prod(action_space.shape)
-        self._stochastic, self._actions = stochastic, actions
+        head = action_head(action_space)
+        actions = head.continuous_size
+        self._stochastic = stochastic
+        self._width = head.width
+        self._has_deviations = actions > 0
         inputs = Inputs(
             observation_space, encoder, critic_only, rng, any_image_layout=any_image_layout
         )
@@ -74,12 +85,12 @@ class ActorQCritic(Model):
         self.critic_only = inputs.critic_only
         self.image_parts = inputs.image_parts
         width = self.actor_encoder.size
-        self.actor = MLP([width, *hidden_sizes, actions * (2 if stochastic else 1)], seed=rng)
+        self.actor = MLP([width, *hidden_sizes, head.width + stochastic * actions], seed=rng)
         count = check_count("critics", critics, 1, 2)
         width += size_of(self.critic_only_encoder)
-        self.critics = paddle.nn.LayerList(
-            [MLP([width + actions, *hidden_sizes, 1], seed=rng) for _ in range(count)]
-        )
+        values = check_count("quantiles", quantiles) * ChoiceTable(action_space).size
+        sizes = [width + actions, *hidden_sizes, values]
+        self.critics = paddle.nn.LayerList([MLP(sizes, seed=rng) for _ in range(count)])
 
     def policy(self, obs: Nest) -> Tensor | tuple[Tensor, Tensor]:
         """Return actions ``[B, D]``; if stochastic, a mean and a log deviation, before the tanh."""
@@ -87,12 +98,14 @@ class ActorQCritic(Model):
         if not self._stochastic:
             return run_together([self.actor], [code], squashes=True)[0]
         output = self.actor(code)
-        mean, log_std = output[:, : self._actions], output[:, self._actions :]
-        return mean, log_std.clip(*_LOG_STD_RANGE)
+        if not self._has_deviations:
+            return output
+        return output[:, : self._width], output[:, self._width :].clip(*_LOG_STD_RANGE)
 
-    def value(self, obs: Nest, action: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """Return the critic's value ``[B, 1]``, or a pair of them from two critics."""
-        values = run_together(list(self.critics), [*self._critic_inputs(obs), action])
+    def value(self, obs: Nest, action: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the critic's value ``[B, 1]`` or its quantiles, or a pair from two critics."""
+        actions = [] if action is None else [action]
+        values = run_together(list(self.critics), [*self._critic_inputs(obs), *actions])
         return tuple(values) if len(values) > 1 else values[0]
 
     def Q1(self, obs: Nest, action: Tensor) -> Tensor:
@@ -124,6 +137,7 @@ class EmbeddingActorQCritic(Model):
         observation_space: What :class:`ObservationEncoder` takes, but no images.
         action_space: A ``Box`` of D numbers.
         hidden_sizes: The hidden layers of each network. Embeddings are as wide as the last.
+        policy_checkpoints: Whether to keep two frozen copies of the policy too.
         encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
             observation space, which gives a layer with a ``size``, to float32 ``[B, size]``.
         critic_only: Keys of a ``Dict`` observation that the policy does not see.
@@ -133,6 +147,8 @@ class EmbeddingActorQCritic(Model):
         embeddings: The layer that is trained. Its ``of_state(obs)`` and
             ``of_pair(state_embedding, action)`` each give ``[B, width]``.
         fixed_embeddings: An earlier copy of it, which the actor and the critics use.
+        candidate: With ``policy_checkpoints``, the copy that plays; otherwise None.
+        checkpoint: Likewise, the one that has played best.
 
     Raises:
         InputError: A space is of another kind, or ``hidden_sizes`` is empty.
@@ -147,6 +163,7 @@ class EmbeddingActorQCritic(Model):
         action_space: spaces.Space,
         hidden_sizes: Sequence[int] = (256, 256),
         *,
+        policy_checkpoints: bool = False,
         encoder: EncoderFactory | None = None,
         critic_only: Sequence[str] = (),
         seed: Seed = None,
@@ -170,9 +187,7 @@ class EmbeddingActorQCritic(Model):
         self.critic_only = inputs.critic_only
         width = hidden_sizes[-1]
         self.embeddings = _Embeddings(inputs.encoder(), actions, hidden_sizes, rng)
-        self.fixed_embeddings = copy.deepcopy(self.embeddings)
-        for parameter in self.fixed_embeddings.parameters():
-            parameter.stop_gradient = True
+        self.fixed_embeddings = _frozen_copy(self.embeddings)
         self.actor_input = MLP([self.actor_encoder.size, width], seed=rng)
         self.actor = MLP([2 * width, *hidden_sizes, actions], seed=rng)
         self.critic_inputs, self.critics = paddle.nn.LayerList(), paddle.nn.LayerList()
@@ -180,13 +195,16 @@ class EmbeddingActorQCritic(Model):
         for _ in range(2):
             self.critic_inputs.append(MLP([code_size + actions, width], seed=rng))
             self.critics.append(MLP([3 * width, *hidden_sizes, 1], "elu", seed=rng))
+        self.candidate = _frozen_copy(self.current_policy()) if policy_checkpoints else None
+        self.checkpoint = _frozen_copy(self.current_policy()) if policy_checkpoints else None
+
+    def current_policy(self) -> Model:
+        """Return a layer that maps observations to actions, by the weights that are trained."""
+        return _Policy(self.actor_encoder, self.actor_input, self.actor, self.fixed_embeddings)
 
     def policy(self, obs: Nest, state_embedding: Tensor | None = None) -> Tensor:
         """Return actions ``[B, D]``. Pass the fixed ``state_embedding`` if it is at hand."""
-        if state_embedding is None:
-            state_embedding = self.fixed_embeddings.of_state(obs)
-        features = _unit_mean_size(self.actor_input(self.actor_encoder(obs)))
-        return run_together([self.actor], [features, state_embedding], squashes=True)[0]
+        return _embedded_policy(self, obs, state_embedding)
 
     def value(
         self, obs: Nest, action: Tensor, state_embedding: Tensor | None = None
@@ -215,6 +233,31 @@ class EmbeddingActorQCritic(Model):
         """Return the parameters that the critics' loss trains."""
         encoders = self.critic_encoder, self.critic_only_encoder
         return parameters_of(*encoders, self.critic_inputs, self.critics)
+
+
+class _Policy(Model):
+    """Those parts of an :class:`EmbeddingActorQCritic` that act."""
+
+    def __init__(self, *parts: paddle.nn.Layer) -> None:
+        super().__init__()
+        self.actor_encoder, self.actor_input, self.actor, self.fixed_embeddings = parts
+
+    def forward(self, obs: Nest) -> Tensor:
+        return _embedded_policy(self, obs, None)
+
+
+def _embedded_policy(parts: paddle.nn.Layer, obs: Nest, state_embedding: Tensor | None) -> Tensor:
+    if state_embedding is None:
+        state_embedding = parts.fixed_embeddings.of_state(obs)
+    features = _unit_mean_size(parts.actor_input(parts.actor_encoder(obs)))
+    return run_together([parts.actor], [features, state_embedding], squashes=True)[0]
+
+
+def _frozen_copy(layer: Model) -> Model:
+    frozen = copy.deepcopy(layer)
+    for parameter in frozen.parameters():
+        parameter.stop_gradient = True
+    return frozen
 
 
 class _Embeddings(Model):

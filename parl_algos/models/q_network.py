@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gymnasium import spaces
 from paddle import Tensor
 
+from parl_algos._base.checks import check_count
 from parl_algos._base.nest import Nest, Seed
 from parl_algos.core import Model
 from parl_algos.errors import InputError
@@ -22,6 +23,7 @@ class QNetwork(Model):
         hidden_sizes: By default 256 and 256, and none after a CNN.
         dueling: Let the last layer give a state's value and each action's advantage, which sum
             to Q with the advantages' mean removed (Wang et al., 2016, equation 9).
+        quantiles: Above 1, the network gives so many quantiles of each action's return.
         center_frames: Passed to each :class:`NatureCNN`.
         any_image_layout: Passed to the :class:`ObservationEncoder`.
         encoder: In the place of an :class:`ObservationEncoder`: a class or function of the
@@ -42,6 +44,7 @@ class QNetwork(Model):
         hidden_sizes: Sequence[int] | None = None,
         *,
         dueling: bool = False,
+        quantiles: int = 1,
         center_frames: bool = False,
         any_image_layout: bool = True,
         encoder: EncoderFactory | None = None,
@@ -64,11 +67,22 @@ class QNetwork(Model):
         self.image_parts = inputs.image_parts
         if hidden_sizes is None:
             hidden_sizes = () if self.encoder.has_images else (256, 256)
-        self.head = MLP([self.encoder.size, *hidden_sizes, self._actions + dueling], seed=rng)
+        self._quantiles = check_count("quantiles", quantiles)
+        outputs = (self._actions + dueling) * self._quantiles
+        self.head = MLP([self.encoder.size, *hidden_sizes, outputs], seed=rng)
 
     def forward(self, obs: Nest) -> Tensor:
         """Map ``[B, ...]``, or a tuple or dict of such tensors, to float32 ``[B, A]``."""
+        if self._quantiles > 1:
+            return self.quantiles(obs).mean(axis=2)
+        return self._by_action(self.head(self.encoder(obs)))
+
+    def quantiles(self, obs: Nest) -> Tensor:
+        """Return the quantiles whose mean is Q, ``[B, A, quantiles]``."""
         output = self.head(self.encoder(obs))
+        return self._by_action(output.reshape([-1, self._actions + self._dueling, self._quantiles]))
+
+    def _by_action(self, output: Tensor) -> Tensor:
         if not self._dueling:
             return output
         value, advantage = output.split([1, self._actions], axis=1)

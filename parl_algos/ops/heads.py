@@ -16,7 +16,7 @@ from paddle import Tensor
 from parl_algos._base.nest import Nest, NestLike, leaves, map_nest
 from parl_algos.data import ArraySpec
 from parl_algos.data.actions import ActionScaler, choice_sizes
-from parl_algos.data.spaces import as_sample, parts_of
+from parl_algos.data.spaces import as_sample, nest_of_space, parts_of
 from parl_algos.data.specs import SpecNest
 from parl_algos.errors import InputError
 from parl_algos.ops import (
@@ -408,8 +408,10 @@ def refusal(space: spaces.Space, algorithm: str, needs: str) -> InputError:
     """Return the error of an ``algorithm`` that ``needs`` another kind of action space."""
     action_head(space)  # A space that no algorithm takes gets that error, and no advice.
     others = "a2c, ppo or reinforce"
+    if all(choice_sizes(part) or is_bounded_box(part) for part in leaves(nest_of_space(space))):
+        others = "a2c, ppo or sac"
     if isinstance(space, spaces.Discrete):
-        others = "a2c, dqn, ppo or reinforce"
+        others = "a2c, dqn, ppo or sac"
     elif is_bounded_box(space):
         others = "td3, sac, ddpg or ppo"
     return InputError(

@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_algos._base.nest import TensorLike
 from parl_algos.errors import InputError
-from parl_algos.ops.tensors import as_tensor
+from parl_algos.ops.tensors import as_tensor, constant_like
 
 _EPSILON = 1e-8
 
@@ -40,6 +41,45 @@ def expectile_loss(difference: TensorLike, expectile: float) -> Tensor:
     (differences,) = _columns(difference=difference)
     is_negative = (differences < 0).astype("float32")
     return ((is_negative - expectile).abs() * differences.square()).mean()
+
+
+def quantile_huber_loss(
+    quantiles: TensorLike, targets: TensorLike, weights: "TensorLike | None" = None
+) -> Tensor:
+    """Return the scalar loss of quantile regression (Dabney et al., 2018, equation 10).
+
+    It is the mean, over rows, quantiles and targets, of Huber's loss at 1 times
+    ``abs(tau - (target < quantile))``, where the i-th of N quantiles has ``tau = (i + 0.5) / N``.
+
+    Args:
+        quantiles: ``[B, N]``, read as float32.
+        targets: Samples of the distribution, ``[B, M]``.
+        weights: For each row, ``[B]`` or ``[B, 1]``.
+
+    Raises:
+        InputError: An argument has another shape.
+    """
+    predicted = as_tensor("quantiles", quantiles)
+    samples = as_tensor("targets", targets, like=predicted)
+    if (
+        len(predicted.shape) != 2
+        or len(samples.shape) != 2
+        or predicted.shape[0] != samples.shape[0]
+    ):
+        raise InputError(
+            "quantiles and targets must have the shapes [B, N] and [B, M], got "
+            f"{list(predicted.shape)} and {list(samples.shape)}"
+        )
+    count = predicted.shape[1]
+    tau = constant_like(((np.arange(count, dtype=np.float32) + 0.5) / count)[:, None], predicted)
+    error = samples.unsqueeze(1) - predicted.unsqueeze(2)
+    quadratic_part = error.clip(-1, 1)
+    huber = quadratic_part * (error - 0.5 * quadratic_part)
+    losses = ((tau - (error < 0).astype("float32")).abs() * huber).mean(axis=[1, 2])
+    if weights is not None:
+        losses, row_weights = _columns(losses=losses, weights=weights)
+        losses = losses * row_weights
+    return losses.mean()
 
 
 def actor_critic_loss(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from parl_algos.run.loading import export, load
     from parl_algos.run.loop import Callback, Run
     from parl_algos.run.recipes.base import Recipe, setting
-    from parl_algos.run.recipes.dqn import DQNRecipe
+    from parl_algos.run.recipes.dqn import DQNRecipe, QRDQNRecipe
     from parl_algos.run.recipes.needs import Setup
     from parl_algos.run.recipes.offline import BCRecipe, IQLRecipe
     from parl_algos.run.recipes.policy_gradient import A2CRecipe, IMPALARecipe, ReinforceRecipe
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from parl_algos.run.recipes.registry import register_recipe
     from parl_algos.run.recipes.replay import OffPolicyRecipe, ReplayRecipe
     from parl_algos.run.recipes.rollout import RolloutRecipe
-    from parl_algos.run.recipes.sac import CQLRecipe, OACRecipe, SACRecipe
+    from parl_algos.run.recipes.sac import CQLRecipe, CrossQRecipe, OACRecipe, SACRecipe, TQCRecipe
     from parl_algos.run.recipes.td3 import DDPGRecipe, TD3Recipe, TD7Recipe
     from parl_algos.run.recipes.team import (
         MADDPGRecipe,
@@ -38,6 +38,7 @@ __all__ = [
     "BCRecipe",
     "CQLRecipe",
     "Callback",
+    "CrossQRecipe",
     "DDPGRecipe",
     "DQNRecipe",
     "Decision",
@@ -52,6 +53,7 @@ __all__ = [
     "OffPolicyRecipe",
     "PPORecipe",
     "QMIXRecipe",
+    "QRDQNRecipe",
     "Recipe",
     "ReinforceRecipe",
     "ReplayRecipe",
@@ -61,6 +63,7 @@ __all__ = [
     "Setup",
     "TD3Recipe",
     "TD7Recipe",
+    "TQCRecipe",
     "TeamReplayRecipe",
     "TeamRolloutRecipe",
     "Tuned",
@@ -83,6 +86,7 @@ _HOMES = {
     "BCRecipe": "run.recipes.offline",
     "CQLRecipe": "run.recipes.sac",
     "Callback": "run.loop",
+    "CrossQRecipe": "run.recipes.sac",
     "DDPGRecipe": "run.recipes.td3",
     "DQNRecipe": "run.recipes.dqn",
     "Decision": "run.learner",
@@ -97,6 +101,7 @@ _HOMES = {
     "OffPolicyRecipe": "run.recipes.replay",
     "PPORecipe": "run.recipes.ppo",
     "QMIXRecipe": "run.recipes.team",
+    "QRDQNRecipe": "run.recipes.dqn",
     "Recipe": "run.recipes.base",
     "ReinforceRecipe": "run.recipes.policy_gradient",
     "ReplayRecipe": "run.recipes.replay",
@@ -106,6 +111,7 @@ _HOMES = {
     "Setup": "run.recipes.needs",
     "TD3Recipe": "run.recipes.td3",
     "TD7Recipe": "run.recipes.td3",
+    "TQCRecipe": "run.recipes.sac",
     "TeamReplayRecipe": "run.recipes.team",
     "TeamRolloutRecipe": "run.recipes.team",
     "Tuned": "run.experiments.tune",

@@ -258,6 +258,8 @@ def _kinds_of(env: gymnasium.Env | VectorEnv) -> list[str]:
         isinstance(part, spaces.Box) for part in leaves(nest_of_space(action_space))
     )
     kinds = ["continuous" if is_continuous else "discrete", *_tuned_kinds(env)]
+    if "benchmark" in kinds and not is_continuous:
+        kinds.append("discrete_benchmark")
     takes_turns = isinstance(getattr(env.unwrapped, "parallel_env", None), Turns)
     return [*kinds, "game"] if takes_turns else kinds
 

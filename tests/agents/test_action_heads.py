@@ -120,8 +120,9 @@ def test_each_on_policy_algorithm_learns_each_space(tmp_path, name, algo, settin
 @pytest.mark.parametrize(
     ("algo", "space", "message"),
     [
-        ("td3", ACTION_SPACES["tuple"], r"TD3 needs .* Use a2c, ppo or reinforce"),
-        ("sac", spaces.MultiBinary(2), r"SAC needs .* Use a2c, ppo or reinforce"),
+        ("td3", ACTION_SPACES["tuple"], r"TD3 needs .* Use a2c, ppo or sac"),
+        ("tqc", spaces.MultiBinary(2), r"TQC needs .* Use a2c, ppo or sac"),
+        ("sac", spaces.Box(0, np.inf, (1,)), r"SAC needs .* Use a2c, ppo or reinforce"),
         ("td3", spaces.Text(3), "wrap the environment so that it takes one of those$"),
         ("ppo", spaces.Tuple([spaces.Discrete(2), spaces.Text(3)]), r"got Text\(1, 3"),
         ("ppo", spaces.Sequence(spaces.Discrete(2)), "got Sequence"),

@@ -54,7 +54,7 @@ def test_train_resume_and_eval(cli, tmp_path):
         ("train a2c pong --resume", "--resume needs --run-dir"),
         ("train a2c pong --config c.json", "cannot read the config file"),
         ("train a2c pong --env-kwargs g=1", "must be a JSON object"),
-        ("train sac CartPole-v1", "SAC needs continuous actions"),
+        ("train tqc CartPole-v1", "TQC needs continuous actions"),
         ("eval nowhere", "holds no run"),
         ("export nowhere out", "holds no run"),
         ("run nothing.py", "no script"),

@@ -26,6 +26,7 @@ UNARY = [
     lambda x: paddle.full_like(x, 0.5) * x / x.numel().astype("float32"),
     lambda x: x.masked_fill(x > 0.5, 2.0),
     lambda x: x + F.l1_loss(x, 2 * x + 0.1),
+    lambda x: paddle.sort(x, axis=-1) if len(x.shape) < 3 else x,
     paddle.abs,
     paddle.tanh,
     F.relu,

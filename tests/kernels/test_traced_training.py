@@ -84,6 +84,10 @@ ROLLOUTS = {"num_envs": 2, "rollout_steps": 9, "batch_size": 7, "epochs": 2, "st
 REPLAYS = {"warmup_steps": 8, "batch_size": 5, "steps": 60, "updates_per_step": 1}
 VARIANTS = {
     **{
+        f"sac, masked {name}": ("sac", functools.partial(Match, space, True), REPLAYS)
+        for name, space in ACTION_SPACES.items()
+    },
+    **{
         f"masked {name}": ("ppo", functools.partial(Match, space, True), ROLLOUTS)
         for name, space in ACTION_SPACES.items()
     },

@@ -117,7 +117,7 @@ def test_a_run_on_demos_goes_on_from_them_under_masks(tmp_path):
     [
         ("td3", {"dataset": dial_log()}, "Leave one of the two out"),
         ("ppo", {"recurrent": True}, "no states of a recurrent network"),
-        ("reinforce", {}, "no setting 'demos'. It is for ppo, a2c, dqn, td3, sac"),
+        ("reinforce", {}, "no setting 'demos'. It is for ppo, a2c, dqn, qrdqn, td3, sac"),
         ("ppo", {"env_kwargs": {"discrete": True}}, "does not fit the environment"),
         ("sac", {"demos": dial_log(discrete=True)}, "actions .* lie outside"),
     ],

@@ -87,6 +87,8 @@ CASES = {
     "td3-lstm": ("td3", Hint, {**REPLAY, "recurrent": True}),
     "td7": ("td7", Hint, {**REPLAY, "target_every": 4}),
     "sac": ("sac", Hint, REPLAY),
+    "tqc": ("tqc", Hint, REPLAY),
+    "crossq": ("crossq", Hint, {**REPLAY, "critic_sizes": (8,)}),
     "oac": ("oac", Hint, REPLAY),
     "mappo": ("mappo", Pair, {**ROLLOUT, "batch_size": 16}),
     "maddpg": ("maddpg", Pair, {**REPLAY, "updates_per_step": 0.25}),

@@ -280,7 +280,9 @@ def test_a_rate_of_zero_stops_every_algorithm_through_a_resume(tmp_path, algo):
     callbacks = [hook("on_end", lambda run: losses.extend(run.losses))]
     agent = train(algo, env, tmp_path / "run", resume=True, steps=24, callbacks=callbacks)
     assert losses
-    assert same_weights(agent.get_weights(), weights[0])
+    # Running statistics have no learning rate.
+    statistics = {name: each for name, each in agent.get_weights().items() if "moments" in name}
+    assert same_weights(agent.get_weights(), weights[0] | statistics)
 
 
 def test_the_rate_of_paddles_optimiser_and_a_users_own_values_are_resumed(tmp_path):

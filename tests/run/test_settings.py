@@ -163,7 +163,8 @@ SWITCHES = {
     "sequence_length": {"recurrent": True, "sequence_length": 4},
     "noise_theta": {"noise": "ou"},
 }
-OTHER_VALUES = {"optimizer": "sgd", "activation": "elu", "noise": "ou", "hidden_sizes": (5,)}
+OTHER_VALUES = {"optimizer": "sgd", "activation": "elu", "noise": "ou"}
+OTHER_VALUES |= {"hidden_sizes": (5,), "critic_sizes": (5,)}
 
 
 def other_value(name, value):

@@ -74,8 +74,8 @@ def test_units_change_neither_the_networks_inputs_nor_the_losses(algo, tmp_path)
 STEPS_TO_LEARN = {
     **dict.fromkeys(["ppo", "mappo", "reinforce"], 10_000),
     **dict.fromkeys(["a2c", "impala"], 20_000),
-    **dict.fromkeys(["ddpg", "td3", "td7", "sac", "oac"], 600),
-    **{"dqn": 2000, "iql": 1000, "cql": 450, "maddpg": 8000, "qmix": 10_000},
+    **dict.fromkeys(["ddpg", "td3", "td7", "sac", "tqc", "crossq", "oac"], 600),
+    **{"dqn": 2000, "qrdqn": 2000, "iql": 1000, "cql": 450, "maddpg": 8000, "qmix": 10_000},
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 TEAMS = ("mappo", "maddpg", "qmix")
-CONTINUOUS = ("ddpg", "td3", "td7", "sac", "oac", "bc", "iql", "cql")
+CONTINUOUS = ("ddpg", "td3", "td7", "sac", "tqc", "crossq", "oac", "bc", "iql", "cql")
 
 
 class Units(NamedTuple):

@@ -23,6 +23,7 @@ Entry: TypeAlias = Callable[..., Result | list[Result]]
 TABLE: dict[str, Entry] = {}
 
 _LOWEST_LOGIT = -64.0  # Paddle's softmax takes none to be further below the largest.
+_MOST_SORTED = 256
 _ARITHMETIC = {"add", "subtract", "multiply", "scale", "sum", "cast", "maximum", "minimum"}
 """What may give whole numbers, besides the operations that only move or choose them."""
 _NOT_FOR_WHOLE_NUMBERS = {"divide", "pow", "elementwise_pow", "square", "mean", "matmul", "add_n"}
@@ -335,6 +336,32 @@ def _argmax(call: Call, x: Node, axis: Node) -> Result:
     index = graph.reduce("argmax", x, _axes(x, _known(axis)))
     call.require(equal(index, index))
     return reshape(index, call.shape), None
+
+
+@operation()
+def _argsort(call: Call, x: Node) -> list[Result]:
+    """Each number's place is the count of those before it. That is quadratic, so rows are short."""
+    count = x.shape[-1] if x.shape else 1
+    if not x.shape or _axis(x, call.attributes["axis"]) != len(x.shape) - 1 or count > _MOST_SORTED:
+        raise Untraceable(f"a tape sorts only along the last axis, up to {_MOST_SORTED} numbers")
+    call.require(equal(x, x))
+    key = -x if call.attributes["descending"] else x
+    own = reshape(key, (*x.shape, 1))
+    others = reshape(key, (*x.shape[:-1], 1, count))
+    positions = np.arange(count, dtype=np.float32)
+    is_earlier = graph.constant(positions < positions[:, None])
+    is_before = where(is_earlier, others <= own, others < own)
+    goes_to = equal(_total(is_before, [len(x.shape)]), graph.constant(positions))
+
+    def moved(column: Node) -> Node:
+        return reshape(_total(where(goes_to, column, 0), [len(x.shape) - 1]), x.shape)
+
+    def backward(g: Node) -> list[Node]:
+        by_place = reshape(g, others.shape)
+        return [reshape(_total(where(goes_to, by_place, 0), [len(x.shape)]), x.shape)]
+
+    indices = moved(graph.constant(positions[:, None]))
+    return [(moved(reshape(x, own.shape)), backward), (indices, None)]
 
 
 def _shifted_logits(call: Call, x: Node) -> tuple[Node, list[int]]:

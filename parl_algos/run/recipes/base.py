@@ -214,9 +214,10 @@ class Recipe:
 
     The kinds are ``any``; ``continuous`` if any action is, and otherwise ``discrete``; ``classic``,
     ``box2d`` and ``mujoco``, for Gymnasium's own tasks of those families; ``benchmark``, for one of
-    those that no wrapper or argument has changed; ``atari``, in the place of all those but ``any``;
-    ``game``, if it is turn-based; ``recurrent``, ``hindsight`` and ``dataset``; ``no_env``, for a
-    data set without an environment; ``demos`` and ``init_from``.
+    those that no wrapper or argument has changed, and ``discrete_benchmark`` if it is both;
+    ``atari``, in the place of all those but ``any``; ``game``, if it is turn-based; ``recurrent``,
+    ``hindsight`` and ``dataset``; ``no_env``, for a data set without an environment; ``demos`` and
+    ``init_from``.
     """
 
     _for_teams: ClassVar[bool] = False

@@ -11,7 +11,7 @@ from parl_algos.run.recipes.data import ReplayDemoSettings, has_recorded_data, w
 from parl_algos.run.recipes.games import GAME, SelfPlaySettings
 from parl_algos.run.recipes.needs import SHAPES_NETWORK, optimizer_with_epsilon
 from parl_algos.run.recipes.registry import register_recipe
-from parl_algos.run.recipes.replay import ReplayRecipe
+from parl_algos.run.recipes.replay import ReplayRecipe, WithoutLSTM, algorithm_name
 from parl_algos.run.recipes.rollout import CENTER_HELP
 from parl_algos.run.recipes.values import (
     LEARNING_RATES,
@@ -128,7 +128,7 @@ class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
         from parl_algos.ops.heads import refusal
 
         if not isinstance(action_space, Discrete):
-            raise refusal(action_space, "DQN", "one Discrete action")
+            raise refusal(action_space, algorithm_name(self), "one Discrete action")
 
     def build_model(self, observation_space: Space, action_space: Space, rng: Generator) -> Layer:
         """Return the built-in :class:`~parl_algos.models.QNetwork`."""
@@ -139,6 +139,7 @@ class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
             action_space,
             self.hidden_sizes,
             dueling=self.dueling,
+            quantiles=vars(self).get("quantiles", 1),
             center_frames=self.center_frames,
             any_image_layout=self.any_image_layout,
             encoder=input_options(self, observation_space)["encoder"],
@@ -149,17 +150,17 @@ class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
         """Return :class:`~parl_algos.algorithms.DQN` or, with ``double_q``, its double form."""
         from parl_algos.algorithms import DDQN, DQN
 
-        return (DDQN if self.double_q else DQN)(
-            model,
-            self.gamma,
-            self.lr,
-            huber=self.huber,
-            target_every=self.target_every,
-            tau=self.tau,
-            adam_epsilon=self.adam_epsilon,
-            max_grad_norm=self.max_grad_norm,
-            cql_weight=self.cql_weight if has_recorded_data(self) else None,
-        )
+        kind = DDQN if self.double_q else DQN
+        return kind(model, self.gamma, self.lr, huber=self.huber, **self._dqn_options())
+
+    def _dqn_options(self) -> dict[str, Any]:
+        return {
+            "target_every": self.target_every,
+            "tau": self.tau,
+            "adam_epsilon": self.adam_epsilon,
+            "max_grad_norm": self.max_grad_norm,
+            "cql_weight": self.cql_weight if has_recorded_data(self) else None,
+        }
 
     def build_exploration(self) -> Exploration:
         """Return an :class:`~parl_algos.agents.EpsilonGreedy`."""
@@ -176,3 +177,25 @@ class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
             share = max(settings["steps"] // 5, 1)
             is_auto = "epsilon_steps" in given or settings["epsilon_steps"] is None
             settings["epsilon_steps"] = share if is_auto else min(settings["epsilon_steps"], share)
+
+
+@register_recipe("qrdqn")
+@dataclass(frozen=True, kw_only=True)
+class QRDQNRecipe(WithoutLSTM, DQNRecipe):
+    """Quantile regression DQN, for one discrete choice: it learns the return's distribution."""
+
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **DQNRecipe.defaults,
+        "classic": {"hidden_sizes": (128, 128)},
+        "box2d": {**DQNRecipe.defaults["box2d"], "steps": 200_000, "hidden_sizes": (128, 128)},
+        "benchmark": {},
+    }
+
+    huber: bool = unused(True, "has the quantile Huber loss")
+    quantiles: int = setting(32, "Of each action's return.", count(2, 1024), needs=SHAPES_NETWORK)
+
+    def build_algorithm(self, model: Layer, rng: Generator) -> ReplayAlgorithm:
+        """Return :class:`~parl_algos.algorithms.QRDQN` on ``model``, with these settings."""
+        from parl_algos.algorithms import QRDQN
+
+        return QRDQN(model, self.gamma, self.lr, double_q=self.double_q, **self._dqn_options())

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TASK_KINDS = (
     *("any", "discrete", "continuous", "classic", "box2d", "mujoco", "atari", "benchmark"),
+    "discrete_benchmark",
     *("game", "recurrent", "hindsight", "dataset", "no_env", "demos", "init_from"),
 )
 

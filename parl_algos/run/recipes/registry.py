@@ -61,7 +61,7 @@ _BY_MEANING = {
 _RecipeClass = TypeVar("_RecipeClass", bound=type[Recipe])
 _READY = (
     *("ppo", "a2c", "impala", "reinforce"),
-    *("dqn", "ddpg", "td3", "td7", "sac", "oac"),
+    *("dqn", "qrdqn", "ddpg", "td3", "td7", "sac", "tqc", "crossq", "oac"),
     *("bc", "iql", "cql"),
     *("mappo", "maddpg", "qmix"),
 )

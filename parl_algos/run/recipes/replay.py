@@ -381,8 +381,11 @@ class OffPolicyRecipe(ReplayRecipe):
             "any_image_layout": self.any_image_layout,
             **input_options(self, observation_space),
         }
-        options |= self.model_options
+        options |= self._model_options()
         return ActorQCritic(observation_space, action_space, **sizes, **options, seed=rng)
+
+    def _model_options(self) -> Mapping[str, Any]:
+        return self.model_options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from parl_algos.run.recipes.base import input_options, setting, unused
 from parl_algos.run.recipes.data import CloningTerm, ReplayDemoSettings
+from parl_algos.run.recipes.needs import SHAPES_NETWORK, stepped_environment
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
@@ -84,13 +85,24 @@ class TD7Recipe(WithoutLSTM, CloningTerm, DeterministicRecipe):
             "priority_exponent": 0.4,
         },
         "classic": {"hidden_sizes": (64, 64)},
-        "mujoco": {**DeterministicRecipe.defaults["mujoco"], "warmup_steps": 25_000},
+        # Elsewhere one lucky start can set a score that no better policy ever beats.
+        "mujoco": {
+            **DeterministicRecipe.defaults["mujoco"],
+            "warmup_steps": 25_000,
+            "policy_checkpoints": True,
+        },
+        "dataset": {**DeterministicRecipe.defaults["dataset"], "policy_checkpoints": False},
     }
 
     tau: float = unused(0.005, "copies its targets whole, by target_every", acts_as_value=False)
     importance_exponent: float = unused(0.4, "does not correct for priorities", acts_as_value=False)
     any_image_layout: bool = unused(True, "takes no images")
 
+    policy_checkpoints: bool = setting(
+        False,
+        "Evaluate and serve the policy whose training episodes went best, and not the latest.",
+        needs=(*SHAPES_NETWORK, stepped_environment),
+    )
     embedding_lr: float = setting(
         3e-4, "The embeddings' learning rate.", POSITIVE, search=LEARNING_RATES
     )
@@ -108,6 +120,7 @@ class TD7Recipe(WithoutLSTM, CloningTerm, DeterministicRecipe):
             observation_space,
             action_space,
             sizes,
+            policy_checkpoints=self.policy_checkpoints,
             **input_options(self, observation_space),
             seed=rng,
         )

@@ -73,6 +73,7 @@ NETWORK_SETTINGS = (
     *("center_frames", "any_image_layout", "images_by_bounds"),
     *("hidden_sizes", "activation", "recurrent", "lstm_size", "dueling", "normalize_obs"),
     *("encoder", "critic_only", "board_channels"),
+    *("quantiles", "critic_sizes", "policy_checkpoints"),
     *("mixer_size", "central_critic", "normalize_reward", "normalize_values"),
 )
 
