@@ -21,6 +21,7 @@ ATARI_GAMES = 100
 """The field scores an Atari run by this many of its last training games."""
 
 _ROW = re.compile(r"\| `(?P<name>[a-z0-9-]+)` \|")
+_GAME = re.compile(r"\| [a-z -]+ \| `(?P<folder>[a-z0-9-]+)` \|")
 _PICTURE = re.compile(r"!\[.*\]\(results/(?P<file>\w+\.png)\)")
 
 
@@ -35,6 +36,12 @@ class Outcome(NamedTuple):
 def seeds_of(name: str) -> list[Path]:
     """Return the folders ``name-0``, ``name-1`` and so on."""
     return sorted(RUNS.glob(f"{name}-[0-9]"))
+
+
+def last_evaluation(run: Path) -> int:
+    """Return the step of a run's last evaluation, which a run that has ended makes at its end."""
+    table = run / "evaluations.csv"
+    return int(max(read_curve(table, "mean_return")[0], default=0)) if table.is_file() else 0
 
 
 def outcome_of(run: Path) -> Outcome:
@@ -80,10 +87,12 @@ def draw_curves(page: str) -> None:
     """Write each of the page's pictures, from the runs of the table above it."""
     runs: list[Path] = []
     for line in page.splitlines():
-        if line.startswith("| runs |"):
+        if line.startswith(("| runs |", "| game |")):
             runs = []
         elif row := _ROW.match(line):
             runs += seeds_of(row["name"])
+        elif game := _GAME.match(line):
+            runs.append(RUNS / game["folder"])
         elif picture := _PICTURE.match(line):
             plot(runs, RUNS / picture["file"])
 
