@@ -250,27 +250,28 @@ class Streams:
         self._from_before = {turn.id: turn for turn in still_open[-self._most_open :]}
 
     def _release_past_open_turns(self, waiting: list[Turn]) -> None:
+        """An open turn counts in its episode once it is told, unless a later one has by then."""
         newest_result = {turn.stream: turn.id for turn in waiting if turn.next_obs is not None}
         for turn in waiting:
-            stream = self._streams.get(turn.stream)
-            if stream is not None and stream.latest_id < turn.id <= newest_result.get(
-                turn.stream, -1
-            ):
-                stream.count(turn)
+            if turn.id <= newest_result.get(turn.stream, -1):
+                self._count_unless_overtaken(turn)
             if turn.next_obs is not None:
                 self.released.append(turn)
         for stream in self._streams.values():
             stream.released = None
 
-    def _close(self, turn: Turn) -> None:
+    def _count_unless_overtaken(self, turn: Turn) -> None:
         stream = self._streams.get(turn.stream)
+        if stream is not None and stream.latest_id < turn.id:
+            stream.count(turn)
+
+    def _close(self, turn: Turn) -> None:
         if self._from_before.pop(turn.id, None) is None:
             del self._open[turn.id]
             self._release(self._streams[turn.stream])
             self._warn_if_held_up(turn.stream)
         elif not turn.is_dropped:
-            if stream is not None and stream.latest_id < turn.id:
-                stream.count(turn)
+            self._count_unless_overtaken(turn)
             self.released.append(turn)
 
     def _release(self, stream: _Stream) -> None:

@@ -90,7 +90,9 @@ def read_table(
     obs_names = _nest_of_names("obs", obs)
     action_names = _nest_of_names("action", action)
     mask_names = [] if action_mask is None else _names("action_mask", action_mask)
-    time_names = None if time is None else [] if time == "none" else _names("time", time)
+    time_names = None if time is None else _names("time", time)
+    if time_names == ["none"]:
+        time_names = []
     if max_gap is not None:
         max_gap = check_number("max_gap", max_gap, 0)
     _check_action_is_no_observation(obs_names, action_names)

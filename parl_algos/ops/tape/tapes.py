@@ -1,7 +1,8 @@
 """Keep the tapes of pure functions, and hold each to eager Paddle.
 
-Whether a call runs on a tape depends on its code and its arguments, and not on the calls before
-it. A check changes no result either. So a resumed run stays bit for bit an unbroken one.
+Whether a call runs on a tape depends on its code and its arguments, and a check changes no result.
+So a resumed run stays bit for bit an unbroken one. The exception is a function that failed a check,
+or was refused again and again: it stays eager for the process, and may round otherwise in the next.
 """
 
 import contextlib
