@@ -233,6 +233,7 @@ def test_every_setting_changes_the_agent_or_its_feed_or_is_refused(tmp_path, mon
         names -= {"num_envs", "memory_size"}
     names -= {"strict_rows"}  # It acts only on rows that are false, which have tests of their own.
     names -= {"encoder", "critic_only"}  # They name code and keys, and have tests of their own.
+    names -= {"board_channels", "entropy_share"}  # Refused once the feed is built; see below.
     names -= {"lr_decay"}  # The run applies it, as it does lr_schedule.
     ignored = []
     for name in sorted(names):
@@ -330,3 +331,12 @@ def test_a_subclass_changes_only_the_defaults_that_it_lists_and_those_on_every_t
 def test_a_default_that_no_run_would_get_is_refused(tmp_path, body, message):
     with pytest.raises(InputError, match=message):
         train(type("Variant", (PPORecipe,), body), CART, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("algo", "setting", "cause"),
+    [("ppo", {"board_channels": 8}, "is a board"), ("sac", {"entropy_share": 0.5}, "no discrete")],
+)
+def test_a_setting_for_other_spaces_is_refused(tmp_path, algo, setting, cause):
+    with pytest.raises(InputError, match=f"would do nothing: .*{cause}"):
+        train(algo, PENDULUM, tmp_path, steps=1, **setting)

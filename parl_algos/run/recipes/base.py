@@ -178,10 +178,18 @@ def _adamw(name: str, setup: Setup) -> str | None:
     return f"needs {option('optimizer', 'adamw')}: {optimizer} does not decay weights."
 
 
-def _no_other_encoder(name: str, setup: Setup) -> str | None:
-    if setup.recipe.encoder is None or not setup.asked[name]:
+def _built_in_board(name: str, setup: Setup) -> str | None:
+    from parl_algos.models.board import has_board
+
+    if not setup.asked[name]:
         return None
-    return f"shapes the built-in encoder, and {option('encoder')} takes its place. Leave one out."
+    if setup.recipe.encoder is not None:
+        return (
+            f"shapes the built-in encoder, and {option('encoder')} takes its place. Leave one out."
+        )
+    if setup.agent is not None and not has_board(setup.agent.observation_space):
+        return "would do nothing: no part of the observation is a board. Leave it out."
+    return None
 
 
 def lr_decay_setting() -> Any:
@@ -312,7 +320,7 @@ class Recipe:
         0,
         "Above 0, a board of small planes gets a convolutional network of this width.",
         count(0, 1024),
-        needs=(*SHAPES_NETWORK, _no_other_encoder),
+        needs=(*SHAPES_NETWORK, _built_in_board),
     )
     critic_only: tuple[str, ...] = setting(
         (),

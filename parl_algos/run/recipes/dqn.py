@@ -46,6 +46,7 @@ class DQNRecipe(ReplayDemoSettings, SelfPlaySettings, ReplayRecipe):
             "n_step": 3,
             "tau": 1.0,
         },
+        "classic": {"hidden_sizes": (64, 64), "n_step": 5},
         "box2d": {
             "steps": 300_000,
             "gamma": 0.995,
