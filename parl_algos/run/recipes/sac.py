@@ -48,6 +48,7 @@ class SACRecipe(ReplayDemoSettings, CloningTerm, OffPolicyRecipe):
             "checkpoint_every": 25_000,
             "eval_every": 25_000,
         },
+        "box2d": {"steps": 200_000, "checkpoint_every": 25_000, "eval_every": 25_000},
         "discrete_benchmark": {"normalize_obs": True, "normalize_reward": True},
     }
 
