@@ -115,6 +115,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_run_resumes_bit_for_bit_and_its_policy_file_acts_alike(case, tmp_path):
     algo, env, settings = RESUMED[case]

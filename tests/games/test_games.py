@@ -169,6 +169,7 @@ def test_any_two_policies_meet_and_the_game_is_recorded(trained, tmp_path, monke
     assert load_dataset("game.npz").reward.tolist() == [1, 6, 24, 300, 400]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SHORT)
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_a_resumed_run_is_the_unbroken_one(algo, recurrent, tmp_path):

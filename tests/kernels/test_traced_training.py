@@ -108,6 +108,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_so_does_each_feature(variant, tmp_path, monkeypatch, descents, reasons):
     algo, env, settings = VARIANTS[variant]
@@ -212,6 +213,7 @@ def steps_of(alg, agent, updates):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_mid_run_takes_effect_at_once(change, monkeypatch, descents):
     traced = history(Users(), CHANGES[change])

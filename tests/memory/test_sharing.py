@@ -35,6 +35,7 @@ def child(target, *args, method="fork"):
         process.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "lane_size"), [("fork", 50), ("spawn", None)])
 def test_no_row_is_torn_or_lost_when_a_writer_is_killed(method, lane_size):
     result = replay_writers.run(18_000, method, lane_size)

@@ -237,6 +237,7 @@ def test_the_paddle_predictor_matches_predict(by_paddle, name):
     check_deployed(name, *by_paddle)
 
 
+@pytest.mark.slow
 @needs_onnx
 @pytest.mark.parametrize("name", ONNX_CASES)
 def test_onnxruntime_matches_predict(by_onnx, name):

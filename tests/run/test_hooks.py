@@ -265,6 +265,7 @@ def optimizers_of(algorithm):
     return [each for value in found for each in (value if isinstance(value, list) else [value])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_rate_of_zero_stops_every_algorithm_through_a_resume(tmp_path, algo):
     weights = []

@@ -10,6 +10,7 @@ from parl_algos.errors import InputError
 from tests.tasks import Counter, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

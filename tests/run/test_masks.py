@@ -22,6 +22,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SETTINGS)
 @pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("offer", ["info", "obs", "method"])

@@ -68,6 +68,7 @@ def test_it_learns_what_it_must_remember_and_guesses_without_a_memory(tmp_path, 
     assert scores[1] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo", [*TASKS, *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddpg", "oac"))]
 )

@@ -53,6 +53,7 @@ def random_units(rng):
     return Units(shift.tolist(), scale.tolist(), 10 ** rng.uniform(-9, 9), (low, low + width))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_units_change_neither_the_networks_inputs_nor_the_losses(algo, tmp_path):
     def watch(units, folder):

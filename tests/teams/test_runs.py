@@ -109,6 +109,7 @@ def test_exports_act_on_the_agents_own_observations(agent, tmp_path):
             assert_allclose(outputs[i], expected[name], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collectors", [0, 2])
 @pytest.mark.parametrize("algo", TEAMS)
 def test_a_killed_run_resumes_bit_for_bit_with_every_optimiser(

@@ -129,6 +129,7 @@ def play(seed, agent_class, algorithm, steps, **options):
     return agent, game.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "rollout_steps", "gae_lambda"), [(0, 1, 0), (1, 4, 0), (2, 7, 0), (3, 200, 1)]
 )
