@@ -7,7 +7,7 @@ import json
 import numbers
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -165,12 +165,13 @@ class CsvLog:
     def _check_no_cell_holds_rows(self, chunk: pd.DataFrame) -> None:
         """Two stray quotes make one cell of all the lines between them."""
         separator = self._header.separator
+        in_a_row = len(self._header.names) - 1
         for position, column in chunk.select_dtypes(exclude=["number", "bool"]).items():
-            text = column.dropna().astype(str)
-            for row, cell in text[text.str.contains("\n", regex=False)].items():
-                if separator != " " and cell.count(separator) >= len(self._header.names) - 1:
+            for row, cell in zip(column.index, column.to_numpy(object), strict=True):
+                has_lines = isinstance(cell, str) and "\n" in cell
+                if has_lines and separator != " " and cell.count(separator) >= in_a_row:
                     problem = "a quote opens here, and takes in the rows below it. Remove it"
-                    raise CellError(cast(int, row), position, problem)
+                    raise CellError(row, position, problem)
 
     def _note_open_ends(self, rows: pd.DataFrame) -> None:
         """A row that lacks a cell has its later ones in the wrong columns, and none in the last."""

@@ -101,7 +101,7 @@ class A2CRecipe(RolloutDemoSettings, RolloutRecipe):
             "gamma": 0.999,
             "gae_lambda": 0.98,
             "lr": 4e-3,
-            "entropy_coeff": -0.003,
+            "entropy_coeff": -0.01,
             "checkpoint_every": 100_000,
             "eval_every": 100_000,
         },
