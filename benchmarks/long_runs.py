@@ -159,8 +159,12 @@ def main(arguments: list[str] | None = None) -> None:
     left = {job: why for job in jobs if (why := why_not_done(job, results.RUNS / job.name))}
     for job, why in left.items():
         print(f"{job.name}: {why}", flush=True)
-    if not flags.list:
+    if flags.list:
+        return
+    try:
         work_through(list(left), flags.jobs)
+    except KeyboardInterrupt:
+        parser.exit(130, "Stopped. The same command goes on from here.\n")
 
 
 if __name__ == "__main__":
