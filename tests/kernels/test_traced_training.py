@@ -65,6 +65,7 @@ def assert_trains_alike(monkeypatch, descents, tmp_path, algo, env, **settings):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_trains_as_it_does_eagerly(algo, tmp_path, monkeypatch, descents):
     env, settings = small_run(algo, tmp_path)

@@ -20,6 +20,7 @@ def small(algo, discrete):
     return {"env_kwargs": {"discrete": discrete}, **settings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reward", ["reward", None])
 @pytest.mark.parametrize(("algo", "discrete"), ALGORITHMS)
 def test_the_first_episodes_are_about_as_good_as_the_logs(tmp_path, algo, discrete, reward):

@@ -322,6 +322,7 @@ def test_rows_from_python_reach_the_processes_of_seeds_and_collectors(tmp_path):
     assert np.mean(returns) > -50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "td7", "sac", "oac", "dqn"])
 def test_by_default_every_algorithm_stays_near_the_data(tmp_path, algo):
     # A controller without noise shows a critic nothing about any other action.

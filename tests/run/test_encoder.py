@@ -172,6 +172,7 @@ def test_the_commands_take_an_encoder_and_no_file_imports_one(tmp_path, monkeypa
     assert main([*train, "--config", "c.json"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo-lstm", "sac"])
 def test_an_export_has_no_input_for_the_critics_keys(case, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -232,6 +232,7 @@ def check_deployed(name, folder, expected):
             assert_allclose(outputs[key], value, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_paddle_predictor_matches_predict(by_paddle, name):
     check_deployed(name, *by_paddle)

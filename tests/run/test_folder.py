@@ -86,6 +86,7 @@ def test_another_runs_best_policy_or_config_is_not_taken_for_the_runs_own(tmp_pa
     assert files(tmp_path / "run") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["config.json", "metrics.csv", "evaluations.csv", "checkpoints", ".lock", "."]
 )

@@ -193,6 +193,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
 def test_every_part_of_a_task_must_be_the_same_to_resume(tmp_path, part):
     train(Maze, tmp_path, **part(1))

@@ -175,6 +175,7 @@ def test_mappo_shares_weights_among_equal_agents_and_can_keep_its_critics_local(
         assert (first != second).all() if central else (first == second).all()
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_module_of_pettingzoo(tmp_path, capsys, monkeypatch):
     pytest.importorskip("mpe2")
     monkeypatch.chdir(tmp_path)
