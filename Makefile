@@ -4,15 +4,17 @@ PADDLE ?= cpu
 VENV ?= $(if $(filter gpu,$(PADDLE)),.venv-gpu,.venv)
 PEERS ?= .venv-peers
 LOWEST ?= .venv-lowest
+WINE ?= .venv-wine
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
 LOWEST_TESTS := tests/test_dependencies.py tests/ops/test_many_options.py
+WINDOWS_TESTS := $(CORE_TESTS) tests/memory tests/windows
 CPP_SOURCES := $(shell find parl_algos/ops/kernels/csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: train install test test-slow lint docs test-core test-lowest sanitize bench
+.PHONY: train install test test-slow lint docs test-core test-lowest test-windows wheel-windows sanitize bench
 .NOTPARALLEL:
 
 train: $(VENV)/.train
@@ -44,6 +46,18 @@ test-core: $(VENV)/.core
 # A short tour of the product, on the lowest versions that pyproject.toml allows.
 test-lowest: $(LOWEST)/.lowest
 	$(LOWEST)/bin/python -m pytest --disable-warnings $(LOWEST_TESTS) $(ARGS)
+
+wheel-windows: $(VENV)/.full
+	rm -f dist/*-win_amd64.whl
+	$(BIN)/python .ci/windows_wheel.py dist
+
+# That wheel, under Wine. The tests are copied, or they would import the clone's own package.
+test-windows: wheel-windows $(WINE)/.ready
+	$(BIN)/uv pip install --quiet --reinstall --no-deps --python-platform windows \
+	--target $(WINE)/python/Lib/site-packages dist/*-win_amd64.whl
+	rm -rf $(WINE)/tests $(WINE)/examples
+	cp -r tests examples pyproject.toml $(WINE)
+	cd $(WINE) && $(CURDIR)/.ci/wine/run . python -m pytest $(WINDOWS_TESTS) $(ARGS)
 
 # The tests of the operators and the tape, on a build of their own. Python leaks by design, and Paddle mixes up two
 # kinds of delete at exit. Under the sanitizer, exceptions need libstdc++ loaded early, and Paddle
@@ -90,6 +104,10 @@ $(LOWEST)/.lowest: pyproject.toml
 	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
 	--only-binary :all: -r pyproject.toml --extra cpu "pytest>=8"
+	@touch $@
+
+$(WINE)/.ready: pyproject.toml $(wildcard .ci/wine/*) | $(VENV)/.full
+	.ci/wine/install $(WINE) $(BIN)/uv
 	@touch $@
 
 # PyTorch first and pinned, so that no other requirement picks its build.

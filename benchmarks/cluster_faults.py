@@ -1,6 +1,6 @@
 """Train on a Ray head and two workers, kill a worker on the way, and trace where Ray connects.
 
-    python -m benchmarks.cluster_faults [train] [trace]
+    python -m benchmarks.cluster_faults [train] [seeds] [trace]
 
 Each node has a network namespace of its own; a bridge joins them, and none has a route out. It
 needs Linux, ``ip``, ``unshare``, ``nsenter`` and ``strace``, and exits with 1 if a check fails.
@@ -10,7 +10,9 @@ import argparse
 import collections
 import contextlib
 import csv
+import functools
 import itertools
+import json
 import logging.handlers
 import os
 import re
@@ -18,14 +20,16 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks.cluster import isolation, why_not_ray
+from parl_algos.run.store.folder import RunFolder
 
 HEAD, *WORKERS = "10.77.0.1", "10.77.0.2", "10.77.0.3"
 ADDRESS = f"{HEAD}:6379"
@@ -40,6 +44,7 @@ import gymnasium
 cartpole = lambda: gymnasium.make("CartPole-v1")
 pendulum = lambda: gymnasium.make("Pendulum-v1")
 """
+CHECKS = ("train", "seeds", "trace")
 _SELF = [sys.executable, "-m", "benchmarks.cluster_faults"]
 
 
@@ -125,8 +130,38 @@ def _train(algo: str, task: str, goal: float, every: int, victim: subprocess.Pop
     return scores[-1] >= goal and bool(deaths.buffer) and steps == sorted(set(steps))
 
 
-def _on_the_head(trainings: list[Any]) -> bool:
-    """Build the cluster from inside the head's namespace, and train on it."""
+def _seeds_and_trials(victim: subprocess.Popen) -> bool:
+    """Check that seeds which lose a node end as if they had not, and that a study runs there."""
+    from parl_algos import train, tune
+
+    env = "own_tasks:cartpole"
+    settings = {"steps": 60_000, "checkpoint_every": 2000, "eval_every": 0, "progress": False}
+    losses = logging.handlers.BufferingHandler(100)
+    logging.getLogger("parl_algos.run.experiments.jobs").addHandler(losses)
+
+    def kill_once_both_have_saved() -> None:
+        while not all(max(RunFolder(f"seeds/seed-{i}").numbered(), default=0) for i in (0, 1)):
+            time.sleep(0.05)
+        _kill(victim)
+
+    threading.Thread(target=kill_once_both_have_saved, daemon=True).start()
+    agents = train("a2c", env, seeds=[0, 1], cluster=ADDRESS, run_dir="seeds", **settings)
+    are_unbroken = []
+    for seed, agent in enumerate(agents):
+        alone = train("a2c", env, seed=seed, run_dir=f"alone-{seed}", **settings).get_weights()
+        are_unbroken.append(all((agent.get_weights()[k] == v).all() for k, v in alone.items()))
+    print(*(record.getMessage() for record in losses.buffer), sep="\n")
+    print(f"Seeds that ended with the weights of a run on one machine: {are_unbroken}")
+    restarts = [record.args[1] for record in losses.buffer]
+
+    study = {"trials": 2, "fresh_seeds": 0, "steps": 400, "study_dir": "study", "progress": False}
+    best = tune("a2c", env, cluster=ADDRESS, **study)["config"].read_text()
+    print(f"A study of two trials found: {json.loads(best)}", flush=True)
+    return all(are_unbroken) and min(restarts, default=0) > 0 and "cluster" not in best
+
+
+def _on_the_head(checks: list[Callable[[subprocess.Popen], bool]]) -> bool:
+    """Build the cluster from inside the head's namespace. Each check gets a worker to kill."""
     os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(32), OMP_NUM_THREADS="1")
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
@@ -140,7 +175,7 @@ def _on_the_head(trainings: list[Any]) -> bool:
         _start_node([], HEAD, f"--head --num-cpus 0 --temp-dir {folder}/ray", stack)
         join = f"--address {ADDRESS} --num-cpus 1"
         _start_node(first, WORKERS[0], join, stack)
-        held = [_train(*each, _start_node(second, WORKERS[1], join, stack)) for each in trainings]
+        held = [check(_start_node(second, WORKERS[1], join, stack)) for check in checks]
     return all(held)
 
 
@@ -158,18 +193,24 @@ def _trace() -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("checks", nargs="*", help="train, trace or, by default, both")
-    parser.add_argument("--here", choices=["long", "short"], help=argparse.SUPPRESS)
+    here = {
+        "train": [functools.partial(_train, *each) for each in TRAININGS],
+        "short": [functools.partial(_train, *each) for each in SHORT],
+        "seeds": [_seeds_and_trials],
+    }
+    parser.add_argument("checks", nargs="*", help="train, seeds, trace or, by default, all")
+    parser.add_argument("--here", choices=here, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
-        sys.exit(not _on_the_head(TRAININGS if args.here == "long" else SHORT))
-    if set(args.checks) - {"train", "trace"}:
-        parser.error(f"the checks are train and trace, got {args.checks}")
+        sys.exit(not _on_the_head(here[args.here]))
+    if set(args.checks) - set(CHECKS):
+        parser.error(f"the checks are {', '.join(CHECKS)}, got {args.checks}")
     if why_not_ray():
         sys.exit(f"Nothing was checked: {why_not_ray()}.")
     passed = True
-    if "train" in (args.checks or ["train"]):
-        passed &= subprocess.run([*isolation()[0], *_SELF, "--here", "long"]).returncode == 0
-    if "trace" in (args.checks or ["trace"]):
-        passed &= _trace()
+    for check in args.checks or CHECKS:
+        if check == "trace":
+            passed &= _trace()
+        else:
+            passed &= subprocess.run([*isolation()[0], *_SELF, "--here", check]).returncode == 0
     sys.exit(not passed)

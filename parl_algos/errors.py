@@ -2,6 +2,7 @@
 
 __all__ = [
     "DamagedFileError",
+    "FileInUseError",
     "InputError",
     "InputTypeError",
     "MissingPackageError",
@@ -24,6 +25,10 @@ class InputTypeError(UserError, TypeError):
 
 class DamagedFileError(InputError):
     """A file is cut off, altered, or not of the format that was asked for."""
+
+
+class FileInUseError(UserError, PermissionError):
+    """Another program has a file open, so Windows lets no one replace it. It is unchanged."""
 
 
 class MissingPackageError(UserError, ImportError):

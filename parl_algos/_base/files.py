@@ -8,7 +8,9 @@ import math
 import os
 import re
 import shutil
+import sys
 import tempfile
+import time
 import tokenize
 import zipfile
 import zlib
@@ -18,10 +20,19 @@ from pathlib import Path
 import numpy as np
 
 from parl_algos._base.machine import check_fits_in_ram
-from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
+from parl_algos._base.messages import warn
+from parl_algos.errors import (
+    DamagedFileError,
+    FileInUseError,
+    InputError,
+    InputTypeError,
+    UserError,
+)
 
 StrPath = str | os.PathLike[str]
 _SCRATCH_PREFIX = ".partial-"
+# Virus scanners and indexers open each new file for a moment.
+_WAITS_FOR_A_READER = (0.01, 0.04, 0.15, 0.3, 0.5)
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|-inf")
@@ -41,7 +52,11 @@ _DAMAGE = (
 
 @contextlib.contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch path of the same name, and move it over ``path`` if the block succeeds."""
+    """Yield a scratch path of the same name, and move it over ``path`` if the block succeeds.
+
+    Raises:
+        FileInUseError: As from :func:`replace`.
+    """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     # A folder rather than a file: some writers put temporary files of their own beside theirs.
@@ -53,11 +68,54 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         yield scratch
         scratch.chmod(mode)
         _sync(scratch)
-        os.replace(scratch, target)
+        replace(scratch, target)
         if os.name == "posix":
             _sync(target.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename a file in one step, over any that is there.
+
+    Raises:
+        FileInUseError: On Windows, another program keeps one of the two open.
+    """
+    in_use = target if target.exists() else source
+    for seconds in _WAITS_FOR_A_READER:
+        with contextlib.suppress(FileInUseError), naming_use_of(in_use):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    with naming_use_of(in_use):
+        os.replace(source, target)
+
+
+def remove_unless_in_use(path: Path) -> None:
+    """Delete a file that is no longer needed. On Windows, one that is open has to stay."""
+    with contextlib.suppress(FileInUseError), naming_use_of(path):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def naming_use_of(path: Path) -> Iterator[None]:
+    """Turn Windows' refusal of access, which names no cause, into a ``FileInUseError``."""
+    try:
+        yield
+    except PermissionError as error:
+        if sys.platform != "win32":
+            raise
+        raise FileInUseError(
+            f"{path} is open in another program, or read-only; close it there"
+        ) from error
+
+
+@contextlib.contextmanager
+def put_off_if_in_use() -> Iterator[None]:
+    """Give up, with a warning, on a file that is written again later in any case."""
+    try:
+        yield
+    except FileInUseError as error:
+        warn(str(error), f"{error}. Until then it is not brought up to date.")
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -83,7 +141,7 @@ def set_aside(path: Path, why: str, *, keep: bool = False) -> str:
         return ""
     suffixes = (f".{why}" if n == 1 else f".{why}-{n}" for n in itertools.count(1))
     target = next(each for each in map(path.with_suffix, suffixes) if not each.exists())
-    (shutil.copy if keep else os.replace)(path, target)
+    (shutil.copy if keep else replace)(path, target)
     return f" What was there is kept as {target.name}."
 
 

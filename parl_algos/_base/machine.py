@@ -24,6 +24,10 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
 
 _BYTES_PER_PROCESS = 30 * 2**20
+# Paddle raises an OSError if it was CUDA, cuBLAS or cuDNN that got no memory.
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|STATUS_ALLOC_FAILED|of RAM, and .* is available", re.IGNORECASE
+)
 
 # glibc's names for mallopt's parameters: their numbers, and the values that we ask for.
 _MALLOC = {"TRIM_THRESHOLD": (-1, 1 << 30), "MMAP_THRESHOLD": (-3, 32 << 20), "ARENA_MAX": (-8, 1)}
@@ -79,9 +83,14 @@ def check_fits_in_ram(what: str, needed: int, remedy: str) -> None:
         )
 
 
-def check_processes_fit(what: str, count: int) -> None:
+def check_processes_fit(what: str, count: int, bytes_each: int = _BYTES_PER_PROCESS) -> None:
     """Refuse more Python processes than there is memory for."""
-    check_fits_in_ram(what, count * _BYTES_PER_PROCESS, "use fewer processes")
+    check_fits_in_ram(what, count * bytes_each, "use fewer processes")
+
+
+def is_out_of_memory(error: object) -> bool:
+    """Say whether an error, or its text, is about RAM or a device's memory running short."""
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def _spell(size: int) -> str:
@@ -220,7 +229,9 @@ def deferred_signals(on_first: Callable[[int], object]) -> Iterator[None]:
 
     in_main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+    if sys.platform == "win32":
+        numbers.append(signal.SIGBREAK)  # Ctrl-Break.
+    elif signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         numbers.append(signal.SIGHUP)  # A terminal that closes, unless under nohup.
     before = {number: signal.signal(number, handle) for number in numbers if in_main}
     try:

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import os
 import shlex
+import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TextIO
 
@@ -50,7 +51,12 @@ def option(keyword: str, value: object = _NO_VALUE) -> str:
         if keyword in _IRREGULAR_FLAGS:  # Those flags are repeated for each value.
             return " ".join(option(keyword, each) for each in value)
         value = ",".join(map(str, value))
-    return f"--{name} {'none' if value is None else shlex.quote(str(value))}"
+    return f"--{name} {'none' if value is None else command_line([str(value)])}"
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Return the words as the user can type them. Windows takes no single quotes."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def warn(topic: str, message: str) -> None:
@@ -116,7 +122,7 @@ def forgiving_streams() -> Iterator[None]:
             (sys.stderr, contextlib.redirect_stderr),
         ):
             if stream is None or getattr(stream, "closed", False):
-                stream = stack.enter_context(open(os.devnull, "w"))
+                stream = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
             stack.callback(_discard_if_broken, stream)
             stack.enter_context(redirect(_ForgivingStream(stream)))  # type: ignore[type-var]
         yield

@@ -33,11 +33,19 @@ from parl_algos._base.workers import (
 
 if sys.platform == "linux":
     import fcntl
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
 
 _HEADER_BYTES = 8
 _WIDE_PIPE_BYTES = 1 << 20  # The most that Linux grants by default.
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_INTERRUPT = b""
+"""The message that stands for SIGTERM, which on Windows would end the process at once."""
+_PEEK_SECONDS = 0.01
+# On Windows, this does what a new session does elsewhere: Ctrl-C does not reach the process.
+_OWN_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 _START = f"""
 import json, sys
@@ -105,11 +113,30 @@ def serve(surroundings: Surroundings, stdout: int | None, read_ahead: bool) -> N
 
 def kill_group(leader: int) -> None:
     """End a worker, and whatever its environments started."""
-    with contextlib.suppress(OSError):
-        if os.name == "posix":
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
             os.killpg(leader, signal.SIGKILL)
-        else:
-            os.kill(leader, signal.SIGTERM)
+        return
+    with contextlib.suppress(psutil.Error):
+        worker = psutil.Process(leader)
+        for process in [*worker.children(recursive=True), worker]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _wait_for_input(pipe: IO[bytes], timeout: float) -> bool:
+    """Say whether the pipe has something to read, or has ended, within ``timeout`` seconds."""
+    if sys.platform == "win32":
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(OSError):
+            while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(pipe.fileno()))[0]:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(_PEEK_SECONDS)
+        return True
+    watcher = select.poll()
+    watcher.register(pipe, select.POLLIN)
+    return bool(watcher.poll(1000 * timeout))
 
 
 def _ignore_stop_signals() -> None:
@@ -140,7 +167,10 @@ def _read_ahead(requests: IO[bytes]) -> Iterator[bytes]:
 
     def listen() -> None:
         while (message := read_message(requests)) is not None:
-            waiting.put(message)
+            if message == _INTERRUPT:
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                waiting.put(message)
         waiting.put(None)
         _die_after_grace()
 
@@ -212,6 +242,7 @@ class ProcessWorker:
                 pass_fds=share_files if stdout is None else (*share_files, stdout),
                 env={**os.environ, **dict.fromkeys(ONE_THREAD, str(threads))} if threads else None,
                 start_new_session=True,  # Ctrl-C must not end it: the last checkpoint needs it.
+                creationflags=_OWN_GROUP,
             )
         # Neither is None, since both were asked for as pipes.
         self._requests, self._replies = filter(None, (self._process.stdin, self._process.stdout))
@@ -233,12 +264,14 @@ class ProcessWorker:
         return self.exitcode is None
 
     def has_reply(self, timeout: float) -> bool:
-        """Wait until ``receive`` has something to return or raise. Windows cannot tell."""
-        if sys.platform == "win32" or self._replies.closed:
-            return True
-        watcher = select.poll()
-        watcher.register(self._replies, select.POLLIN)
-        return bool(watcher.poll(1000 * max(0.0, timeout)))
+        return self._replies.closed or _wait_for_input(self._replies, max(0.0, timeout))
+
+    def interrupt(self) -> None:
+        """Have the worker handle a SIGTERM."""
+        if sys.platform == "win32":
+            self.send(_INTERRUPT)
+        elif self.is_alive():
+            os.kill(self.pid, signal.SIGTERM)
 
     def send(self, message: bytes) -> None:
         if not self._requests.closed:

@@ -45,6 +45,9 @@ class Worker(Protocol):
     def send(self, message: bytes) -> None:
         """Queue a request. A death shows only in ``receive``."""
 
+    def has_reply(self, timeout: float) -> bool:
+        """Wait so many seconds at most, until ``receive`` has something to return or raise."""
+
     def receive(self) -> bytes:
         """Wait for the oldest reply that is due, or raise ``WorkerDiedError``."""
 

@@ -18,6 +18,8 @@ from parl_algos.cli.train import add_training_commands
 from parl_algos.errors import InputError, NonFiniteError, UserError
 from parl_algos.run.recipes.registry import algorithms_with, our_name_for
 
+_FULL_DISK = ("No space left", "File too large", "quota exceeded", "not enough space on the disk")
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and takes no abbreviations, which later flags would break."""
@@ -104,7 +106,7 @@ def exit_on_error() -> Iterator[None]:
 
 
 def _is_full(error: Exception) -> bool:
-    return any(text in str(error) for text in ("No space left", "File too large", "quota exceeded"))
+    return any(text in str(error) for text in _FULL_DISK)
 
 
 def _is_expected(error: OSError) -> bool:

@@ -77,7 +77,7 @@ def _add_shared_flags(parser: ArgumentParser, recipe: type[Recipe], shows_search
     if_exists: dict[str, Any] = {"dest": "resume", "action": "store_const", "const": "auto"}
     add("--resume-if-exists", **if_exists, help="Resume it, or start it if there is none.")
     add("--same-task", action="store_true", help="Resume though the task seems to be another.")
-    add("--jobs", metavar="N", help="Seeds or trials side by side. [one for each core]")
+    add("--jobs", metavar="N", help="Seeds or trials side by side. [as many as fit]")
     add("--config", metavar="FILE", help="Read settings from JSON. Flags override them.")
     add("--model", metavar="MODULE:NAME", help=MODEL_HELP)
     add_env_kwargs(parser)

@@ -35,7 +35,7 @@ NAMESPACE = "parl-algos"
 _ANSWER_SECONDS = 8.0
 # HTTP/2's greeting, with no settings (RFC 9113, 3.4). A head answers with its own settings.
 _GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
-_HOW = 'The manual\'s page "Collectors and clusters" says how to start a node.'
+_HOW = 'The manual\'s page "Distributed training" says how to start a node.'
 
 _connection = contextlib.ExitStack()
 _addresses: list[str] = []
@@ -240,13 +240,17 @@ def outcome(reference: "ObjectRef", name: str, timeout: float | None = None) -> 
 class RayWorker:
     """A :class:`~parl_algos._base.workers.Worker` that Ray ends when the learner is gone."""
 
-    def __init__(self) -> None:
-        self._ray = connected_ray("A collector")
-        self._actor = start_actor("A collector")
+    def __init__(self, purpose: str = "A collector", **options: object) -> None:
+        self._ray = connected_ray(purpose)
+        self._actor = start_actor(purpose, **options)
         self._due: collections.deque[ObjectRef] = collections.deque()
 
     def send(self, message: bytes) -> None:
         self._due.append(self._actor.handle.remote(message))
+
+    def has_reply(self, timeout: float) -> bool:
+        ready, _ = self._ray.wait([self._due[0]], timeout=timeout)
+        return bool(ready)
 
     def receive(self) -> bytes:
         try:
@@ -259,8 +263,8 @@ class RayWorker:
         self._due.append(self._actor.close.remote())
 
     def kill(self, deadline: float) -> None:
-        with contextlib.suppress(self._ray.exceptions.RayError):
-            self._ray.get(self._due.pop(), timeout=max(0.0, deadline - time.monotonic()))
+        if self._due:
+            self._ray.wait([self._due.pop()], timeout=max(0.0, deadline - time.monotonic()))
         self._ray.kill(self._actor)
 
 

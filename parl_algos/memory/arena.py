@@ -1,12 +1,14 @@
 """Where a memory's arrays live: pages that take RAM only once written, private or shared."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, Protocol
 
@@ -24,6 +26,28 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" 
 _HUGE_PAGE = 2 << 20
 
 
+_Pages = mmap.mmap | memoryview
+
+if sys.platform == "win32":
+    _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
+    _KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
+    _KERNEL.VirtualAlloc.restype = ctypes.c_void_p
+
+    def _virtual_alloc(address: int | None, size: int, kind: int) -> int:
+        span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+        if start := _KERNEL.VirtualAlloc(*span, kind, _PAGE_READWRITE):
+            return start
+        raise ctypes.WinError(ctypes.get_last_error())
+
+    def _reserve_pages(size: int, lanes: int) -> _Pages:
+        kind = ctypes.c_ubyte * size  # This refuses a size that no address can hold.
+        start = _virtual_alloc(None, size, _MEM_RESERVE)
+        pages = kind.from_address(start)
+        whole = ctypes.c_void_p(start), ctypes.c_size_t(0), _MEM_RELEASE
+        weakref.finalize(pages, _KERNEL.VirtualFree, *whole).atexit = False
+        return memoryview(pages)
+
+
 class _Descriptor(Protocol):
     """What ``multiprocessing`` sends to another process for a file descriptor."""
 
@@ -39,10 +63,38 @@ class Arena:
 
     def zeros(self, lanes: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Return an array of ``[lanes, *shape]``."""
+        return self._array(self._map, lanes, shape, dtype)
+
+    def reserve(self, lanes: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """As :meth:`zeros`, but no part may be read or written before it is given to ``commit``.
+
+        Windows counts pages against its limit once they may be used, and not once they are.
+        """
+        if sys.platform == "win32":
+            return self._array(_reserve_pages, lanes, shape, dtype)
+        return self.zeros(lanes, shape, dtype)
+
+    def commit(self, part: np.ndarray) -> None:
+        """Allow the use of a contiguous part of a reserved array. What it holds stays."""
+        if sys.platform == "win32" and part.nbytes:
+            try:
+                _virtual_alloc(part.ctypes.data, part.nbytes, _MEM_COMMIT)
+            except OSError as error:
+                raise MemoryError(
+                    f"the system has no more RAM for the memory ({error}); lower max_size"
+                ) from error
+
+    def _array(
+        self,
+        get_pages: Callable[[int, int], _Pages],
+        lanes: int,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+    ) -> np.ndarray:
         count = lanes * math.prod(shape)
         size = max(count * np.dtype(dtype).itemsize, 1)
         try:
-            pages = self._map(size, lanes)
+            pages = get_pages(size, lanes)
         except (OSError, OverflowError) as error:
             raise InputError(
                 f"the system refused {size / 1e9:,.1f} GB of address space for the memory "

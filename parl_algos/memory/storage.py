@@ -129,9 +129,10 @@ class Frames:
         self._stack_shape = (depth, *frame)
         self.lane_frames = 2 * depth * ring.lane_slots
         pointer = np.int32 if ring.lanes * self.lane_frames < 2**31 else np.int64
-        self.pool = arena.zeros(ring.lanes, (self.lane_frames, *frame), spec.dtype).reshape(
-            ring.lanes * self.lane_frames, *frame
-        )
+        by_lane = arena.reserve(ring.lanes, (self.lane_frames, *frame), spec.dtype)
+        self.pool = by_lane.reshape(ring.lanes * self.lane_frames, *frame)
+        self._commit = arena.commit
+        self._commit(self.pool[:1])  # Slots that hold no row point here.
         self.obs, self.next_obs = (
             arena.zeros(ring.lanes, (ring.lane_slots, depth), pointer).reshape(-1, depth)
             for _ in range(2)
@@ -217,6 +218,7 @@ class Frames:
         """Give every row that is held this value. It must be the first that is written."""
         for lane in range(self._ring.lanes):
             frame = lane * self.lane_frames
+            self._commit(self.pool[frame : frame + 1])
             self.pool[frame] = value
             for pointers in self._pointers(lane):
                 pointers[:] = frame
@@ -253,6 +255,7 @@ class Frames:
         if extent > self._ring.lane_slots and growth > 1 << 20:
             what = "the next part of a memory whose observations share fewer frames than expected"
             check_fits_in_ram(what, growth * self._ring.lanes, "lower max_size")
+        self._commit(self.pool[used.start : used.start + int(found[-1]) + 1])
         self._free_counts[lane] = 0
         self._free[lane, : len(found)] = found[::-1] + used.start
         self._free_counts[lane] = len(found)

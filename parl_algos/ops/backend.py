@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import io
 import logging
+import os
 import signal
 import sys
 import threading
@@ -39,6 +40,8 @@ def _check_wheels() -> None:
 
 
 def _import_paddle() -> None:
+    if sys.platform == "win32":  # There, Paddle's C++ has streams of its own, which none can mute.
+        os.environ.setdefault("GLOG_minloglevel", "2")
     handler = signal.getsignal(signal.SIGTERM)
     root_handlers, root_level = logging.root.handlers[:], logging.root.level
     chatter = io.StringIO()  # Advice on ccache and OMP_NUM_THREADS, which does not apply here.

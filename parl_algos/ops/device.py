@@ -63,11 +63,23 @@ def resolve_device(name: str) -> str:
     return device
 
 
-def check_device_is_there(name: str) -> None:
-    """Raise as :func:`resolve_device` does for a missing device, but take none of its memory."""
+def accelerator_for(name: str) -> str | None:
+    """Return the accelerator that :func:`resolve_device` would try, but take none of its memory.
+
+    Raises:
+        InputError: A device that was named is not there.
+    """
     name = str(name).strip().lower()
-    if name not in ("auto", "cpu"):
-        _find_accelerator(name)
+    if name == "auto":
+        return next(iter(accelerators()), None)
+    return None if name == "cpu" else _find_accelerator(name)
+
+
+def memory_of(device: str) -> int:
+    """Return the bytes that a GPU has in all; for any other accelerator, 0."""
+    if not device.startswith("gpu:"):
+        return 0
+    return paddle.device.cuda.get_device_properties(device).total_memory
 
 
 def _first_working_device() -> str:

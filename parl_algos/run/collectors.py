@@ -49,9 +49,14 @@ def check_cluster(recipe: Recipe, named: bool) -> None:
     """Refuse a cluster without collectors, and an address that only a file gave."""
     if recipe.cluster is not None and not recipe.collectors:
         raise InputError(
-            f"{option('cluster')} only hosts collectors; add {option('collectors', 2)} or more "
-            "to a new run"
+            f"{option('cluster')} hosts collectors or seeds; add {option('collectors', 2)} or "
+            f"more to a new run, or {option('seeds', [0, 1, 2])}"
         )
+    check_cluster_is_named(recipe, named)
+
+
+def check_cluster_is_named(recipe: Recipe, named: bool) -> None:
+    """Refuse an address that only a file gave."""
     if recipe.cluster not in (None, "local") and not named:
         raise InputError(
             "the run used a cluster, and no address is contacted because a file says so. Name it "

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import datetime
-import shlex
 import statistics
 import sys
 import time
 
 from tqdm import tqdm
 
-from parl_algos._base.messages import option
+from parl_algos._base.messages import command_line, option
 from parl_algos.collect.episodes import Episodes
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
@@ -137,7 +136,7 @@ class Progress(BuiltInCallback):
             del commands[0]
         if config.env == NO_ENV:
             commands[0] = ["estimate", folder, "DATASET", *policy]
-        return [shlex.join(["parl-algos", *map(as_argument, words)]) for words in commands]
+        return [command_line(["parl-algos", *map(as_argument, words)]) for words in commands]
 
 
 def _no_update(run: Run) -> str:

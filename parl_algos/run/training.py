@@ -84,7 +84,8 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
         seeds: Train each of these in a process of its own, into ``run_dir/seed-N``. Each process
             gets a copy of the callbacks. One that fails does not stop the others; its error is
             raised at the end. ``resume`` finishes them all.
-        jobs: How many of the seeds train side by side; by default one for each core.
+        jobs: How many of the seeds train side by side; by default one for each core, of this
+            machine or of the ``cluster``, and on a GPU no more than fit into its memory.
         config: A JSON file of settings, such as a run's ``config.json``. ``settings`` override it.
         progress: Whether to report progress, evaluations and a summary on standard error.
         **settings: The command line's flags, such as ``steps``, ``seed`` and ``num_envs``.

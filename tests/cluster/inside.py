@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from parl_algos.cluster import session as _session
 from parl_algos.data import Experience
 from parl_algos.errors import InputError
 from parl_algos.memory import ReplayMemory
+from parl_algos.run.store.folder import RunFolder
 from tests.cluster.toys import Marked, survivors
 from tests.collect.test_processes import QUIET, TD3, assert_same_run, episodes
 from tests.env.processes import environment, python
@@ -54,6 +56,22 @@ def head():
 def connected(head, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     connect(ADDRESS)
+
+
+def test_seeds_on_the_cluster_save_on_a_signal_and_resume_here(connected):
+    def interrupt_once_it_trains():
+        while not (RunFolder("seeds/seed-0").numbered() and len(episodes("seeds/seed-0")) > 2):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_it_trains, daemon=True).start()
+    settings = {**QUIET, "run_dir": "seeds", "checkpoint_every": 0}
+    with pytest.raises(KeyboardInterrupt):
+        train("a2c", "CartPole-v1", seeds=[0], cluster=ADDRESS, steps=10**7, **settings)
+    saved = max(RunFolder("seeds/seed-0").numbered())
+    assert saved > 0
+    train("a2c", "CartPole-v1", resume=True, steps=saved + 1, **settings)
+    assert max(RunFolder("seeds/seed-0").numbered()) > saved
 
 
 def actors_of(node):

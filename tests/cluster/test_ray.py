@@ -1,4 +1,4 @@
-"""The two starts of Ray, each in a network namespace that has no route out."""
+"""Each start of Ray, in network namespaces that have no route out."""
 
 import os
 import signal
@@ -24,6 +24,13 @@ def test_everything_on_a_head_that_was_started_by_hand():
     done = python(*flags, sys.executable, *tests, cwd=ROOT, executable=executable)
     assert " passed" in done.stdout
     assert "skipped" not in done.stdout
+
+
+def test_seeds_outlive_the_loss_of_a_node_and_trials_run_on_nodes():
+    # Ray would take half a minute to give the node up.
+    impatient = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
+    done = python("-m", "benchmarks.cluster_faults", "seeds", cwd=ROOT, **impatient)
+    assert "was lost, and goes on from step" in done.stdout
 
 
 def test_a_local_cluster_is_quiet_saves_on_a_signal_and_leaves_nothing(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import parl_algos
 from parl_algos.errors import InputError, NonFiniteError, UserError
 from parl_algos.models import ActorCritic
-from parl_algos.run.experiments import seeds
+from parl_algos.run.experiments import jobs
 from parl_algos.run.recipes.base import Objective
 from tests.tasks import Counter, train
 
@@ -70,7 +70,7 @@ class Formula:
 @pytest.fixture(autouse=True)
 def formula(monkeypatch):
     Formula.started, Formula.errors = [], {}
-    monkeypatch.setattr(seeds, "_Process", Formula)
+    monkeypatch.setattr(jobs, "_Process", Formula)
 
 
 @pytest.fixture

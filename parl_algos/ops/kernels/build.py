@@ -32,6 +32,7 @@ SOURCES = Path(__file__).parent / "csrc"
 _PADDLE = Path(paddle.__file__).parent
 _PADDLE_SERIES = "3.3."
 _MOST_JOBS = 4
+LANGUAGE_FLAGS = ("-std=c++17", "-pthread", "-fno-math-errno", "-ffp-contract=fast")
 # The inner loops are compiled once for each of these, and the CPU's best is chosen at run time.
 _X86_INSTRUCTION_SETS = (["-mavx2", "-mfma"], ["-mavx512f", "-mfma", "-mprefer-vector-width=512"])
 
@@ -62,8 +63,8 @@ def library_path() -> Path:
 
 def check_platform() -> None:
     """Raise :class:`BuildError` if no compiler would help."""
-    if sys.platform != "linux":
-        raise BuildError("the kernels need Linux")
+    if sys.platform not in ("linux", "win32"):
+        raise BuildError("the kernels need Linux or Windows")
     if not paddle.__version__.startswith(_PADDLE_SERIES):
         raise BuildError(
             f"the kernels need Paddle {_PADDLE_SERIES}x, not {paddle.__version__}. "
@@ -87,8 +88,8 @@ def find_compiler() -> list[str]:
 def compiler_flags() -> list[str]:
     """Return the flags that every source needs."""
     headers = _PADDLE / "include", _PADDLE / "include/third_party", sysconfig.get_path("include")
-    flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-math-errno", "-ffp-contract=fast"]
-    return [*flags, "-fvisibility=hidden", *(f"-isystem{folder}" for folder in headers)]
+    flags = [*LANGUAGE_FLAGS, "-fPIC", "-fvisibility=hidden"]
+    return [*flags, *(f"-isystem{folder}" for folder in headers)]
 
 
 def compilations() -> list[tuple[Path, list[str]]]:

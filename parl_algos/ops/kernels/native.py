@@ -2,9 +2,11 @@
 
 import importlib.util
 import logging
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -13,7 +15,7 @@ from paddle import Tensor
 
 from parl_algos._base.machine import after_fork, is_tuned
 from parl_algos.ops.device import has_accelerator, is_on_device
-from parl_algos.ops.kernels import build
+from parl_algos.ops.kernels import build, prebuilt
 from parl_algos.ops.kernels.build import whole_library
 from parl_algos.ops.private_api import (
     backward_with_graph,
@@ -140,7 +142,7 @@ class NativeTape(Protocol):
 
 
 class Native(Protocol):
-    """The module that ``csrc/module.cc`` defines."""
+    """The module that ``csrc/module.cc`` defines, or on Windows ``prebuilt.Prebuilt``."""
 
     Unfit: type[ValueError]
     """Raised, before anything has changed, for tensors of a wrong shape, dtype or place."""
@@ -160,9 +162,6 @@ class Native(Protocol):
     def holds_in_turn(self, wholes: list[Tensor], parts: list[Tensor]) -> bool:
         """Say whether ``parts``, one after another, have the dtypes and bytes of ``wholes``."""
 
-    def copy_array(self, array: np.ndarray) -> Tensor | None:
-        """Return a CPU tensor, or None unless the array is contiguous and of a common dtype."""
-
     def are_unchanged(
         self,
         entries: list[object],
@@ -174,9 +173,6 @@ class Native(Protocol):
 
     def is_turned_off(self) -> bool:
         """Say whether ``PARL_ALGOS_TUNE`` is 0."""
-
-    def use_for_second_derivatives(self, function: Callable[..., list[Tensor | None]]) -> None:
-        """Set the function that ``csrc/autograd.h`` describes."""
 
     def squared_norms(self, tensors: list[Tensor]) -> list[float]:
         """Return each tensor's sum of squares."""
@@ -250,31 +246,48 @@ def describe_path() -> str:
     if not is_tuned():
         return "plain Paddle: PARL_ALGOS_TUNE is 0"
     native = _loader.load(warns=False)
-    return f"native, {native.instruction_set()}" if native else f"plain Paddle: {_loader.problem}"
+    if native is None:
+        return f"plain Paddle: {_loader.problem}"
+    extent = " tapes" if isinstance(native, prebuilt.Prebuilt) else ""
+    return f"native{extent}, {native.instruction_set()}"
 
 
 def _build_and_import() -> Native:
     build.check_platform()
+    if sys.platform == "win32":
+        return _load_prebuilt()
     library = whole_library()
     try:
-        native = _import(library)
+        module = _import(library)
         register_custom_operators(library)
     except (ImportError, OSError, RuntimeError) as error:
         raise build.BuildError(
             f"the kernels do not load ({error}). Delete {library} to have them built again"
         ) from error
-    native.use_for_second_derivatives(differentiate_backward_pass)
-    use_array_copier(native.copy_array)
-    return native
+    module.use_for_second_derivatives(differentiate_backward_pass)
+    use_array_copier(module.copy_array)
+    return cast(Native, module)
 
 
-def _import(library: Path) -> Native:
+def _load_prebuilt() -> Native:
+    if not prebuilt.LIBRARY.exists():
+        raise build.BuildError(
+            "on Windows, only the wheel of `make wheel-windows` has the kernels; see the manual's "
+            'page "Installing"'
+        )
+    try:
+        return prebuilt.Prebuilt(prebuilt.LIBRARY)
+    except OSError as error:
+        raise build.BuildError(f"the kernels do not load ({error})") from error
+
+
+def _import(library: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(build.MODULE, library)
     if spec is None or spec.loader is None:
         raise ImportError("Python does not take it for a module")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return cast(Native, module)
+    return module
 
 
 class Operator:

@@ -19,6 +19,7 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from parl_algos._base.machine import is_out_of_memory
 from parl_algos.run.experiments.study import Evaluations, Range, SearchSpace, Trial, is_inside
 from parl_algos.run.recipes.base import Objective
 
@@ -93,7 +94,9 @@ def _candidates(
     by_scores = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS // 2, seed=seed)
     sampler = at_random if len(trials) < _RANDOM_TRIALS else by_scores
     study = optuna.create_study(direction=_direction(objective), sampler=sampler)
-    study.add_trials(_frozen(trial, space) for trial in trials)
+    # Running out of memory says what else was on the machine, and nothing of the settings' worth.
+    ranked = [trial for trial in trials if not is_out_of_memory(trial.error)]
+    study.add_trials(_frozen(trial, space) for trial in ranked)
     settings = _ask(study, space)
     yield settings
 

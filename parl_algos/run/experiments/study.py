@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, get_args
 import filelock
 
 from parl_algos._base.checks import check_version
-from parl_algos._base.files import StrPath, remove_partial_files, write_csv
+from parl_algos._base.files import StrPath, put_off_if_in_use, remove_partial_files, write_csv
 from parl_algos._base.messages import option
 from parl_algos.errors import DamagedFileError, InputError, InputTypeError, UserError
 from parl_algos.run.recipes.base import Objective, offered_settings
@@ -218,7 +218,8 @@ class Study:
         for trial in self.trials:
             values = [_as_cell(trial.settings, name) for name in self.space]
             rows.append([trial.number, trial.state, trial.score, *values, trial.error])
-        write_csv(self.path / "trials.csv", rows)
+        with put_off_if_in_use():  # Such as by a spreadsheet.
+            write_csv(self.path / "trials.csv", rows)
 
     def winner(self) -> Trial | None:
         """Return the first of the finished trials with the best score."""

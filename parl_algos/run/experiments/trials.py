@@ -13,8 +13,8 @@ from typing import Any
 from parl_algos.errors import InputError, NonFiniteError
 from parl_algos.run.experiments.compare import spell_score
 from parl_algos.run.experiments.groups import spell
+from parl_algos.run.experiments.jobs import Job, Places, run_jobs
 from parl_algos.run.experiments.search import can_suggest, should_prune, suggest
-from parl_algos.run.experiments.seeds import Job, run_jobs
 from parl_algos.run.experiments.study import Evaluations, Study, Trial
 from parl_algos.run.loop import Callback, Run
 from parl_algos.run.recipes.base import Objective
@@ -46,14 +46,14 @@ class Trials:
         self._by_folder: dict[Path, Trial] = {}
         self.errors: list[Exception] = []
 
-    def run(self, processes: int) -> None:
+    def run(self, places: Places) -> None:
         """Finish the trials that were interrupted or failed, and add more up to the total."""
         for trial in self._study.trials:
             # A NaN would come again, while the cause of any other error may have been mended.
             if trial.state == "failed" and not _has_diverged(trial):
                 trial.state = "running"
                 trial.error = None
-        run_jobs(self._jobs(), processes, self._record)
+        run_jobs(self._jobs(), places, self._record)
 
     def _jobs(self) -> Iterator[Job | None]:
         study = self._study

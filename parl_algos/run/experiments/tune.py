@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import random
-import shlex
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,21 +15,14 @@ import numpy as np
 
 from parl_algos._base.checks import check_count, require
 from parl_algos._base.files import StrPath
-from parl_algos._base.messages import forgiving_streams, option
+from parl_algos._base.messages import command_line, forgiving_streams, option
 from parl_algos.agents import PolicyAgent
 from parl_algos.env.source import EnvLike, WrapperLike
 from parl_algos.errors import InputError, InputTypeError, UserError
-from parl_algos.ops.device import check_device_is_there
 from parl_algos.run.build import ModelLike
 from parl_algos.run.experiments.compare import Group, compare, format_table, spell_score
-from parl_algos.run.experiments.seeds import (
-    Job,
-    check_model_is_factory,
-    count_processes,
-    record_resume,
-    run_jobs,
-    seed_job,
-)
+from parl_algos.run.experiments.jobs import Job, Places, places_for, run_jobs, without_cluster
+from parl_algos.run.experiments.seeds import check_model_is_factory, record_resume, seed_job
 from parl_algos.run.experiments.study import (
     MOST_FRESH_SEEDS,
     MOST_TRIALS,
@@ -74,12 +66,14 @@ class StudyPlan:
         request: What the user has fixed, with no default.
         setup: A run with just those settings.
         fixed: The same as a config file's content.
+        cluster: The one that hosts the runs, if any.
     """
 
     def __init__(self, request: Request) -> None:
         if request.env is None:
             raise InputError("trials are scored by their evaluations, so tune needs an environment")
         plan = plan_new_run(request)
+        request, self.cluster = without_cluster(request, plan.config.recipe)
         self.request = request
         self.setup = cast(Setup, plan.setup)
         self._task = cast(Task, plan.task)
@@ -267,7 +261,7 @@ def tune(
         study_dir: The folder for the runs, ``trials.csv`` and ``best.json``.
         space: A dict or a JSON file that gives settings a list of values, or a range such as
             ``{"low": 1e-5, "high": 1e-2, "log": True}``. By default, what the recipe declares.
-        jobs: The most runs to go side by side; by default one for each core. After the first 8
+        jobs: The most runs to go side by side; as for :func:`train`. After the first 8
             trials, one starts only when half of those before it have ended, to learn from them.
         fresh_seeds: On how many seeds, none of them the trials', the winner and the defaults are
             then trained, and scored on other episodes than the trials. By default 3, or as when the
@@ -290,7 +284,6 @@ def tune(
     hooks = as_callbacks(callbacks)
     stored = _study_to_resume(path, resume, given.algo)
     trials, fresh_seeds = _settle_counts(stored, trials, fresh_seeds)
-    processes = count_processes(jobs, max(trials, 2 * fresh_seeds))
     with given.code.running(), forgiving_streams():
         if stored is None:
             plan = StudyPlan(request)
@@ -301,10 +294,13 @@ def tune(
             plan = StudyPlan(_over_study(request, stored))
             study = plan.resumed(stored, space)
             study = dataclasses.replace(study, total=trials, fresh_seeds=fresh_seeds)
-        check_device_is_there(plan.setup.recipe.device)
         shared = Job("", plan.shared_request(study), path, hooks)
 
-        with locked_study_folder(path):
+        runs = max(trials, 2 * fresh_seeds)
+        with (
+            places_for(runs, jobs, plan.setup.recipe, plan.cluster) as places,
+            locked_study_folder(path),
+        ):
             if _study_to_resume(path, resume, given.algo) != stored:
                 raise InputError(f"another process has just changed the study in {path}; try again")
             if stored is not None and (same_task or stored.fixed != study.fixed):
@@ -314,13 +310,13 @@ def tune(
                     )
             study.write()
             search = Trials(study, shared, plan.is_usable, progress)
-            search.run(processes)
+            search.run(places)
             winner = study.winner()
             if winner is None:
                 raise search.errors[0] if search.errors else _no_winner(path)
             best = path / "best.json"
             found = _write_best(best, plan, study, winner)
-            scores = _score_again(shared, plan.setup.recipe, winner, fresh_seeds, processes)
+            scores = _score_again(shared, plan.setup.recipe, winner, fresh_seeds, places)
         tuned = Tuned(settings=found, config=best, winner=scores[0], defaults=scores[1])
         if progress:
             _print_summary(study, winner, tuned)
@@ -383,7 +379,7 @@ def _no_winner(path: Path) -> InputError:
 
 
 def _score_again(
-    shared: Job, recipe: Recipe, winner: Trial, fresh_seeds: int, processes: int
+    shared: Job, recipe: Recipe, winner: Trial, fresh_seeds: int, places: Places
 ) -> list[Group | None]:
     """Train the winner and the defaults on the seeds after the trials', and sum up each."""
     defaults = shared.request
@@ -410,7 +406,7 @@ def _score_again(
             _log.warning("The run of %s failed: %s", job.name, error)
 
     seeds = range(recipe.seed + 1, recipe.seed + 1 + fresh_seeds)
-    run_jobs([seed_job(rival, each) for rival in rivals for each in seeds], processes, on_end)
+    run_jobs([seed_job(rival, each) for rival in rivals for each in seeds], places, on_end)
     scores: list[Group | None] = []
     for rival in rivals:
         runs = sorted(path for path in ended if path.parent == rival.run_dir)
@@ -448,5 +444,5 @@ def _print_summary(study: Study, winner: Trial, tuned: Tuned) -> None:
             "--init-from",
             "RUN" if names_an_agent(fixed["init_from"]) else fixed["init_from"],
         ]
-    lines.append(f"Next:\n  {shlex.join(['parl-algos', 'train', *map(as_argument, words)])}")
+    lines.append(f"Next:\n  {command_line(['parl-algos', 'train', *map(as_argument, words)])}")
     print("\n".join(lines), file=sys.stderr)

@@ -244,7 +244,7 @@ class Recipe:
     collectors: int = setting(0, "Share the copies out among this many processes.", count(0, 4096))
     cluster: str | None = setting(
         None,
-        "Host the collectors on Ray: local, or a head's host:port.",
+        "Host the collectors, or else the seeds or trials, on Ray: local, or a head's host:port.",
         optional(text),
         resumable=True,
     )

@@ -13,8 +13,15 @@ from typing import Any
 
 import filelock
 
-from parl_algos._base.files import StrPath, remove_partial_files, set_aside
-from parl_algos._base.messages import option
+from parl_algos._base.files import (
+    StrPath,
+    put_off_if_in_use,
+    remove_partial_files,
+    remove_unless_in_use,
+    replace,
+    set_aside,
+)
+from parl_algos._base.messages import option, warn
 from parl_algos._base.nest import State
 from parl_algos._base.state_files import (
     CHECKPOINT_KIND,
@@ -24,7 +31,7 @@ from parl_algos._base.state_files import (
     read_header,
     save_state,
 )
-from parl_algos.errors import DamagedFileError, InputError
+from parl_algos.errors import DamagedFileError, FileInUseError, InputError
 from parl_algos.run.store.config import read_json
 
 _KIND, _VERSION = "memory-part", 1
@@ -88,7 +95,7 @@ class PartFiles:
         """Remove the run's own parts that are not named, and no other file."""
         for path in self._steps():
             if path.name not in needed and not self._is_stranger(path) and self._is_own(path):
-                path.unlink()
+                remove_unless_in_use(path)
 
     def set_aside_after(self, step: int) -> None:
         """Rename the parts that the checkpoints after ``step`` wrote."""
@@ -132,9 +139,15 @@ class RunFolder:
         self.logged = self.root / "logged.csv"
         self.events = self.root / "events.out.tfevents.parl-algos"
         self.checkpoints = self.root / "checkpoints"
-        self.best = self.checkpoints / "best.safetensors"
+        self._usual_best = self.checkpoints / "best.safetensors"
+        self._waiting_best = self.checkpoints / "newer" / "best.safetensors"
         self.memory = self.checkpoints / "memory"
         self._lock_file = self.root / ".lock"
+
+    @property
+    def best(self) -> Path:
+        """The best policy. While Windows lets it not replace the one before, it waits next door."""
+        return self._waiting_best if self._waiting_best.exists() else self._usual_best
 
     @property
     def parts(self) -> PartFiles:
@@ -236,22 +249,34 @@ class RunFolder:
 
     def save(self, state: State, notes: Mapping[str, object]) -> None:
         """Add a checkpoint, and only then remove all but it and the one before."""
-        self._write(self.checkpoint_path(state["step"]), state, notes)
+        path = self.checkpoint_path(state["step"])
+        # A step that is saved again has its first checkpoint to fall back on.
+        with put_off_if_in_use() if self._is_own(path) else contextlib.nullcontext():
+            self._write(path, state, notes)
         self.prune()
 
     def save_best(self, state: State) -> None:
         """Replace the best policy."""
-        self._write(self.best, state, {})
+        try:
+            self._write(self.best, state, {})
+        except FileInUseError as error:
+            warn(str(error), f"{error}. Until then the best policy is {self._waiting_best}.")
+            with put_off_if_in_use():
+                self._write(self._waiting_best, state, {})
 
     def prune(self) -> None:
         """Remove this run's own checkpoints but the two newest, and the parts that neither needs.
 
-        No other file is removed.
+        No other file is removed. A best policy that waits takes its place, if that is free now.
         """
+        if self._waiting_best.exists():
+            with contextlib.suppress(OSError):
+                replace(self._waiting_best, self._usual_best)
+                self._waiting_best.parent.rmdir()
         paths = [path for path in self.numbered().values() if not self._is_stranger(path)]
         own = [path for path in paths if self._is_own(path)]
         for old in own[_KEEP:]:
-            old.unlink()
+            remove_unless_in_use(old)
         # While a kept checkpoint cannot say which parts it needs, all of them stay.
         with contextlib.suppress(InputError):
             lists = [load_checkpoint(path, ["parts"]).get("parts", ()) for path in own[:_KEEP]]

@@ -16,7 +16,8 @@ from pathlib import Path
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from parl_algos._base.files import as_cell, atomic_path, from_cell, set_aside
+from parl_algos._base.files import as_cell, atomic_path, from_cell, naming_use_of, set_aside
+from parl_algos.errors import FileInUseError
 
 _log = logging.getLogger(__name__)
 
@@ -62,10 +63,10 @@ class _Log:
             self._file.close()
 
     def _start(self, path: Path, content: bytes) -> None:
-        if not path.exists() or path.read_bytes() != content:
-            with atomic_path(path) as scratch:
-                scratch.write_bytes(content)
-        self._file = path.open("a+b")
+        with naming_use_of(path):
+            if not path.exists() or path.read_bytes() != content:
+                _write_whole(path, content)
+            self._file = path.open("a+b")
         essence = self._essence(content, is_whole_file=True)
         self._path, self._size = path, len(content)
         self._marked_size, self._checksum = len(essence), zlib.crc32(essence)
@@ -91,6 +92,17 @@ class _Log:
 
     def _records_until(self, data: bytes, step: int) -> Iterator[bytes]:
         raise NotImplementedError
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    try:
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(content)
+    except FileInUseError:
+        # A reader such as TensorBoard lets no one replace the file, but it allows writing.
+        with path.open("r+b") as file:
+            file.write(content)
+            file.truncate()
 
 
 class Table(_Log):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from parl_algos._base.files import set_aside
+from parl_algos._base.files import put_off_if_in_use, set_aside
 from parl_algos._base.nest import State
 from parl_algos.errors import InputError
 from parl_algos.memory import ReplayMemory
@@ -186,13 +186,8 @@ class RunWriter(contextlib.ExitStack):
         folder = self.folder
         folder.keep_or_move()
         if not folder.config.is_file() or folder.config.read_bytes() != self._config_bytes:
-            _log.warning(
-                "%s was removed or changed during the run, and is written again.%s",
-                folder.config,
-                set_aside(folder.config, "changed"),
-            )
-            self._config.write(folder.config)
-            self._config_bytes = folder.config.read_bytes()
+            with put_off_if_in_use():
+                self._write_config_again()
         for curve in self._curves:
             curve.repair(folder.root)
         if self._saved_step is not None and not folder.has_checkpoint(self._saved_step):
@@ -204,6 +199,15 @@ class RunWriter(contextlib.ExitStack):
         if self.best is not None and not folder.has_best():
             _log.warning("%s was removed or replaced, and is written again.", folder.best)
             folder.save_best(self.best)
+
+    def _write_config_again(self) -> None:
+        path = self.folder.config
+        kept = set_aside(path, "changed")
+        _log.warning(
+            "%s was removed or changed during the run, and is written again.%s", path, kept
+        )
+        self._config.write(path)
+        self._config_bytes = path.read_bytes()
 
     def _open_logged(self, step: int, marks: Marks) -> Table:
         self._logged = Table(self.folder.logged, step, ("step", "seconds"), marks)

@@ -1,6 +1,8 @@
 #include "threads.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -25,6 +27,23 @@ constexpr Size kMultiplicationsForAThread = 1 << 19;  // About ten microseconds.
 constexpr auto kStayAwake = std::chrono::milliseconds(1);
 
 std::atomic<int> allowed_threads{1};
+
+// Threads that start while this lives inherit its mask, so signals go to Python's own threads.
+class SignalsBlocked {
+#ifndef _WIN32
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+#endif
+};
 
 class Pool {
  public:
@@ -55,17 +74,12 @@ class Pool {
  private:
   void start_workers(Size wanted) {
     if (workers_ >= wanted) return;
-    // Workers inherit this mask, so signals go to Python's own threads.
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    [[maybe_unused]] const SignalsBlocked blocked;
     try {
       for (; workers_ < wanted; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
     } catch (const std::system_error&) {
       set_thread_count(static_cast<int>(workers_) + 1);  // The system allows no more.
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
   void announce() {
@@ -143,7 +157,9 @@ class Pool {
 // may have been forked in the middle of a job, so it starts afresh.
 Pool& pool() {
   static Pool* current = [] {
+#ifndef _WIN32
     pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+#endif
     return new Pool;
   }();
   return *current;
