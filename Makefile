@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 EXTRAS := box2d,mujoco,video,parl,data,onnx,ray,pettingzoo,tune,docs,dev
 CORE_TESTS := $(addprefix tests/,ops core kernels models algorithms agents run/test_train.py)
 LOWEST_TESTS := tests/test_dependencies.py tests/ops/test_many_options.py
-WINDOWS_TESTS := $(CORE_TESTS) tests/memory tests/windows
+WINDOWS_TESTS ?= @tests/windows/tests.txt
 CPP_SOURCES := $(shell find parl_algos/ops/kernels/csrc tests -name '*.cc' -o -name '*.h')
 
 .PHONY: train install test test-slow lint docs test-core test-lowest test-windows wheel-windows sanitize bench

@@ -18,7 +18,7 @@ from benchmarks.timing import ROOT, run
 SCORES = ROOT / "docs" / "results" / "everyday.csv"
 SEEDS = (0, 1, 2)
 OURS, SB3 = "parl-algos", "SB3"
-HEADER = "| task | algorithm | the rule | parl-algos, each seed | median | SB3, each seed |"
+HEADER = "| task | algorithm | median | each seed | the rule | SB3 |"
 
 Scores = dict[tuple[str, str, str], dict[int, float]]
 """By task, algorithm and library, and then by seed."""
@@ -59,9 +59,9 @@ def table() -> list[str]:
             cells = [
                 name,
                 algo.upper(),
-                _spell(rule),
-                "; ".join(map(_spell, ours)),
                 f"**{_spell(median(ours))}**",
+                "; ".join(map(_spell, ours)),
+                _spell(rule),
                 "; ".join(map(_spell, theirs)),
             ]
             lines.append(f"| {' | '.join(cells)} |")

@@ -34,6 +34,7 @@ class Row(NamedTuple):
     seeds: int
     steps: int | None = None
     needs_all_cores: bool = False
+    settings: tuple[tuple[str, object], ...] = ()
 
 
 ROWS = [
@@ -50,6 +51,14 @@ ROWS = [
     *(Row(f"{algo}-cartpole", "CartPole-v1", 3) for algo in ("qrdqn", "sac")),
     *(Row(f"{algo}-lunarlander", "LunarLander-v3", 3) for algo in ("qrdqn", "sac", "a2c")),
     Row("dqn-cartpole", "CartPole-v1", 5),
+    Row("ppo-cartpole", "CartPole-v1", 5),
+    Row("a2c-cartpole", "CartPole-v1", 10),
+    Row("reinforce-cartpole", "CartPole-v1", 3),
+    Row("impala-cartpole", "CartPole-v1", 3, settings=(("collectors", 2),)),
+    *(Row(f"{algo}-lunarlander", "LunarLander-v3", 3) for algo in ("ppo", "dqn")),
+    *(Row(f"{algo}-pendulum", "Pendulum-v1", 5) for algo in ("ddpg", "td3")),
+    Row("sac-pendulum", "Pendulum-v1", 3),
+    *(Row(f"{algo}-pendulum", "Pendulum-v1", 1) for algo in ("oac", "td7")),
     Row("ppo-tictactoe", "classic/tictactoe-v3", 3),
     Row("ppo-connectfour", "classic/connect_four-v3", 3),
 ]
@@ -74,7 +83,8 @@ class Job(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         """All that it does not leave to the recipe."""
-        return {"seed": self.seed, **({"steps": self.row.steps} if self.row.steps else {})}
+        budget = {"steps": self.row.steps} if self.row.steps else {}
+        return {"seed": self.seed, **budget, **dict(self.row.settings)}
 
 
 def why_not_done(job: Job, run: Path) -> str | None:

@@ -1,7 +1,7 @@
 """Draw the results page anew from the runs' own files: ``python -m benchmarks.results``.
 
-In a table whose first column is ``runs``, that cell names the folders ``NAME-SEED``, and the last
-four cells are measured. The next picture on the page is the plot of that table's runs.
+In a table whose first column is ``runs``, that cell names the folders ``NAME-SEED``, and the next
+three cells are measured. The picture ``TASK.png`` is the plot of that table's runs ``ALGO-TASK``.
 """
 
 import re
@@ -22,14 +22,13 @@ ATARI_GAMES = 100
 
 _ROW = re.compile(r"\| `(?P<name>[a-z0-9-]+)` \|")
 _GAME = re.compile(r"\| [a-z -]+ \| `(?P<folder>[a-z0-9-]+)` \|")
-_PICTURE = re.compile(r"!\[.*\]\(results/(?P<file>\w+\.png)\)")
+_PICTURE = re.compile(r"!\[.*\]\(results/(?P<task>\w+)\.png\)")
 
 
 class Outcome(NamedTuple):
     """Of one run."""
 
     steps: int
-    seconds: float
     score: float
 
 
@@ -48,23 +47,20 @@ def outcome_of(run: Path) -> Outcome:
     """Return where the run stood at its last evaluation or, on Atari, at its last game."""
     if read_json(run / "config.json")["atari"]:
         steps, returns = read_curve(run / "metrics.csv", "episode_return")
-        _, seconds = read_curve(run / "metrics.csv", "seconds")
-        return Outcome(int(steps[-1]), seconds[-1], returns[-ATARI_GAMES:].mean())
+        return Outcome(int(steps[-1]), returns[-ATARI_GAMES:].mean())
     (group,) = compare(run)
-    _, seconds = read_curve(run / "evaluations.csv", "seconds")
-    return Outcome(group["steps"], seconds[-1], group["mean"])
+    return Outcome(group["steps"], group["mean"])
 
 
 def measured_cells(name: str) -> list[str]:
-    """Return the steps, the minutes, each seed's score, and their median."""
+    """Return the median score, each seed's, and the steps."""
     outcomes = [outcome_of(run) for run in seeds_of(name)]
     scores = [outcome.score for outcome in outcomes]
     decimals = 1 if max(map(abs, scores)) < 100 else 0
     return [
-        f"{round(median_low(outcome.steps for outcome in outcomes), -4):,}",
-        f"{median(outcome.seconds for outcome in outcomes) / 60:.1f}",
-        "; ".join(f"{score:,.{decimals}f}" for score in scores),
         f"**{median(scores):,.{decimals}f}**",
+        "; ".join(f"{score:,.{decimals}f}" for score in scores),
+        f"{round(median_low(outcome.steps for outcome in outcomes), -4):,}",
     ]
 
 
@@ -75,7 +71,7 @@ def with_fresh_tables(page: str) -> str:
         if row := _ROW.match(line):
             measured = measured_cells(row["name"])
             cells = [cell.strip() for cell in line.split("|")[1:-1]]
-            cells[-len(measured) :] = measured
+            cells[1 : 1 + len(measured)] = measured
             lines[i] = f"| {' | '.join(cells)} |"
     fresh = everyday.table()
     start = lines.index(everyday.HEADER)
@@ -89,12 +85,15 @@ def draw_curves(page: str) -> None:
     for line in page.splitlines():
         if line.startswith(("| runs |", "| game |")):
             runs = []
+            quantity = "elo" if line.startswith("| game |") else None
         elif row := _ROW.match(line):
             runs += seeds_of(row["name"])
         elif game := _GAME.match(line):
             runs.append(RUNS / game["folder"])
         elif picture := _PICTURE.match(line):
-            plot(runs, RUNS / picture["file"])
+            # One panel in each picture, so that a narrow window can show it.
+            task = picture["task"]
+            plot([run for run in runs if f"-{task}-" in run.name], RUNS / f"{task}.png", y=quantity)
 
 
 if __name__ == "__main__":

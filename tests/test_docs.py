@@ -18,8 +18,12 @@ from parl_algos.core import kernel_status
 ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
-    *sorted(p for p in ROOT.glob("docs/**/*.md") if "_build" not in p.parts),
+    *sorted(p for p in ROOT.glob("docs/**/*.md") if not {"_build", "zh"} & set(p.parts)),
 ]
+TRANSLATIONS = {
+    ROOT / "README.zh-CN.md": ROOT / "README.md",
+    **{page: ROOT / "docs" / page.name for page in ROOT.glob("docs/zh/*.md")},
+}
 REFERENCE = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
 MODULES = re.findall(r"automodule:: (\S+)", REFERENCE)
 
@@ -36,6 +40,12 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(("chinese", "english"), TRANSLATIONS.items(), ids=lambda p: p.stem)
+def test_a_translation_has_the_tested_code_and_says_who_made_it(chinese, english):
+    assert blocks(chinese, r"\w+") == blocks(english, r"\w+") != []
+    assert "由模型译自" in chinese.read_text()
 
 
 def test_every_command_in_the_docs_parses():

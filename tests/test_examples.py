@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -107,3 +109,19 @@ def test_from_logs(tmp_path):
 
 def test_examples_are_short():
     assert all(len(path.read_text().splitlines()) < 80 for path in EXAMPLES.glob("*.py"))
+
+
+def test_the_index_lists_every_example():
+    index = (EXAMPLES / "README.md").read_text()
+    names = {path.name for path in EXAMPLES.iterdir()} - {"README.md", "__pycache__"}
+    assert [name for name in names if f"`{name}`" not in index] == []
+
+
+@pytest.mark.slow
+def test_the_notebook_trains_and_shows_a_curve_and_a_video(tmp_path):
+    notebook = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    *_, curve, video = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    assert "image/png" in curve[-1].data
+    assert "image/gif" in video[-1].data
+    assert float(next(each.text for each in video if each.get("name") == "stdout")) > 200

@@ -69,6 +69,8 @@ class ReplayAgent(PolicyAgent):
     An algorithm that sets ``learns_from_episodes`` gets ``batch_size`` padded episodes instead,
     with each step's own ``rewards``, and ``is_step``, ``[batch_size, T]``, for the last three.
 
+    The other arguments are those of :class:`PolicyAgent`.
+
     Args:
         exploration: Disturbs the best action. Without one, scores for discrete actions are sampled
             as logits, and continuous actions come from the algorithm's ``sample(obs, rng)``.
@@ -85,7 +87,6 @@ class ReplayAgent(PolicyAgent):
             that are drawn together, and that gradients flow back through.
         burn_in: The steps before those, over which it brings its stored state up to date.
         action_masks: Whether to use the masks that an environment offers.
-        **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Attributes:
         hindsight: If set to a :class:`~parl_algos.memory.Hindsight`, it relabels every sample.

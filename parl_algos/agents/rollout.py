@@ -50,6 +50,8 @@ class RolloutAgent(PolicyAgent):
     for a later rollout: that of an agent which is away or, under REINFORCE, of an
     unfinished episode.
 
+    The other arguments are those of :class:`PolicyAgent`.
+
     Args:
         rollout_steps: The steps of each environment copy in one update. An algorithm with
             ``episodes_per_update`` goes by that instead.
@@ -58,7 +60,6 @@ class RolloutAgent(PolicyAgent):
         action_masks: Whether to use the masks that an environment offers.
         lagged: Whether copies of the agent, with older weights, choose the actions. Acting then
             records their log-probabilities, by which the algorithm can correct for that.
-        **options: Those of :class:`PolicyAgent`, as are the first three arguments.
 
     Raises:
         InputError: A number is out of range, or a space is of another kind.

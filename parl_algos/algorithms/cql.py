@@ -33,7 +33,9 @@ class Draws(NamedTuple):
 
 
 class CQL(SAC):
-    """CQL. Its model, its first five arguments, ``seed`` and its errors are those of :class:`SAC`.
+    """CQL, on the model of :class:`SAC`.
+
+    The other arguments and the errors are those of :class:`SAC`.
 
     Args:
         policy_eval_start: Before this update, the actor clones the data and ignores the critics.

@@ -16,11 +16,13 @@ from parl_algos.ops import mean_squared_error
 class CrossQ(SAC):
     """CrossQ.
 
+    The other arguments and the errors are those of :class:`SAC`.
+
     Args:
         model: Like a :class:`~parl_algos.models.RenormalizedActorQCritic`.
         policy_freq: The actor is updated once in this many calls.
         renormalize_after: For so many updates the critics use plain batch normalisation.
-        **options: Those of :class:`SAC` but ``tau``, as are the errors.
+        tau: Not taken, since there is no target network.
     """
 
     model_methods = (*SAC.model_methods, "joint_values(obs, action, next_obs, next_action, r)")

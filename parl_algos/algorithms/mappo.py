@@ -42,11 +42,12 @@ class ReturnMoments:
 class MAPPO(PPO):
     """PPO on the turns of all agents.
 
+    The other arguments and the errors are those of :class:`PPO`.
+
     Args:
         model: Like a :class:`~parl_algos.models.TeamActorCritic`.
         normalize_values: Let the critic learn the returns less their running mean, in units of
             their deviation (section 5.1).
-        *arguments: Those of :class:`PPO`, as are the other keywords and the errors.
     """
 
     model_methods: ClassVar[tuple[str, ...]] = ("policy(obs)", "value(obs, state)")

@@ -13,7 +13,9 @@ from parl_algos.algorithms.sac import SAC
 
 
 class OAC(SAC):
-    """OAC. It learns as :class:`SAC` does, whose model, other arguments and errors it has.
+    """OAC. It learns as :class:`SAC` does, on the same model.
+
+    The other arguments and the errors are those of :class:`SAC`.
 
     Args:
         beta: The upper bound is the critics' mean plus this many of their deviations.

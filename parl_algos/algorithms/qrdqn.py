@@ -14,7 +14,9 @@ from parl_algos.ops import best_legal, quantile_huber_loss
 
 
 class QRDQN(DQN):
-    """QR-DQN.
+    """QR-DQN. ``huber`` is always on.
+
+    The other arguments and the errors are those of :class:`DQN`.
 
     Args:
         model: Its ``quantiles`` gives ``[B, A, N]``, and its ``forward`` their mean ``[B, A]``, as
@@ -22,7 +24,6 @@ class QRDQN(DQN):
         gamma: The discount, from 0 to 1.
         lr: Adam's learning rate.
         double_q: Let the model choose the action whose quantiles the target network gives.
-        **options: Those of :class:`DQN`, as are the errors. ``huber`` is always on.
     """
 
     model_methods = ("forward(obs)", "quantiles(obs)")

@@ -17,10 +17,12 @@ from parl_algos.ops import quantile_huber_loss
 class TQC(SAC):
     """TQC.
 
+    The other arguments and the errors are those of :class:`SAC`.
+
     Args:
-        model: As for :class:`SAC`, but its ``value`` gives each critic's quantiles, ``[B, N]``.
+        model: Its ``policy`` gives a mean and a log standard deviation, and its ``value`` each
+            critic's quantiles, ``[B, N]``.
         dropped_quantiles: How many of the highest a target leaves out, for each critic.
-        *arguments: Those of :class:`SAC`, as are the other keywords and the errors.
     """
 
     def __init__(

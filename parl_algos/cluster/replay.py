@@ -117,9 +117,13 @@ class ReplayServer(ReplayClient):
     It is also a client of that actor, which lives until :meth:`close`, the end of a ``with``
     block, or the end of this object or this program.
 
+    Each call of a client is one round trip, so writers should send batches. The server's files are
+    on this machine.
+
+    The other arguments are those of :class:`~parl_algos.memory.ReplayMemory`.
+
     Args:
         name: What clients call it; unique in the cluster.
-        max_size: As the memory takes it, as are ``obs_dim`` and ``act_dim``.
         min_size: The rows that readers wait for.
         timeout: The seconds that they wait at most.
         **options: The memory's ``seed``, ``num_writers`` and ``priority_exponent``.

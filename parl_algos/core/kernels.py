@@ -25,6 +25,10 @@ def use_kernels(model: paddle.nn.Layer, threads: int | None = None) -> Iterator[
     only the built-in networks, losses and optimiser do, on one core. Results change only by
     rounding.
 
+    Subclasses, layers with hooks or without a bias, and convolutions with groups, dilation or
+    uneven padding stay with Paddle. Gradient hooks, second derivatives and ``to_static`` work as
+    usual; a third derivative is an error.
+
     Args:
         model: The network. If it is on another device than the CPU, no kernels are built.
         threads: By default ``OMP_NUM_THREADS``, or else all cores.

@@ -374,6 +374,9 @@ class AdamW(Adam):
 
     Each step first shrinks matrices and kernels by ``lr * weight_decay``. Biases, deviations and
     other vectors do not decay. The other arguments are those of :class:`Optimizer`.
+
+    Args:
+        weight_decay: The share, for each unit of the learning rate.
     """
 
     def __init__(self, *arguments: Any, weight_decay: float = 0.01, **options: Any) -> None:
@@ -391,8 +394,10 @@ class AdamW(Adam):
 class RMSProp(Optimizer):
     """Divides each gradient by ``epsilon`` plus the root of its mean square, which decays by 0.99.
 
-    With ``epsilon_in_root``, epsilon is added before the root is taken, as Paddle's own does. The
-    other arguments and the errors are those of :class:`Optimizer`.
+    The other arguments and the errors are those of :class:`Optimizer`.
+
+    Args:
+        epsilon_in_root: Add epsilon before the root is taken, as Paddle's own does.
     """
 
     _moment_names = ("square",)

@@ -135,6 +135,19 @@ def load_dataset(
 ) -> Experience:
     """Read a data set as consecutive steps. No code in it is run, and it is not modified.
 
+    The contents tell the format. HDF5 needs the ``data`` extra.
+
+    - An episode dict has ``states``, ``actions``, ``rewards``, ``discounts`` and
+      ``episode_start_index``.
+    - D4RL has ``observations``, ``actions``, ``rewards`` and ``terminals``, and perhaps
+      ``timeouts`` and ``next_observations``.
+    - Either may have an ``action_mask``. Minari's folders must be in its HDF5 form.
+
+    Where the final observation is missing, a terminated episode keeps its last row, from which
+    nothing bootstraps. One that timed out loses it. With ``next_observations`` and no ``timeouts``,
+    an episode also ends wherever the next row does not follow. A file that declares more than a
+    third of the available RAM is refused.
+
     Args:
         source: A dict, ``.npz`` or HDF5 file with the columns of an episode dict or of D4RL; a
             Minari folder; or a file from :func:`save_dataset`.

@@ -61,9 +61,9 @@ class ArraySpec:
 class BoundedArraySpec(ArraySpec):
     """Describes an array whose values lie in a closed range.
 
+    The other arguments are those of :class:`ArraySpec`.
+
     Args:
-        shape: As for :class:`ArraySpec`.
-        dtype: As for :class:`ArraySpec`.
         minimum: The lowest value: a number, or an array that broadcasts to ``shape``.
             By default there is no limit but the dtype's.
         maximum: The highest value, likewise.

@@ -56,6 +56,18 @@ def read_table(
     Those of several may be interleaved.
     Letter case in names, empty rows, further columns and a title above the header do no harm.
 
+    A file may be UTF-8 or UTF-16, with commas, semicolons, tabs, bars or spaces between its cells,
+    decimal commas, grouped thousands, and true, yes or on for 1. These are refused, with their
+    line:
+
+    - an empty cell, text or NaN in a column that is used;
+    - a row with more or fewer cells than the header, a last row of totals, or a stray quote;
+    - numbers that can all be read in two ways, such as ``1,234``, until ``decimal`` names the mark;
+    - a ``terminated`` that stays true, or an action that is an observation too.
+
+    Training keeps the rows that are ``clone_only`` from its critics. Leave them out yourself before
+    you extend a memory.
+
     Args:
         source: A CSV file, a pandas data frame, or a dict of arrays ``[N, ...]``.
         obs: The observation's columns: a list, or ``"a,b"``. A dict of such gives a dict.

@@ -64,6 +64,20 @@ def make_env(
     observations. That returns ``None`` where an episode cannot be restored, as on Atari; call
     ``reset`` then.
 
+    The seed is spread over the copies, so seeds 0 and 1 share none. It governs ``self.np_random``,
+    the spaces, and any generator that a copy makes without a seed. What a constructor draws differs
+    from copy to copy, so draw what all must share outside. A generator that a module makes as it is
+    imported, and other threads and processes, are out of reach.
+
+    Subprocesses do not run your script again. They get the factory, the classes that it uses and
+    the ids that you have registered, so any other set-up belongs in the factory. ``call``,
+    ``get_attr`` and ``set_attr`` reach the copies. They ignore Ctrl-C, and end with their parent.
+
+    An environment of gym 0.23 to 0.26 is adapted; ``"gym:CartPole-v1"`` names its id there. Its
+    ``done`` is ``truncated`` if ``info["TimeLimit.truncated"]`` is true, and otherwise
+    ``terminated``. With an id, ``max_episode_steps`` in ``env_kwargs`` sets the time limit. To
+    render MuJoCo without ``MUJOCO_GL``, EGL is tried, and then OSMesa.
+
     Args:
         env: A Gymnasium id; ``"module:id"``, which imports the module first, and where ``id`` may
             also name a factory in it; an Atari game in any letter case (``"pong"``,
@@ -205,11 +219,20 @@ def check_env(
     observation outside its bounds, of which training only warns. Where the environment offers
     action masks, they are checked, and only legal actions are played.
 
+    - An observation may be a list, have axes of length 1 added or left out, or have any numbers
+      that fit its dtype. Keys that the space lacks draw a warning. Another shape, a missing key, or
+      a state outside a discrete space before the episode's end is refused.
+    - A reward is any real number that float32 holds, or an array of one. A number as text draws a
+      warning.
+    - ``terminated`` and ``truncated`` are bools, 0 or 1. None counts as false, with a warning.
+    - ``reset`` may lack its info and its parameters, and ``step`` may give the old gym's four
+      values.
+
+    The other arguments are those of :func:`make_env`.
+
     Args:
-        env: An id or a factory, as for :func:`make_env`.
         episodes: How many to play.
         seed: Seeds the first reset and the actions.
-        env_kwargs: As for :func:`make_env`.
         max_steps: An episode is left after this many steps, so that an endless one ends.
 
     Returns:

@@ -46,6 +46,19 @@ class Hindsight:
     wrapper's shift and scale, and endings that are not the goal's doing stay. To learn what those
     are, it plays some short episodes on a copy of its own.
 
+    Those are 24 episodes of up to 64 random steps. It repeats some under other goals, by setting
+    the attribute that holds ``desired_goal``, and later checks the memory's new rows. It can judge
+    only what it meets. It refuses:
+
+    - a wrapper that clips or bends the reward, or changes the goals. Give that its own
+      ``compute_reward``.
+    - a ``step`` that pays for the goal in a way that ``compute_reward`` does not.
+    - a method whose result depends on ``info``. Put that value into ``achieved_goal``.
+    - another part of the observation that depends on the goal.
+    - a goal that moves at most steps, or a threshold that changes during the run.
+
+    ``train`` makes these warnings with ``strict_rows=False``.
+
     Args:
         env: An environment, which is copied and never touched; or a function that makes a new
             one. Its observations are dicts with ``achieved_goal`` and ``desired_goal``. It has

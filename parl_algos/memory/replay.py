@@ -138,6 +138,16 @@ class ReplayMemory:
     ``InputError`` or ``InputTypeError`` that names the field, leaves the memory as it was.
     Sampling an empty memory is an ``InputError``.
 
+    A writer is one stream of steps, and drops its own oldest rows. RAM is taken as rows arrive.
+    Frame stacks share frames if those are on the first axis, 2 to 16 of them.
+
+    A shared memory is handed to child processes under fork or spawn. No reader sees part of a row,
+    and a killed writer blocks no one. Calls take turns under one lock. The system frees its pages
+    when the last process that has it ends. It is not available on Windows.
+
+    With priorities, a row is drawn by ``(abs(td_error) + 1e-6) ** priority_exponent``, and a new
+    one gets the highest so far.
+
     Args:
         max_size: The rows to hold, split evenly among the writers.
         obs_dim: A size or a shape, for float32; or a spec, or a tuple or dict of specs.

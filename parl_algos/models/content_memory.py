@@ -24,6 +24,9 @@ class ContentMemory:
     The first :meth:`read` or :meth:`write` fixes the batch size B, and starts slots and usage at
     zero. Both methods take tensors, arrays or lists, and compute in float32.
 
+    An empty slot takes part in reads, and gains usage from them. So with many reads between writes,
+    a slot may be overwritten while another is empty.
+
     Args:
         dim: The width D of a slot, a key and a content.
         size: The number of slots.

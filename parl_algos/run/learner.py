@@ -65,16 +65,18 @@ class Learner:
     It keeps an ordinary run's folder. Use it in a ``with`` block, or call :meth:`close`. Any thread
     may call it. Learning happens inside :meth:`tell`, and other calls wait meanwhile.
 
+    The other arguments are those of :func:`~parl_algos.train`.
+
     Args:
-        algo: As for :func:`~parl_algos.train`; any algorithm for one agent that plays its steps.
+        algo: Any algorithm for one agent that plays its steps, such as ``ppo`` or ``sac``.
         observation_space: Of one plant.
         action_space: Likewise, in its own units.
         max_open: The most decisions that may wait for a result, or behind one that does.
         checkpoint_seconds: Besides ``checkpoint_every``, a call that comes this long after the
             latest checkpoint writes another.
         eval_env: Evaluate on this simulator. Without one, the run is never evaluated.
-        **settings: Those of :func:`~parl_algos.train`, as are the other arguments. ``num_envs`` is
-            the number of streams to expect.
+        **settings: The algorithm's hyperparameters. ``num_envs`` is the number of streams to
+            expect. With more, n-step returns get shorter, and a recurrent replay algorithm refuses.
 
     Attributes:
         agent: The :class:`~parl_algos.agents.PolicyAgent`, whose ``predict`` may be called at any

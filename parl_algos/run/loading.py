@@ -90,6 +90,11 @@ def export(agent: PolicyAgent, out: StrPath, format: str | None = None) -> list[
     and dict actions have an output for each leaf (``action.0``, ``action.move``). An agent that
     was trained with masks also takes ``action_mask``, bool ``[B, mask_size]``.
 
+    A network of the user's own is run once on symbolic tensors. A branch on a tensor's value or on
+    the batch size exports only if it is defined in a file. ONNX has opset 17, or a later one if an
+    operation needs it. Paddle 2.6 writes ``.pdmodel`` in the place of ``.json``, and names the
+    outputs itself.
+
     Args:
         agent: From ``train`` or ``load``. It is left as it was.
         out: The prefix of Paddle's files; or the one file, which gets its suffix if it lacks it.

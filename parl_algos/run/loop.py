@@ -41,6 +41,10 @@ class Run:
 
     To assign to ``agent``, ``settings`` or ``step`` is an ``InputError``.
 
+    A checkpoint holds each number, flag, text and array of the agent, its algorithm and its
+    optimisers that a callback has changed, and lists and dicts of up to 10,000 such. A later edit
+    of ``config.json`` wins over those. Policy files and ``init_from`` carry none of them.
+
     Attributes:
         agent: The agent that is being trained.
         settings: The :class:`Recipe`, with every setting.
@@ -137,7 +141,8 @@ class Run:
 class Callback:
     """Hooks into a run. Each method gets the :class:`Run`, and does nothing unless overridden.
 
-    A hook that returns False stops the run. If one raises, a checkpoint is written first.
+    A hook that returns False stops the run. If one raises, a checkpoint is written first. A method
+    that is named like a hook and is none, such as ``on_step``, is refused.
     """
 
     def on_start(self, run: Run) -> None:

@@ -56,10 +56,11 @@ def train(  # type: ignore[misc]  # The overloads leave the checks of the argume
     The run has gradients and float32, whichever modes Paddle is in around it.
 
     Args:
-        algo: ``ppo``, ``a2c``, ``impala``, ``reinforce``, ``dqn``, ``ddpg``, ``td3``, ``td7``,
-            ``sac`` or ``oac``; on a data set also ``bc``, ``iql`` or ``cql``; for teams
-            ``mappo``, ``maddpg`` or ``qmix``; or a :class:`~parl_algos.run.Recipe` of your own, as
-            its class, its ``"module:Recipe"`` or its registered name.
+        algo: ``ppo``, ``a2c``, ``impala``, ``reinforce``, ``dqn``, ``qrdqn``, ``ddpg``, ``td3``,
+            ``td7``, ``sac``, ``tqc``, ``crossq`` or ``oac``; on a data set also ``bc``, ``iql`` or
+            ``cql``; for teams ``mappo``, ``maddpg`` or ``qmix``; or a
+            :class:`~parl_algos.run.Recipe` of your own, as its class, its ``"module:Recipe"`` or
+            its registered name.
         env: An id, a factory, an environment or a batched simulator, as
             :func:`~parl_algos.env.make_env` takes it. An object is evaluated only on ``eval_env``.
             A run on a ``dataset`` needs none: its spaces then come from the data.

@@ -3,15 +3,18 @@ import sys
 import paddle
 import pytest
 
+from parl_algos.ops.kernels import prebuilt
 from parl_algos.ops.kernels.native import Operator, describe_path, native_for
 
-ARE_EXPECTED = sys.platform == "linux" and paddle.__version__.startswith("3.3.")
+HAS_OPERATORS = sys.platform == "linux" and paddle.__version__.startswith("3.3.")
+NEED_ONLY_TAPES = ("test_tape.py", "test_traced_training.py")
 
 
 @pytest.fixture
-def native():
+def native(request):
     """The compiled module. Where it should build and does not, that is a failure."""
-    if not ARE_EXPECTED:
+    is_prebuilt_enough = prebuilt.LIBRARY.exists() and request.path.name in NEED_ONLY_TAPES
+    if not (HAS_OPERATORS or is_prebuilt_enough):
         pytest.skip("the kernels need Linux and Paddle 3.3")
     module = native_for(paddle.zeros([1]))
     assert module is not None, describe_path()

@@ -99,6 +99,7 @@ def test_other_sources_flags_or_another_paddle_get_another_build(tmp_path, monke
     assert len({*paths, build.library_path()}) == 4
 
 
+@pytest.mark.skipif(not (ROOT / "parl_algos").exists(), reason="needs the source tree")
 def test_every_source_is_package_data():
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
     patterns = project["tool"]["setuptools"]["package-data"]["parl_algos"]

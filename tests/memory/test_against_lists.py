@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -72,7 +74,7 @@ def test_every_kind_of_sample_matches_plain_lists(seed, tmp_path):
     size = writers if seed < 4 else int(rng.integers(writers, 40))
     settings = {
         "num_writers": writers,
-        "shared": seed % 3 == 0,
+        "shared": seed % 3 == 0 and os.name == "posix",
         "priority_exponent": 0.6 if seed % 5 < 2 else 0,
     }
     memory = ReplayMemory(size, OBS_SPEC, 0, seed=seed, **settings)

@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 
@@ -194,7 +195,7 @@ def test_a_wrong_nest_is_named(obs, message):
         (lambda: ReplayMemory(2, 1, 1, priority_exponent=-1), "priority_exponent"),
         (lambda: ReplayMemory(1e12, 100, 1), r"needs [\d,.]+ GB of RAM"),
         (lambda: ReplayMemory(2, 1, 1).sample(1), "empty"),
-        (lambda: ReplayMemory(2, 1, 1, shared=True).sample_batch(1), "empty"),
+        (lambda: ReplayMemory(2, 1, 1, shared=os.name == "posix").sample_batch(1), "empty"),
         (lambda: ReplayMemory(2, 1, 1).sample(0), "batch_size"),
         (lambda: ReplayMemory(2, 1, 1, min_size=2).sample(1), "min_size is 2"),
         (lambda: ReplayMemory(2, 1, 1).sample_batch_by_index([0]), "batch_idx"),

@@ -14,6 +14,7 @@ from parl_algos.core import use_kernels
 from parl_algos.errors import InputError
 from parl_algos.models import MLP, ActorCritic, NatureCNN
 from parl_algos.ops import private_api
+from tests.kernels.conftest import HAS_OPERATORS
 
 
 @pytest.fixture(params=["private", "public", "private, no kernels", "public, no kernels"])
@@ -87,7 +88,7 @@ def test_cnn_gives_the_same_outputs_and_an_input_gradient():
     assert np.abs(x.grad.numpy()).max() > 0
 
 
-@pytest.mark.skipif(not private_api.ENABLED, reason="Paddle's own products promise no such thing")
+@pytest.mark.skipif(not HAS_OPERATORS, reason="Paddle's own products promise no such thing")
 def test_cnn_gives_the_same_bits_with_any_number_of_threads():
     rng = np.random.default_rng(0)
     cnn = NatureCNN((2, 36, 36), seed=1)

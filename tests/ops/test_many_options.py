@@ -1,5 +1,6 @@
 """Spaces of many options give the right numbers, in time that is linear in the options."""
 
+import sys
 import time
 
 import numpy as np
@@ -80,6 +81,7 @@ def seconds(space, rows, is_masked):
     return min(times)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its clock of CPU time is too coarse")
 @pytest.mark.parametrize("is_masked", [False, True])
 @pytest.mark.parametrize(
     "space",

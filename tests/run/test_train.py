@@ -15,6 +15,7 @@ from parl_algos.errors import DamagedFileError, InputError, NonFiniteError, User
 from parl_algos.models import ActorCritic
 from parl_algos.run import Callback
 from parl_algos.run.store.folder import RunFolder
+from tests.kernels.conftest import HAS_OPERATORS
 from tests.tasks import (
     ACTION_SPACES,
     Counter,
@@ -450,7 +451,7 @@ def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_pa
 
         settings = {"model": OrdinaryLayers, "steps": 120, "callbacks": [watch]}
         agent = train("a2c", "CartPole-v1", tmp_path / name, **settings)
-        assert seen == [name == "tuned" and paddle.__version__.startswith("3.3.")] * 3
+        assert seen == [name == "tuned" and HAS_OPERATORS] * 3
         assert not is_on_kernels(agent.alg.model.actor)
         return agent.get_weights()
 

@@ -25,6 +25,14 @@ _TYPES = {"float32": 0, "uint8": 1, "bool": 2, "int64": 3}
 _NUMPY_TYPES = {np.dtype(name): number for name, number in _TYPES.items()}
 _PADDLE_TYPES = {getattr(paddle, name): number for name, number in _TYPES.items()}
 _UNFIT = -1
+_MAY_FAIL = (
+    "make_tape",
+    "run_tape",
+    "descend_on_tape",
+    "find_squared_norms",
+    "take_adam_step",
+    "blend_targets",
+)
 
 Triple = tuple[int, int, int]
 View = tuple[int, int, Triple, Triple]
@@ -45,7 +53,7 @@ class _Tape:
         weakref.finalize(self, library.delete_tape, handle)
 
     def run(self, arrays: list[np.ndarray | Tensor]) -> bool:
-        return _checked(self._library.run_tape(self._handle, _described(arrays)))
+        return self._library.run_tape(self._handle, _described(arrays))
 
     def descend(
         self,
@@ -63,8 +71,7 @@ class _Tape:
         words = _described(arrays, parameters, means, squares)
         step = _adam_settings(step_size, beta1, beta2, epsilon)
         limit = ctypes.byref(ctypes.c_double(largest_norm))
-        status = self._library.descend_on_tape(self._handle, words, step, limit, int(clips_each))
-        return _checked(status)
+        return self._library.descend_on_tape(self._handle, words, step, limit, int(clips_each))
 
 
 class Prebuilt:
@@ -75,6 +82,9 @@ class Prebuilt:
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
         self._library.get_instruction_set.restype = ctypes.c_char_p
+        self._library.get_last_refusal.restype = ctypes.c_char_p
+        for name in _MAY_FAIL:
+            getattr(self._library, name).errcheck = self._checked
         self.Tape: Callable[..., Any] = self._make_tape
 
     def _make_tape(
@@ -92,7 +102,7 @@ class Prebuilt:
         words += outputs, memory_size
         handle = ctypes.c_void_p()
         made = ctypes.byref(handle)
-        _checked(self._library.make_tape(_as_int64(words), *_counted_floats(constants), made))
+        self._library.make_tape(_as_int64(words), *_counted_floats(constants), made)
         return _Tape(self._library, handle)
 
     def are_unchanged(
@@ -114,7 +124,7 @@ class Prebuilt:
 
     def squared_norms(self, tensors: list[Tensor]) -> list[float]:
         norms = (ctypes.c_double * len(tensors))()
-        _checked(self._library.find_squared_norms(_described(tensors), norms))
+        self._library.find_squared_norms(_described(tensors), norms)
         return list(norms)
 
     def adam_step(
@@ -131,10 +141,10 @@ class Prebuilt:
     ) -> None:
         words = _described(parameters, gradients, means, squares)
         step = _adam_settings(step_size, beta1, beta2, epsilon)
-        _checked(self._library.take_adam_step(words, *_counted_floats(scales), step))
+        self._library.take_adam_step(words, *_counted_floats(scales), step)
 
     def blend(self, sources: list[Tensor], targets: list[Tensor], share: float) -> None:
-        _checked(self._library.blend_targets(_described(sources, targets), ctypes.c_float(share)))
+        self._library.blend_targets(_described(sources, targets), ctypes.c_float(share))
 
     def thread_count(self) -> int:
         return self._library.get_thread_count()
@@ -148,18 +158,17 @@ class Prebuilt:
     def use_instruction_set(self, name: str) -> bool:
         return bool(self._library.put_instruction_set(name.encode()))
 
+    def _checked(self, status: int, *_: object) -> bool:
+        if status == _UNFIT:
+            raise Unfit(self._library.get_last_refusal().decode())
+        if status < 0:
+            raise MemoryError("the kernels could not get their memory")
+        return bool(status)
+
     def _refuse_operator(self, *_: object) -> NoReturn:
         raise Unfit("the prebuilt library has no operators")
 
     evaluate = count_outputs = holds_in_turn = _refuse_operator
-
-
-def _checked(status: int) -> bool:
-    if status == _UNFIT:
-        raise Unfit("the arrays do not fit")
-    if status < 0:
-        raise MemoryError("the kernels could not get their memory")
-    return bool(status)
 
 
 def _words_of_stage(stage: Stage) -> Iterator[int]:

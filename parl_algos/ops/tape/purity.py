@@ -45,6 +45,22 @@ def pure(code: _Code) -> _Code:
     for small networks. Attributes may still change between calls. Code that a tape cannot run
     stays with Paddle, and gives the same results.
 
+    The mark also vouches for the plain functions that the code calls. It may read globals that are
+    numbers or arrays; keep tensors and layers in attributes. A tape knows:
+
+    - arithmetic, comparisons, logic, casts, ``where``, ``masked_fill``, ``clip``, ``maximum``,
+      ``minimum``, ``abs``, ``sign``, ``exp``, ``expm1``, ``log``, ``log1p``, ``sqrt``, ``rsqrt``
+      and fixed powers;
+    - ``relu``, ``tanh``, ``sigmoid``, ``elu``, exact ``gelu``, ``silu``, ``leaky_relu``,
+      ``softplus``, ``mse_loss``, ``l1_loss`` and ``smooth_l1_loss``;
+    - ``sum``, ``mean``, ``var``, ``std``, ``max``, ``min``, ``argmax``, ``sort`` of rows of up to
+      256, ``softmax``, ``log_softmax``, ``logsumexp``, ``layer_norm``, and a product with a matrix;
+    - reshaping, ``transpose``, ``expand``, slices without a step, ``concat``, ``stack``, ``split``,
+      ``unbind``, ``gather``, ``embedding``, ``one_hot``, ``index_sample`` and ``take_along_axis``.
+
+    For ``x[indices]`` write ``gather``, for ``q[rows, actions]`` ``index_sample``, and for ``x[i] =
+    y`` ``where``.
+
     Raises:
         InputTypeError: ``code`` is neither a function nor a class.
     """

@@ -72,6 +72,9 @@ def compare(
     counts once. An unfinished run is a group of its own. A warning names each run that is left
     out, as a repeat or for lack of evaluations.
 
+    The interval shows how much training varies, since all seeds play the same episodes. A table
+    that a spreadsheet has saved is read too.
+
     Args:
         run_dirs: Runs' folders, or folders with runs at any depth; or one such folder.
         out: Also write the groups to this ``.csv`` file.

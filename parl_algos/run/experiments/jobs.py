@@ -71,7 +71,8 @@ def without_cluster(given: Request, recipe: Recipe) -> tuple[Request, str | None
         return given, None
     check_cluster_is_named(recipe, given.names_cluster)
     settings = {name: value for name, value in given.settings.items() if name != "cluster"}
-    return dataclasses.replace(given, settings=settings), recipe.cluster
+    rest = dataclasses.replace(given, settings=settings, asked=given.asked - {"cluster"})
+    return rest, recipe.cluster
 
 
 @contextlib.contextmanager

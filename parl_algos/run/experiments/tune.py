@@ -252,8 +252,13 @@ def tune(
     Each trial is a run in a process of its own, with settings that no other has had. Its score is
     the mean of its last two evaluations: of ``mean_return``, or of the column that ``maximize`` or
     ``minimize`` names. One that lags behind is given up, and one that fails does not stop the
-    others. The arguments that are not listed here are those of :func:`train`. Each setting that is
-    given is held fixed, while those of a ``config`` file may be tuned.
+    others. Each setting that is given is held fixed, while those of a ``config`` file may be tuned.
+
+    Combinations that do not fit, such as a minibatch larger than the rollout, are skipped. The
+    seed, the steps, and the settings of evaluation and of the machine cannot be tuned. A resumed
+    study keeps the defaults that it began with.
+
+    The other arguments are those of :func:`train`.
 
     Args:
         trials: How many the study is to have in all. Only a resumed one may leave it out. It has
@@ -261,7 +266,7 @@ def tune(
         study_dir: The folder for the runs, ``trials.csv`` and ``best.json``.
         space: A dict or a JSON file that gives settings a list of values, or a range such as
             ``{"low": 1e-5, "high": 1e-2, "log": True}``. By default, what the recipe declares.
-        jobs: The most runs to go side by side; as for :func:`train`. After the first 8
+        jobs: The most runs to go side by side; by default as many as fit. After the first 8
             trials, one starts only when half of those before it have ended, to learn from them.
         fresh_seeds: On how many seeds, none of them the trials', the winner and the defaults are
             then trained, and scored on other episodes than the trials. By default 3, or as when the

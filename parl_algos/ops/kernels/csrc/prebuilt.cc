@@ -2,6 +2,7 @@
 //
 // These need neither Paddle nor Python, so a wheel for Windows can carry them ready built.
 #include <algorithm>
+#include <cstdio>
 #include <string>
 
 #include "tape.h"
@@ -18,6 +19,8 @@ namespace {
 // A function returns what it has to say, which is 0 or 1, or else one of these.
 constexpr int kUnfit = -1;
 constexpr int kFailed = -2;
+
+thread_local std::array<char, 128> last_refusal;
 
 // Reads nested lists out of one row of numbers, in which each list starts with its length.
 class Reader {
@@ -66,7 +69,8 @@ template <typename Work>
 int guarded(const Work& work) {
   try {
     return work() ? 1 : 0;
-  } catch (const Unfit&) {
+  } catch (const Unfit& refusal) {
+    std::snprintf(last_refusal.data(), last_refusal.size(), "%s", refusal.what());
     return kUnfit;
   } catch (const std::exception&) {
     return kFailed;
@@ -136,6 +140,8 @@ EXPORT int blend_targets(const Size* words, float share) {
     return true;
   });
 }
+
+EXPORT const char* get_last_refusal() { return last_refusal.data(); }
 
 EXPORT int get_thread_count() { return thread_count(); }
 
