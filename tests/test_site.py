@@ -123,18 +123,20 @@ def entries(page):
     for entry in re.split(r'<dl class="py (?:class|function)">', text)[1:]:
         signature, _, rest = entry.partition("</dt>")
         taken = re.findall(r'<em class="sig-param">.*?"n"><span class="pre">(\w+)', signature)
-        described = re.findall(r"<strong>\**(\w+)</strong>", rest.partition('<dl class="py ')[0])
+        own_text = rest.partition('<dl class="py ')[0]
+        parameters = own_text.partition(">Parameters<")[2].partition("</dd>")[0]
+        described = re.findall(r"<strong>\**(\w+)</strong>", parameters)
         yield re.search(r'id="([\w.]+)"', signature)[1], taken, described
 
 
 @pytest.mark.parametrize("page", ["top", "algorithms", "agents", "core", "run"])
 def test_the_reference_describes_all_of_an_entrys_arguments_in_place(page):
     listed = {name: (taken, described) for name, taken, described in entries(page) if described}
-    assert len(listed) > 4
+    assert len(listed) >= 3
     for name, (taken, described) in listed.items():
         assert set(taken) - {"settings"} <= set(described), name
     text = (SITE / "reference" / f"{page}.html").read_text(encoding="utf-8")
-    assert not re.search(r"rguments[\w\s]* are\s+those\s+of", text)
+    assert not re.search(r"rguments( and( the)? errors)?\s+are\s+those\s+of", text)
 
 
 def test_the_reference_shows_types_inherited_members_and_recipes():

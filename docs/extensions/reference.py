@@ -4,13 +4,17 @@ In the source, a docstring may say "The other arguments and the errors are those
 Here that sentence gives way to X's own words.
 """
 
+import dataclasses
 import inspect
 import re
 import sys
 from collections.abc import Callable
 
+from docutils import nodes
+from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.ext.napoleon import GoogleDocstring
+from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.inspect import signature, stringify_signature
 
 import parl_algos
@@ -22,7 +26,7 @@ POINTER = re.compile(
     r":\w+:`~?([\w.]+)`\."
 )
 FIELD = re.compile(r"^:(param|raises) \\?\*?\\?\*?([\w.]+):.*(?:\n +\S.*)*\n?", re.MULTILINE)
-AFTER_NAPOLEON = 600
+BEFORE_SPHINX, AFTER_NAPOLEON = 400, 600
 
 Fields = dict[tuple[str, str], str]
 
@@ -98,9 +102,12 @@ def list_all_arguments(
         errors = [text for (kind, _), text in fields.items() if kind == "raises"]
         prose = FIELD.sub("", POINTER.sub("", "\n".join(lines)))
         lines[:] = [*prose.splitlines(), "", *"\n".join([*arguments, *errors]).splitlines(), ""]
+    if methods := getattr(code, "model_methods", None):
+        spelled = ", ".join(f"``{method}``" for method in methods)
+        lines[:] = [line.replace("the methods in ``model_methods``", spelled) for line in lines]
 
 
-def describe_setting(recipe: type[Recipe], field: object) -> str:
+def describe_setting(recipe: type[Recipe], field: dataclasses.Field) -> str:
     """Return a setting's line of the reference."""
     default = describe_default(recipe, field)
     return f":param {field.name}: {field.metadata['help']} Default: {default}."
@@ -124,8 +131,24 @@ def mend_links_from_source(
     context["body"] = re.sub(r'href="([^"#]+)\.html#([\w.]+)"', mended, str(context["body"]))
 
 
+def leave_members_out_of_contents(app: Sphinx, doctree: nodes.document) -> None:
+    """Sphinx copies all pages' contents for each page, which with every method takes a minute."""
+    for entry in doctree.findall(addnodes.desc):
+        if isinstance(entry.parent, addnodes.desc_content):
+            entry["no-contents-entry"] = True
+
+
+def forget_overloads_of_train() -> None:
+    """They tell a type checker what is returned, and would hide the arguments from a reader."""
+    source = ModuleAnalyzer.for_module(parl_algos.train.__module__)
+    source.analyze()
+    source.overloads.clear()
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
     """Register the hooks."""
+    forget_overloads_of_train()
+    app.connect("doctree-read", leave_members_out_of_contents, BEFORE_SPHINX)
     app.connect("autodoc-process-signature", spell_signature)
     app.connect("autodoc-process-docstring", list_all_arguments, AFTER_NAPOLEON)
     app.connect("html-page-context", mend_links_from_source)

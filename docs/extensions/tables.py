@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterable
@@ -18,6 +19,9 @@ from parl_algos.run.recipes.registry import recipes
 RESULTS = Path(__file__).parents[1] / "results.md"
 # Their scores are not of runs with committed curves, so they have no rows to copy.
 SCORED_ON_LOGS = ("bc", "iql")
+METHOD = "[Results](../results.md) has the method and the curves."
+
+whole_parser = functools.cache(build_parser)
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -38,6 +42,7 @@ def own_settings(algo: str) -> str:
     general = {field.name: describe_default(Recipe, field) for field in offered_settings(Recipe)}
     fields = offered_settings(recipe)
     own = [field for field in fields if general.get(field.name) != describe_default(recipe, field)]
+    own.sort(key=lambda field: field.name in general)
     return (
         "Besides [those of every algorithm](../command-line.md#settings-of-every-algorithm). Some "
         "defaults depend on the [kind of task](../details.md#kinds-of-task).\n\n"
@@ -47,28 +52,22 @@ def own_settings(algo: str) -> str:
 
 def scores(algo: str) -> str:
     """Return an algorithm's rows of the results page."""
+    lines = RESULTS.read_text(encoding="utf-8").splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
     if algo in SCORED_ON_LOGS:
-        page = RESULTS.read_text(encoding="utf-8")
-        pattern = rf"^\| (policy|the noisy controller|{algo.upper()}) \| (.*) \|$"
-        header, *rows = re.findall(pattern, page, re.MULTILINE)
-        return f"{table(header[0].split() + header[1].split(' | '), rows)}\n\n{_METHOD}"
-    rows = []
-    for line in RESULTS.read_text(encoding="utf-8").splitlines():
-        *cells, command = [cell.strip() for cell in line.split("|")[1:-1]] or [""]
-        if command.startswith(f"`{algo} "):
-            rows.append(cells)
-    if not rows:
+        wanted = ("policy", "the noisy controller", algo.upper())
+        header, *own = (row for row in rows if row[0] in wanted)
+    else:
+        header = ["runs", "median", "each seed", "steps", "published, or the data"]
+        own = [row[:-1] for row in rows if row[-1].startswith(f"`{algo} ")]
+    if not own:
         return "It has [no finished run](../results.md#not-yet-run) yet."
-    header = ["runs", "median", "each seed", "steps", "published, or the data"]
-    return f"{table(header, rows)}\n\n{_METHOD}"
-
-
-_METHOD = "[Results](../results.md) has the method and the curves."
+    return f"{table(header, own)}\n\n{METHOD}"
 
 
 def flags(words: list[str]) -> str:
     """Return a table of a command's arguments, less the recipe's settings."""
-    parser = build_parser()
+    parser = whole_parser()
     for word in words:
         parser = parser._subparsers._group_actions[0].choices[word]
     rows = []
