@@ -55,8 +55,8 @@ wheel-windows: $(VENV)/.full
 test-windows: wheel-windows $(WINE)/.ready
 	$(BIN)/uv pip install --quiet --reinstall --no-deps --python-platform windows \
 	--target $(WINE)/python/Lib/site-packages dist/*-win_amd64.whl
-	rm -rf $(WINE)/tests $(WINE)/examples
-	cp -r tests examples pyproject.toml $(WINE)
+	rm -rf $(addprefix $(WINE)/,tests examples benchmarks)
+	cp -r tests examples benchmarks pyproject.toml $(WINE)
 	cd $(WINE) && $(CURDIR)/.ci/wine/run . python -m pytest $(WINDOWS_TESTS) $(ARGS)
 
 # The tests of the operators and the tape, on a build of their own. Python leaks by design, and Paddle mixes up two

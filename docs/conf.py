@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from sphinx.application import Sphinx
+
 import parl_algos
 
 sys.path.insert(0, str(Path(__file__).parent / "extensions"))
@@ -39,3 +41,16 @@ python_maximum_signature_line_length = 80
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 napoleon_use_ivar = True
+
+
+def _mark_chinese(
+    app: Sphinx, page: str, template: str, context: dict[str, object], _: object
+) -> None:
+    """Without that, a browser may draw the characters in their Japanese forms."""
+    if page.startswith("zh/"):
+        context["language"] = "zh-CN"
+
+
+def setup(app: Sphinx) -> None:
+    """Register the hook above."""
+    app.connect("html-page-context", _mark_chinese)

@@ -12,7 +12,7 @@ from parl_algos import run as runs
 from parl_algos.cli.train import DEVICE_HELP, MODEL_HELP, Commands, add_env_kwargs, add_wrappers
 from parl_algos.errors import InputError
 from parl_algos.run.recipes.values import SHARE, count, optional
-from parl_algos.run.store.code_names import is_code, may_be_same
+from parl_algos.run.store.code_names import NO_ENV, is_code, may_be_same
 from parl_algos.run.store.config import Config, check_wrappers_named, stored_arguments
 from parl_algos.run.store.tables import describe_scores
 
@@ -24,7 +24,9 @@ def add_policy_commands(commands: Commands) -> None:
     add("--episodes", metavar="N", default=10, help="Episodes to play. [10]")
     add("--seed", metavar="S", default=0, help="Seeds the episodes. [0]")
     add("--num-envs", metavar="N", default=16, help="The most copies to play side by side. [16]")
-    add("--env", help="Play this environment; needed if the run's was your own code.")
+    add(
+        "--env", metavar="ENV", help="Play this environment; needed if the run's was your own code."
+    )
     add_env_kwargs(parser)
     add_wrappers(parser)
     switch = argparse.BooleanOptionalAction
@@ -113,7 +115,7 @@ def _opponent(
 
 
 def _stored_env(config: Config) -> str:
-    from parl_algos.run.task import NO_ENV, PLANT
+    from parl_algos.run.task import PLANT
 
     if config.env in (NO_ENV, PLANT):
         raise InputError(

@@ -77,6 +77,7 @@ class BatchInspector:
         batch: NestLike,
         chosen: np.ndarray | None = None,
         terminated: np.ndarray | None = None,
+        name: str = "observation",
     ) -> Nest:
         """Return new arrays in the space's shapes and dtypes, of all copies or the ``chosen``."""
         copies = self._copies if chosen is None else np.flatnonzero(chosen)
@@ -87,7 +88,7 @@ class BatchInspector:
                 rows = rows[copies] if isinstance(rows, np.ndarray) else [rows[i] for i in copies]
             return self._read_leaf(path, space, rows, copies, terminated)
 
-        return self._walk(read, "observation", self._space, batch)
+        return self._walk(read, name, self._space, batch)
 
     def final_observations(self, finals: Any, over: np.ndarray, terminated: np.ndarray) -> Nest:
         """As :meth:`observations` of the copies that are ``over``, from ``info["final_obs"]``.
@@ -96,7 +97,7 @@ class BatchInspector:
         """
         is_by_copy = isinstance(finals, np.ndarray) and finals.dtype.hasobject
         if not (is_by_copy or isinstance(finals, list)) or parts_of(self._space) is None:
-            return self.observations(finals, over, terminated)
+            return self.observations(finals, over, terminated, "info['final_obs']")
         copies = np.flatnonzero(over)
         rows = self._rows("info['final_obs']", finals)
         try:

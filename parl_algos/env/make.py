@@ -36,6 +36,9 @@ from parl_algos.errors import InputError, NonFiniteError, UserError
 
 _DEFAULT_FPS = 30
 
+# With one copy, a batched simulator that mixes up its rows would pass.
+_COPIES_TO_CHECK = 7
+
 
 def make_env(
     env: EnvLike,
@@ -245,7 +248,10 @@ def check_env(
     episodes = check_count("episodes", episodes)
     max_steps = check_count("max_steps", max_steps)
     seed = check_seed(seed)
-    with once_each(), make_env(env, seed=seed, env_kwargs=env_kwargs) as vector:
+    source = resolve(env)
+    is_resizable = isinstance(source, Source) and source.names("num_envs")
+    copies = _COPIES_TO_CHECK if is_resizable and "num_envs" not in (env_kwargs or {}) else 1
+    with once_each(), make_env(env, copies, seed=seed, env_kwargs=env_kwargs) as vector:
         space_to_json(vector.single_observation_space)  # Refuses what a run could not save.
         space_to_json(vector.single_action_space)
         call_copies(vector, "refuse_out_of_bounds")
@@ -258,7 +264,7 @@ def check_env(
 def _play(vector: ResumableVectorEnv, episodes: int, seed: int, max_steps: int) -> int:
     space = vector.single_action_space
     space.seed(seed + 1)
-    vector.reset(seed=seed if isinstance(vector, BatchedEnv) else [seed])
+    vector.reset(seed=seed if isinstance(vector, BatchedEnv) else [seed] * vector.num_envs)
     masks: np.ndarray | None = report_action_masks(vector, final=False)
     played = 0
     for _ in range(episodes):

@@ -28,8 +28,18 @@ _PYTHON, _PADDLE_2 = sys.version_info[:2], paddle.__version__.startswith("2.")
 _Traced = paddle.static.Variable if _PADDLE_2 else paddle.pir.Value
 # The default optimize_tool installs packages by itself.
 _CONVERT = """
-import paddle2onnx
+import onnx, paddle2onnx
 paddle2onnx.export("model.json", "model.pdiparams", "model.onnx", 17, optimize_tool="None")
+
+# Constants that nothing reads, such as a critic's weights, would each draw a warning at loading.
+model = onnx.load("model.onnx")
+graph = model.graph
+if not any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
+    read = {name for node in graph.node for name in node.input} | {o.name for o in graph.output}
+    kept = [node for node in graph.node if node.op_type != "Constant" or node.output[0] in read]
+    del graph.node[:]
+    graph.node.extend(kept)
+    onnx.save(model, "model.onnx")
 """
 
 

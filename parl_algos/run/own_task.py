@@ -18,11 +18,10 @@ from parl_algos.env.vector import local_copies
 from parl_algos.errors import InputError
 from parl_algos.run.identity import TaskCode
 from parl_algos.run.request import Request
-from parl_algos.run.store.code_names import already_imported, may_be_same, name_code
+from parl_algos.run.store.code_names import NO_ENV, already_imported, may_be_same, name_code
 from parl_algos.run.store.config import check_wrappers_named, stored_arguments
 from parl_algos.run.store.fingerprints import only_calls_a_class
 from parl_algos.run.task import (
-    NO_ENV,
     PLANT,
     Environment,
     RecordedEnv,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymnasium import Space
+from gymnasium.spaces import flatdim
 
 from parl_algos._base.messages import option
 from parl_algos._base.nest import State
@@ -28,7 +29,7 @@ from parl_algos.run.recipes.registry import find_recipe, same_algorithm
 from parl_algos.run.recorded import check_acts_alike, check_needs_no_env
 from parl_algos.run.request import Request
 from parl_algos.run.store.changes import AgentChanges, check_nothing_left_out
-from parl_algos.run.store.code_names import is_code, may_be_same, name_code
+from parl_algos.run.store.code_names import NO_ENV, is_code, may_be_same, name_code
 from parl_algos.run.store.config import (
     Config,
     as_json,
@@ -45,7 +46,6 @@ from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.policies import StoredPolicy, name_start, read_policy
 from parl_algos.run.store.writer import StoredMemory
 from parl_algos.run.task import (
-    NO_ENV,
     PLANT,
     Environment,
     RecordedEnv,
@@ -324,13 +324,28 @@ def restore(
 
 def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> None:
     """Give ``agent`` the weights and the statistics of another run."""
-    if policy.config.get("env") == NO_ENV != config.env:
-        check_acts_alike(policy.spaces[1], agent.action_space)
+    spaces = agent.observation_space, agent.action_space
     try:
         agent.start_from(policy.agent)
     except InputError as error:
-        raise InputError(f"the policy of {option('init_from')} does not fit: {error}") from error
-    _warn_of_transfer(policy, config, (agent.observation_space, agent.action_space))
+        cause = _why_it_does_not_fit(policy, config.algo, spaces) or error
+        raise InputError(f"the policy of {option('init_from')} does not fit: {cause}") from error
+    if policy.config.get("env") == NO_ENV != config.env:
+        check_acts_alike(policy.spaces[1], agent.action_space)
+    _warn_of_transfer(policy, config, spaces)
+
+
+def _why_it_does_not_fit(policy: StoredPolicy, algo: str, spaces: Sequence[Space]) -> str | None:
+    """Name the cause behind weights of other shapes, if it is another algorithm or other spaces."""
+    if policy.config.get("algo", algo) != algo:
+        return (
+            f"it is of {policy.config['algo']}, whose network is not that of {algo}. Go on with "
+            f"the same algorithm; or record episodes of it, and give those as {option('demos')}"
+        )
+    for name, then, now in zip(("observations", "actions"), policy.spaces, spaces, strict=True):
+        if type(then) is not type(now) or flatdim(then) != flatdim(now):
+            return f"its {name} are {then!s:.200}, and this task has {now!s:.200}"
+    return None
 
 
 def _warn_of_transfer(policy: StoredPolicy, config: Config, spaces: Sequence[Space]) -> None:

@@ -13,11 +13,11 @@ from parl_algos._base.messages import command_line, option
 from parl_algos.collect.episodes import Episodes
 from parl_algos.run.loop import BuiltInCallback, Run
 from parl_algos.run.recipes.replay import ReplayRecipe
-from parl_algos.run.store.code_names import as_argument, name_code
+from parl_algos.run.store.code_names import NO_ENV, as_argument, name_code
 from parl_algos.run.store.config import Config
 from parl_algos.run.store.tables import HELD_OUT_ERROR, describe_scores
 from parl_algos.run.store.writer import RunWriter
-from parl_algos.run.task import NO_ENV, PLANT
+from parl_algos.run.task import PLANT
 
 _SECONDS_BETWEEN_LINES = 10
 

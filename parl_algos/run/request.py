@@ -15,10 +15,10 @@ from parl_algos.run.recipes.base import Recipe
 from parl_algos.run.recipes.needs import other_than_defaults
 from parl_algos.run.recipes.registry import find_recipe, name_algorithm, read_settings
 from parl_algos.run.recipes.values import flag
-from parl_algos.run.store.code_names import name_code
+from parl_algos.run.store.code_names import NO_ENV, name_code
 from parl_algos.run.store.config import check_wrappers_named, exact_values, parse_config, read_json
 from parl_algos.run.store.policies import PolicyLike, StoredPolicy, as_start, names_an_agent
-from parl_algos.run.task import NO_ENV, is_same_environment, stored_eval_env
+from parl_algos.run.task import is_same_environment, stored_eval_env
 
 # What a run finds out by itself, and writes into its own file.
 _RECORDS = ("run_id", "atari", "code_values", "left_out")

@@ -50,8 +50,6 @@ _ATARI_SCREEN = (210, 160)
 
 PLANT = "<code parl_algos.run.learner:Plant>"
 """The ``env`` of a :class:`Learner`'s run."""
-NO_ENV = "<none>"
-"""How a run that has only a data set records its environment."""
 
 
 class Environment(NamedTuple):
@@ -294,8 +292,8 @@ def check_can_evaluate(
     if not recipe.eval_every:
         if recipe.stop_at_return is not None:
             raise InputError(
-                "stop_at_return goes by evaluations, so eval_every cannot be 0. An environment "
-                f"object is evaluated only if it has a second one as {option('eval_env')}"
+                "stop_at_return goes by evaluations, so eval_every cannot be 0. A Learner, or an "
+                f"environment object, is evaluated only if it has an {option('eval_env')}"
             )
         return
     source, env_kwargs = resolve(evaluation.env), evaluation.env_kwargs

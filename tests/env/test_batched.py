@@ -368,3 +368,19 @@ def test_an_object_with_another_time_limit_is_another_task(tmp_path):
         parl_algos.train("a2c", gymnasium.make("CartPole-v1"), steps=steps, **options)
     with pytest.raises(InputError, match="another task"):
         parl_algos.train("a2c", gymnasium.make("CartPole-v1", max_episode_steps=9), **options)
+
+
+def test_the_check_finds_a_fault_that_only_several_copies_show():
+    class OnlyEndedRows(Walks):
+        def __init__(self, num_envs=256):
+            super().__init__(num_envs, mode=AutoresetMode.SAME_STEP)
+
+        def step(self, actions):
+            obs, reward, terminated, truncated, info = super().step(actions)
+            if "final_obs" in info:
+                ended = terminated | truncated
+                info["final_obs"] = {key: part[ended] for key, part in info["final_obs"].items()}
+            return obs, reward, terminated, truncated, info
+
+    with pytest.raises(InputError, match=r"info\['final_obs'\].* a row for each of 7 copies"):
+        check_env(OnlyEndedRows)

@@ -245,6 +245,19 @@ def test_onnxruntime_matches_predict(by_onnx, name):
     check_deployed(name, *by_onnx)
 
 
+@pytest.mark.slow
+@needs_onnx
+def test_an_onnx_file_holds_no_constant_that_nothing_reads(by_onnx):
+    import onnx
+
+    files = list(by_onnx[0].glob("*.onnx"))
+    assert files
+    for graph in (onnx.load(file).graph for file in files):
+        read = {name for node in graph.node for name in node.input}
+        assert {node.output[0] for node in graph.node if node.op_type == "Constant"} <= read
+        assert {tensor.name for tensor in graph.initializer} <= read
+
+
 def test_inputs_are_named_after_the_leaves(by_paddle):
     inputs = np.load(by_paddle[0] / "nested-1.in.npz")
     assert {name: value.dtype.name for name, value in inputs.items()} == {

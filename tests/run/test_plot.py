@@ -228,3 +228,15 @@ def test_a_point_that_may_group_thousands_is_refused_among_semicolons(tmp_path):
     (tmp_path / "metrics.csv").write_text("step;episode_return\n10;950\n20;1.250\n")
     with pytest.raises(InputError, match=r"line 3: .* got '1\.250'"):
         read_curve(tmp_path / "metrics.csv", "episode_return")
+
+
+def test_titles_and_axes_are_in_the_users_words(run):
+    (own,), (offline,) = (panels(run([1], env=env)) for env in ("<code lift:Lift>", "<none>"))
+    assert (own.get_title(), offline.get_title()) == ("Lift", "a data set")
+
+    folder = run([1])
+    (folder / "metrics.csv").write_text("step,seconds,episode_return,info/cost\n100,1,1,5\n")
+    (folder / "evaluations.csv").write_text("step,seconds,mean_return\n")
+    assert panels(folder, y="info/cost")[0].get_ylabel() == "info/cost, in training"
+    with pytest.raises(InputError, match=r"there are episode_return, info/cost\."):
+        panels(folder, y="mean_return")

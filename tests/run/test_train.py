@@ -459,3 +459,11 @@ def test_ordinary_layers_learn_the_same_on_the_kernels_and_are_given_back(tmp_pa
     monkeypatch.setenv("PARL_ALGOS_TUNE", "0")
     for name, value in learned("plain").items():
         assert tuned[name] == pytest.approx(value, abs=1e-5)
+
+
+def test_a_first_policy_that_does_not_fit_is_refused_with_the_cause(tmp_path):
+    first = train("a2c", "CartPole-v1", tmp_path / "first", steps=40)
+    with pytest.raises(InputError, match="it is of a2c, whose network is not that of sac"):
+        train("sac", "CartPole-v1", tmp_path / "other", init_from=first, steps=1)
+    with pytest.raises(InputError, match=r"its observations are Box.*\(4,\).* has Box.*\(6,\)"):
+        train("a2c", "Acrobot-v1", tmp_path / "other", init_from=first, steps=1)

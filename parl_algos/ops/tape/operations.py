@@ -613,6 +613,8 @@ class Translation:
     def _translate(self, recorded: Recorded) -> None:
         name, attributes, operand_names, results = recorded
         first = results[0] if results else None
+        if name == "conv2d":
+            raise Untraceable("it has convolutions, whose time is spent in the kernels anyway")
         if name not in TABLE or first is None:
             raise Untraceable(f"a tape lacks the operation {name}")
         operands = [None if each is None else self._variable(each) for each in operand_names]

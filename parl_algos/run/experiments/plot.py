@@ -29,6 +29,7 @@ from parl_algos.run.experiments.groups import (
 )
 from parl_algos.run.recipes.base import GAME_COLUMNS
 from parl_algos.run.recipes.values import choice
+from parl_algos.run.store.code_names import NO_ENV, bare_name, is_code
 from parl_algos.run.store.folder import RunFolder
 from parl_algos.run.store.metrics import read_events
 from parl_algos.run.store.tables import HELD_OUT_ERROR, column_names, has_column, read_curve
@@ -55,7 +56,8 @@ class Curve(NamedTuple):
 def quantities(folder: RunFolder) -> list[str]:
     """Return the names that :func:`read_quantity` knows for this run."""
     tables = folder.metrics, folder.evaluations, folder.logged
-    names = [name for table in tables for name in column_names(table) if name not in _CLOCKS]
+    filled = [table for table in tables if len(read_curve(table, "step")[0])]
+    names = [name for table in filled for name in column_names(table) if name not in _CLOCKS]
     return list(dict.fromkeys([*names, *_scalars(folder)]))
 
 
@@ -280,13 +282,28 @@ def _name_axes(axes: Axes, panel: _Panel, x: str) -> None:
     offline = {"dataset" in line.run.settings for _, group in panel.groups for line in group}
     units = ["updates" if each else "environment steps" for each in sorted(offline)]
     axes.set_xlabel("seconds" if x == "seconds" else " or ".join(units))
-    axes.set_ylabel(_wrapped(panel.quantity or "return", _TITLE_WIDTH), parse_math=False)
-    axes.set_title(_wrapped(panel.env, _TITLE_WIDTH), parse_math=False)
+    axes.set_ylabel(_wrapped(_quantity_label(panel), _TITLE_WIDTH), parse_math=False)
+    axes.set_title(_wrapped(_title(panel.env), _TITLE_WIDTH), parse_math=False)
     axes.set_xlim(left=0)
     if x == "step":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _quantity_label(panel: _Panel) -> str:
+    """Say where a quantity is from, if both the episodes and the evaluations have its column."""
+    quantity = panel.quantity or "return"
+    curves = [line.curve for _, group in panel.groups for line in group]
+    if quantity.startswith(("info/", "return/")) and not any(c.is_evaluation for c in curves):
+        return f"{quantity}, in training"
+    return quantity
+
+
+def _title(env: str) -> str:
+    if env == NO_ENV:
+        return "a data set"
+    return bare_name(env) if is_code(env) else env
 
 
 def _draw(axes: Axes, group: list[Curve], style: dict[str, Any]) -> None:

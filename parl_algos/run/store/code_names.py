@@ -12,6 +12,8 @@ from typing import Any
 from parl_algos._base.attributes import module_of, name_of_code
 
 _PREFIX = "<code"
+NO_ENV = "<none>"
+"""How a run that has only a data set records its environment."""
 
 
 def name_code(code: object, made: object = None) -> str:
