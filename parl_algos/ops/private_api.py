@@ -282,6 +282,8 @@ def recording() -> Iterator[Recording]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(program_lock())
         stack.enter_context(silenced())
+        # Paddle notes the call stack of each operation, and Python would look at each file again.
+        stack.enter_context(mock.patch("linecache.checkcache", lambda *_: None))
         stack.enter_context(mock.patch.multiple(paddle.pir.Value, create=True, **as_tensors))
         # Not by Paddle's own guard, which would leave a thread that starts now in static mode.
         stack.callback(paddle.base.core._switch_tracer, tracer)
