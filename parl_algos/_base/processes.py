@@ -143,7 +143,9 @@ def _ignore_stop_signals() -> None:
     """Outlive a job scheduler's signal to every process, so that the parent can still save."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # A simulator would inherit SIG_IGN.
-    if os.name == "posix":
+    if sys.platform == "win32":  # Ctrl-Break reaches every process of the console.
+        signal.signal(signal.SIGBREAK, lambda *_: None)
+    else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
