@@ -22,10 +22,10 @@ train: $(VENV)/.train
 
 install: $(VENV)/.full
 
-test: lint docs
+test: lint
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.full
+test-slow: docs
 	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.full

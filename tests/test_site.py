@@ -16,7 +16,10 @@ ROOT = Path(__file__).parent.parent
 SITE = ROOT / "docs" / "_build" / "html"
 ALGORITHMS = [path.stem for path in sorted(ROOT.glob("docs/algorithms/*.md"))]
 
-pytestmark = pytest.mark.skipif(not SITE.exists(), reason="make docs builds the site")
+pytestmark = [
+    pytest.mark.slow,  # They need the site's build, which takes a minute.
+    pytest.mark.skipif(not SITE.exists(), reason="make docs builds the site"),
+]
 
 
 class Page(HTMLParser):
