@@ -59,19 +59,21 @@ def connected(head, tmp_path, monkeypatch):
 
 
 def test_seeds_on_the_cluster_save_on_a_signal_and_resume_here(connected):
+    folder = RunFolder("seeds/seed-0")
+
     def interrupt_once_it_trains():
-        while not (RunFolder("seeds/seed-0").numbered() and len(episodes("seeds/seed-0")) > 2):
+        while not (folder.numbered() and folder.metrics.read_text().count("\n") > 3):
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt_once_it_trains, daemon=True).start()
     settings = {**QUIET, "run_dir": "seeds", "checkpoint_every": 0}
     with pytest.raises(KeyboardInterrupt):
-        train("a2c", "CartPole-v1", seeds=[0], cluster=ADDRESS, steps=10**7, **settings)
-    saved = max(RunFolder("seeds/seed-0").numbered())
+        train("a2c", "CartPole-v1", seeds=[0], cluster=ADDRESS, steps=10**6, **settings)
+    saved = max(folder.numbered())
     assert saved > 0
     train("a2c", "CartPole-v1", resume=True, steps=saved + 1, **settings)
-    assert max(RunFolder("seeds/seed-0").numbered()) > saved
+    assert max(folder.numbered()) > saved
 
 
 def actors_of(node):
