@@ -58,24 +58,6 @@ def connected(head, tmp_path, monkeypatch):
     connect(ADDRESS)
 
 
-def test_seeds_on_the_cluster_save_on_a_signal_and_resume_here(connected):
-    folder = RunFolder("seeds/seed-0")
-
-    def interrupt_once_it_trains():
-        while not (folder.numbered() and folder.metrics.read_text().count("\n") > 3):
-            time.sleep(0.05)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    threading.Thread(target=interrupt_once_it_trains, daemon=True).start()
-    settings = {**QUIET, "run_dir": "seeds", "checkpoint_every": 0}
-    with pytest.raises(KeyboardInterrupt):
-        train("a2c", "CartPole-v1", seeds=[0], cluster=ADDRESS, steps=10**6, **settings)
-    saved = max(folder.numbered())
-    assert saved > 0
-    train("a2c", "CartPole-v1", resume=True, steps=saved + 1, **settings)
-    assert max(folder.numbered()) > saved
-
-
 def actors_of(node):
     found = []
     for process in node.children(recursive=True):
@@ -105,6 +87,24 @@ def test_a_distributed_a2c_written_for_parl_learns(head, tmp_path):
     assert np.mean(result["lengths"][-10:]) >= 80  # Random play lasts about 22 steps.
     assert (result["name"], result["remote"]) == ("Model", True)
     assert survivors(actors_of(head)) == []
+
+
+def test_seeds_on_the_cluster_save_on_a_signal_and_resume_here(connected):
+    folder = RunFolder("seeds/seed-0")
+
+    def interrupt_once_it_trains():
+        while not (folder.numbered() and folder.metrics.read_text().count("\n") > 3):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_it_trains, daemon=True).start()
+    settings = {**QUIET, "run_dir": "seeds", "checkpoint_every": 0}
+    with pytest.raises(KeyboardInterrupt):
+        train("a2c", "CartPole-v1", seeds=[0], cluster=ADDRESS, steps=10**6, **settings)
+    saved = max(folder.numbered())
+    assert saved > 0
+    train("a2c", "CartPole-v1", resume=True, steps=saved + 1, **settings)
+    assert max(folder.numbered()) > saved
 
 
 def test_a_killed_learner_leaves_no_actor_and_resumes_exactly(head, connected, tmp_path):
