@@ -93,7 +93,7 @@ def replace(source: Path, target: Path) -> None:
 def remove_unless_in_use(path: Path) -> None:
     """Delete a file that is no longer needed. On Windows, one that is open has to stay."""
     with contextlib.suppress(FileInUseError), naming_use_of(path):
-        path.unlink()
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import parl_algos
-from parl_algos.errors import InputError
+from parl_algos.errors import FileInUseError, InputError
 from tests.run.test_train import curve, events, files
 from tests.tasks import Crash, assert_same_state, crash_at, same_weights, train
 
@@ -163,3 +163,39 @@ def test_an_agent_restores_a_checkpoint(tmp_path, unbroken, name):
     agent.restore(unbroken.run_dir / "checkpoints" / f"{name}.safetensors")
     wanted = parl_algos.load(unbroken.run_dir, checkpoint="best" if name == "best" else "latest")
     assert_same_state(agent.state_dict(), wanted.state_dict())
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_loses_no_row_of_a_table_that_has_to_be_rewritten_in_place(
+    tmp_path, monkeypatch, caplog
+):
+    """As on Windows, while a viewer holds the table and it gains a column."""
+    table = tmp_path / "logged.csv"
+    replace = os.replace
+
+    def refuse_the_table_and_die_while_writing_it(source, target):
+        if target == table and table.exists():
+            raise FileInUseError("it is open in another program")
+        replace(source, target)
+        if target == table.with_suffix(".csv-spare") and table.stat().st_size > 100:
+            table.write_bytes(target.read_bytes()[:30])
+            raise Killed
+
+    def log(run):
+        run.log("early", run.step)
+        if run.step >= 150:
+            run.log("late", run.step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", refuse_the_table_and_die_while_writing_it)
+        with pytest.raises(Killed):
+            run(tmp_path, 200, callbacks=[log])
+    run(tmp_path, 200, callbacks=[log], resume=True)
+
+    whole = run(tmp_path / "whole", 200, callbacks=[log])
+    assert curve(tmp_path, "logged.csv") == curve(whole.run_dir, "logged.csv")
+    assert "was removed or changed" not in caplog.text
+    assert not list(tmp_path.glob("*-spare"))

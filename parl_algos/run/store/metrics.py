@@ -16,7 +16,14 @@ from pathlib import Path
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from parl_algos._base.files import as_cell, atomic_path, from_cell, naming_use_of, set_aside
+from parl_algos._base.files import (
+    as_cell,
+    atomic_path,
+    from_cell,
+    naming_use_of,
+    remove_unless_in_use,
+    set_aside,
+)
 from parl_algos.errors import FileInUseError
 
 _log = logging.getLogger(__name__)
@@ -32,12 +39,16 @@ class _Log:
 
     def __init__(self, path: Path, step: int, head: bytes, marks: Marks) -> None:
         self.name = path.name
-        found = path.read_bytes() if path.exists() else b""
-        size, checksum = marks.get(self.name, (0, 0))
-        if zlib.crc32(self._essence(found, is_whole_file=True)[:size]) != checksum:
-            copy = set_aside(path, f"{path.suffix[1:]}-changed", keep=True)
-            _log.warning("%s was removed or changed since the checkpoint.%s", path, copy)
+        found = _bytes_of(path)
+        if not self._is_as_marked(found, marks):
+            spare = _bytes_of(_spare_of(path))
+            if self._is_as_marked(spare, marks):
+                found = spare
+            else:
+                copy = set_aside(path, f"{path.suffix[1:]}-changed", keep=True)
+                _log.warning("%s was removed or changed since the checkpoint.%s", path, copy)
         self._start(path, b"".join(self._records_until(found, step)) or head)
+        remove_unless_in_use(_spare_of(path))
 
     def sync(self) -> tuple[int, int]:
         """Make sure that what was written outlives a power cut; return its size and checksum."""
@@ -61,6 +72,11 @@ class _Log:
         """Close the file. Every write was flushed, so any error here has been raised before."""
         with contextlib.suppress(OSError):
             self._file.close()
+
+    def _is_as_marked(self, content: bytes, marks: Marks) -> bool:
+        """Say whether ``content`` begins with all that the file had at the checkpoint."""
+        size, checksum = marks.get(self.name, (0, 0))
+        return zlib.crc32(self._essence(content, is_whole_file=True)[:size]) == checksum
 
     def _start(self, path: Path, content: bytes) -> None:
         with naming_use_of(path):
@@ -94,15 +110,31 @@ class _Log:
         raise NotImplementedError
 
 
+def _bytes_of(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _spare_of(path: Path) -> Path:
+    return path.with_suffix(f"{path.suffix}-spare")
+
+
 def _write_whole(path: Path, content: bytes) -> None:
     try:
-        with atomic_path(path) as scratch:
-            scratch.write_bytes(content)
+        _replace_content(path, content)
     except FileInUseError:
         # A reader such as TensorBoard lets no one replace the file, but it allows writing.
+        # A kill can tear that, so a resumed run finds a whole copy beside it.
         with path.open("r+b") as file:
+            _replace_content(_spare_of(path), content)
             file.write(content)
             file.truncate()
+            os.fsync(file.fileno())
+        remove_unless_in_use(_spare_of(path))
+
+
+def _replace_content(path: Path, content: bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)
 
 
 class Table(_Log):
