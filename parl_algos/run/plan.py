@@ -15,6 +15,7 @@ from parl_algos._base.nest import State
 from parl_algos._base.state_files import load_all_or_nothing
 from parl_algos.agents import PolicyAgent
 from parl_algos.collect import Feed
+from parl_algos.collect.stream_feed import StreamFeed
 from parl_algos.data.spaces import space_from_json
 from parl_algos.env.lookup import as_resumed, resolve, wrap
 from parl_algos.env.source import EnvLike, Source, check_env_kwargs, is_env_object
@@ -292,6 +293,7 @@ def restore(
     def load_memory(state: State) -> None:
         trained = [space_from_json(space) for space in state["spaces"]]
         check_spaces_match(trained, spaces)
+        _check_same_driver(state["feed"], feed, where)
         if not same_task and (difference := other_bounds(trained, spaces)):
             raise another_task(where, {"env": difference})
         if agent.memory is not None:
@@ -322,6 +324,17 @@ def restore(
     )
 
 
+def _check_same_driver(stored_feed: State, feed: Feed, where: str) -> None:
+    """Refuse to go on by ``train`` with a ``Learner``'s run, or the other way round."""
+    was_learner = "streams" in stored_feed
+    if was_learner != isinstance(feed, StreamFeed):
+        driver = "a Learner" if was_learner else "train"
+        raise InputError(
+            f"{where} was made by {driver}, and only that can go on with it. To take its policy, "
+            f"start a new run with {option('init_from')} set to this one."
+        )
+
+
 def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> None:
     """Give ``agent`` the weights and the statistics of another run."""
     spaces = agent.observation_space, agent.action_space
@@ -336,15 +349,16 @@ def take_policy(agent: PolicyAgent, policy: StoredPolicy, config: Config) -> Non
 
 
 def _why_it_does_not_fit(policy: StoredPolicy, algo: str, spaces: Sequence[Space]) -> str | None:
-    """Name the cause behind weights of other shapes, if it is another algorithm or other spaces."""
+    """Name the cause behind weights of other shapes, if it is other spaces or another algorithm."""
+    # Spaces come first: some algorithms share a network, but no network fits other spaces.
+    for name, then, now in zip(("observations", "actions"), policy.spaces, spaces, strict=True):
+        if type(then) is not type(now) or flatdim(then) != flatdim(now):
+            return f"its {name} are {then!s:.200}, and this task has {now!s:.200}"
     if policy.config.get("algo", algo) != algo:
         return (
             f"it is of {policy.config['algo']}, whose network is not that of {algo}. Go on with "
             f"the same algorithm; or record episodes of it, and give those as {option('demos')}"
         )
-    for name, then, now in zip(("observations", "actions"), policy.spaces, spaces, strict=True):
-        if type(then) is not type(now) or flatdim(then) != flatdim(now):
-            return f"its {name} are {then!s:.200}, and this task has {now!s:.200}"
     return None
 
 

@@ -334,3 +334,17 @@ def test_a_decision_that_holds_up_many_results_is_named_once(tmp_path, caplog):
             learner.tell(id, 1, [0])
     (message,) = caplog.messages
     assert "stream 'slow' wait for decision 0" in message
+
+
+def test_train_and_a_learner_refuse_each_others_runs_though_the_task_is_the_same(tmp_path):
+    env = gymnasium.make("CartPole-v1")
+    both_spaces = env.observation_space, env.action_space
+    again = {"resume": True, "same_task": True, "progress": False}
+    Learner("a2c", *both_spaces, run_dir=tmp_path / "asked", progress=False).close()
+    with pytest.raises(InputError, match=r"made by a Learner.*init_from"):
+        parl_algos.train("a2c", "CartPole-v1", run_dir=tmp_path / "asked", **again)
+
+    played = {"run_dir": tmp_path / "played", "eval_every": 0}
+    parl_algos.train("a2c", "CartPole-v1", steps=40, progress=False, **played)
+    with pytest.raises(InputError, match=r"made by train.*init_from"):
+        Learner("a2c", *both_spaces, **played, **again)

@@ -465,5 +465,6 @@ def test_a_first_policy_that_does_not_fit_is_refused_with_the_cause(tmp_path):
     first = train("a2c", "CartPole-v1", tmp_path / "first", steps=40)
     with pytest.raises(InputError, match="it is of a2c, whose network is not that of sac"):
         train("sac", "CartPole-v1", tmp_path / "other", init_from=first, steps=1)
-    with pytest.raises(InputError, match=r"its observations are Box.*\(4,\).* has Box.*\(6,\)"):
-        train("a2c", "Acrobot-v1", tmp_path / "other", init_from=first, steps=1)
+    for algo in ("a2c", "ppo"):
+        with pytest.raises(InputError, match=r"its observations are Box.*\(4,\).* has Box.*\(6,\)"):
+            train(algo, "Acrobot-v1", tmp_path / "other", init_from=first, steps=1)
