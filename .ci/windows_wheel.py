@@ -15,6 +15,8 @@ from parl_algos.ops.kernels import build, prebuilt
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPILER = "x86_64-w64-mingw32-g++-posix"
+# MinGW's runtime and thread library are linked in, so the wheel must carry their terms.
+MINGW_LICENSE = Path("/usr/share/doc/mingw-w64-common/copyright")
 WITHOUT_PADDLE = ("prebuilt", "tape", "updates", "threads", "simd", "routines")
 # GCC does not align the stack for wide vectors on Windows, so none of its moves may count on that.
 UNALIGNED_MOVES = "-Wa,-muse-unaligned-vector-move"
@@ -38,6 +40,7 @@ def build_wheel(folder: Path) -> None:
         shutil.copytree(ROOT / "parl_algos", copy / "parl_algos")
         for file in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / file, copy)
+        shutil.copy(MINGW_LICENSE, copy / "LICENSE.mingw-w64")
         cross_compile(copy / prebuilt.LIBRARY.relative_to(ROOT), copy)
         pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder]
         platform = "--config-settings=--build-option=--plat-name=win_amd64"
