@@ -83,7 +83,7 @@ def memory_of(device: str) -> int:
 
 
 def _first_working_device() -> str:
-    device = next(iter(accelerators()), None)
+    device = accelerator_for("auto")
     if device is None:
         return "cpu"
     if fault := _fault_of(device):

@@ -63,6 +63,16 @@ class Places:
     count: int
     threads: int
     on_cluster: bool = False
+    _count_before_lack: dict[Path, int] = dataclasses.field(default_factory=dict, init=False)
+
+    def make_room_for(self, job: Job, others: int) -> None:
+        """Give up a place, since ``job`` ran out of memory with ``others`` still under way."""
+        self._count_before_lack.setdefault(job.run_dir, self.count)
+        self.count = max(min(self.count, others), 1)
+
+    def take_back_room_of(self, job: Job) -> None:
+        """Undo that. A job that is too large by itself is no reason to hold the others back."""
+        self.count = self._count_before_lack.get(job.run_dir, self.count)
 
 
 def without_cluster(given: Request, recipe: Recipe) -> tuple[Request, str | None]:
@@ -110,8 +120,6 @@ def run_jobs(
     waiting = iter(jobs)
     put_back: collections.deque[Job] = collections.deque()
     running: list[_Process] = []
-    had_company: set[_Process] = set()
-    count_before_its_lack: dict[Path, int] = {}
     signals: list[int] = []
 
     def fill_places() -> None:
@@ -120,7 +128,8 @@ def run_jobs(
             if job is None:
                 return
             running.append(_Process(job, places))
-            had_company.update(running if len(running) > 1 else ())
+            for process in running:
+                process.had_company |= len(running) > 1
 
     def settle(process: _Process) -> None:
         job = process.job
@@ -128,14 +137,13 @@ def run_jobs(
             raise process.error
         if not is_out_of_memory(process.error):
             on_end(job, process.error)
-        elif process in had_company:
-            count_before_its_lack.setdefault(job.run_dir, places.count)
-            places.count = max(min(places.count, len(running)), 1)
+        elif process.had_company:
+            places.make_room_for(job, others=len(running))
             name = job.name.capitalize()
             _log.warning("%s ran out of memory; runs now go %d at a time.", name, places.count)
             put_back.append(job)
-        else:  # It is too large by itself, which is no reason to hold the others back.
-            places.count = count_before_its_lack.get(job.run_dir, places.count)
+        else:
+            places.take_back_room_of(job)
             on_end(job, process.error)
 
     with deferred_signals(signals.append), _stopped_in_good_order(running):
@@ -146,7 +154,6 @@ def run_jobs(
                     running.remove(process)
                     if not signals:
                         settle(process)
-                    had_company.discard(process)
             fill_places()
     if signals:
         raise exit_for(signals[0])
@@ -180,6 +187,7 @@ class _Process:
     def __init__(self, job: Job, places: Places) -> None:
         self.job = job
         self.error: Exception | None = None
+        self.had_company = False
         self._places = places
         self._may_start_again = places.on_cluster
         self._deaths_by_step: collections.Counter[int] = collections.Counter()
