@@ -40,6 +40,7 @@ def run_on_a_device_for(room, sizes, count, monkeypatch):
     class Process:
         def __init__(self, job, places):
             self.job, self.looks = job, 0
+            self.had_company = False
             self.size = sizes[int(job.name)]
             self.error = CUDA if self.size + sum(p.size for p in under_way) > room else None
             if self.error is None:

@@ -28,6 +28,7 @@ class Formula:
     """
 
     def __init__(self, job, threads):
+        self.had_company = False
         self.job, self.error, self.step = job, None, 0
         self.settings, self.stopping = job.request.settings, False
         self.started.append(self)
