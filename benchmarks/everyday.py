@@ -1,7 +1,7 @@
 """Five everyday tasks with no setting given: our defaults, a plain rule, and Stable-Baselines3's.
 
 ``python -m benchmarks.everyday`` trains what ``docs/results/everyday.csv`` lacks and adds it there,
-so it can be stopped and started again. ``python -m benchmarks.results`` then draws the table.
+so it can be stopped and started again. It then draws the table in ``docs/comparisons.md``.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from benchmarks.everyday_tasks import TASKS, algorithms_for, score
 from benchmarks.timing import ROOT, run
 
 SCORES = ROOT / "docs" / "results" / "everyday.csv"
+PAGE = ROOT / "docs" / "comparisons.md"
 SEEDS = (0, 1, 2)
 OURS, SB3 = "parl-algos", "SB3"
 HEADER = "| task | algorithm | median | each seed | the rule | SB3 |"
@@ -68,12 +69,21 @@ def table() -> list[str]:
     return lines
 
 
+def with_fresh_table(page: str) -> str:
+    """Return the page with that table in the place of the one that it has."""
+    lines = page.splitlines()
+    fresh = table()
+    start = lines.index(HEADER)
+    lines[start : start + len(fresh)] = fresh
+    return "\n".join(lines) + "\n"
+
+
 def _spell(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
 def main() -> None:
-    """Measure each score that the file lacks."""
+    """Measure each score that the file lacks, and bring the page up to date."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", choices=(OURS, SB3), default=OURS)
     parser.add_argument("--peer-python", default=".venv-peers/bin/python")
@@ -91,6 +101,7 @@ def main() -> None:
             with SCORES.open("a", newline="") as file:
                 csv.writer(file, lineterminator="\n").writerow(row)
             print(*row, flush=True)
+    PAGE.write_text(with_fresh_table(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

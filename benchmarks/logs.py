@@ -1,13 +1,11 @@
 """From the logs of a mediocre, noisy controller: clone it, improve it, estimate it, go on online.
 
-``python -m benchmarks.logs`` prints every measurement of docs/logs.md, one line at a time. Scores
-in percent are on the scale from random play, at 0, to the best known policy, at 100.
+``python -m benchmarks.logs`` prints every measurement on logs, one line at a time. Scores in
+percent are on the scale from random play, at 0, to the best known policy, at 100.
 """
 
 import argparse
-import contextlib
 import functools
-import io
 import itertools
 import resource
 import statistics
@@ -25,7 +23,6 @@ import pandas as pd
 from gymnasium import spaces
 
 import parl_algos
-from benchmarks import offline
 from benchmarks.everyday_tasks import TASKS, Policy, Task, score
 from parl_algos.agents import PolicyAgent
 from parl_algos.data import Experience, read_table
@@ -195,21 +192,6 @@ def measure_demos(name: str, seed: int) -> Iterator[str]:
         )
 
 
-def measure_pendulum(seed: int) -> Iterator[str]:
-    """Train IQL and CQL on data that is half random and half good."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        path = f"{folder}/mixed.npz"
-        offline.main(path)
-        lines = []
-        for algo in ("iql", "cql"):
-            started = time.process_time()
-            agent = train(algo, "Pendulum-v1", dataset=path, seed=seed, eval_every=0)
-            seconds = time.process_time() - started
-            mean = parl_algos.evaluate(agent, "Pendulum-v1", 100)["mean_return"]
-            lines.append(f"{algo} {mean:.0f} in {seconds:.0f} s")
-    yield ", ".join(lines)
-
-
 def measure_reading() -> Iterator[str]:
     """Time the ``dataset`` command on interleaved episodes, with a column of dates."""
     rng = np.random.default_rng(0)
@@ -242,7 +224,7 @@ PARTS: dict[str, Callable[[str, int], Iterator[str]]] = {
 def main() -> None:
     """Print the measurements that were asked for."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.logs", description=__doc__)
-    everything = ["reading", *PARTS, "pendulum"]
+    everything = ["reading", *PARTS]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--tasks", nargs="+", choices=BEST_KNOWN, default=list(BEST_KNOWN))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -250,9 +232,6 @@ def main() -> None:
     for part in flags.only:
         if part == "reading":
             print(*measure_reading(), sep="\n", flush=True)
-        elif part == "pendulum":
-            for seed in flags.seeds:
-                print(f"pendulum, seed {seed}:", *measure_pendulum(seed), flush=True)
         else:
             for name, seed in itertools.product(flags.tasks, flags.seeds):
                 for line in PARTS[part](name, seed):

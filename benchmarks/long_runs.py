@@ -7,6 +7,7 @@ copied into docs/results. It is trained again once a default that it used has ch
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
-from benchmarks import results
+from benchmarks import offline, results
 from benchmarks.timing import ROOT, TRAIN
 from parl_algos.run.plan import plan_new_run
 from parl_algos.run.request import Request
@@ -24,6 +25,10 @@ from parl_algos.run.store.folder import RunFolder
 
 UNFINISHED = ROOT / "runs" / "long"
 CHEETAH = "HalfCheetah-v5"
+SPEAKER = "mpe2.simple_speaker_listener_v4"
+SPREAD = "mpe2.simple_spread_v4"
+MIXED = "runs/mixed.npz"
+"""A data set, which is recorded if it is missing. The path is relative since a config keeps it."""
 
 
 class Row(NamedTuple):
@@ -35,6 +40,7 @@ class Row(NamedTuple):
     steps: int | None = None
     needs_all_cores: bool = False
     settings: tuple[tuple[str, object], ...] = ()
+    env_kwargs: tuple[tuple[str, object], ...] = ()
 
 
 ROWS = [
@@ -59,6 +65,15 @@ ROWS = [
     *(Row(f"{algo}-pendulum", "Pendulum-v1", 5) for algo in ("ddpg", "td3")),
     Row("sac-pendulum", "Pendulum-v1", 3),
     *(Row(f"{algo}-pendulum", "Pendulum-v1", 1) for algo in ("oac", "td7")),
+    *(
+        Row(f"{algo}-mixed", "Pendulum-v1", 3, settings=(("dataset", MIXED),))
+        for algo in ("bc", "td3", "iql", "cql")
+    ),
+    *(Row(f"{algo}-speaker", SPEAKER, 3) for algo in ("maddpg", "mappo")),
+    *(
+        Row(f"{algo}-spread", SPREAD, 3, env_kwargs=(("local_ratio", 0),))
+        for algo in ("maddpg", "mappo", "qmix")
+    ),
     Row("ppo-tictactoe", "classic/tictactoe-v3", 3),
     Row("ppo-connectfour", "classic/connect_four-v3", 3),
 ]
@@ -100,7 +115,8 @@ def why_not_done(job: Job, run: Path) -> str | None:
 
 
 def _changed_settings(job: Job, folder: RunFolder) -> list[str]:
-    request = Request.of(job.algo, job.row.env, None, None, None, None, job.settings)
+    env_kwargs = dict(job.row.env_kwargs)
+    request = Request.of(job.algo, job.row.env, env_kwargs, None, None, None, job.settings)
     today, then = (
         {**config.fixed_settings(), "steps": config.recipe.steps}
         for config in (plan_new_run(request).config, Config.read(folder.config))
@@ -118,6 +134,7 @@ def train(job: Job, threads: int, stopped: Event) -> None:
         print(f"{job.name} starts anew, since its defaults have changed", flush=True)
         shutil.rmtree(run)
     flags = [f"--{name}={value}" for name, value in job.settings.items()]
+    flags += [f"--env-kwargs={json.dumps(dict(job.row.env_kwargs))}"]
     flags += [f"--threads={threads}", f"--run-dir={run}", "--resume-if-exists"]
     UNFINISHED.mkdir(parents=True, exist_ok=True)
     with (UNFINISHED / f"{job.name}.log").open("a") as log:
@@ -127,8 +144,9 @@ def train(job: Job, threads: int, stopped: Event) -> None:
         print(f"{job.name} stopped with the exit code {code}; see {log.name}", flush=True)
         return
     (results.RUNS / job.name).mkdir(exist_ok=True)
-    # The returns of self-play say nothing, and take megabytes.
-    curves = [] if job.row.env.startswith("classic/") else ["metrics.csv"]
+    # The returns of self-play say nothing, and take megabytes. A data set has no episodes.
+    has_returns = not job.row.env.startswith("classic/") and "dataset" not in job.settings
+    curves = ["metrics.csv"] if has_returns else []
     for file in ("config.json", "evaluations.csv", *curves):
         shutil.copyfile(run / file, results.RUNS / job.name / file)
     print(f"{job.name} scored {results.outcome_of(run).score:,.1f}", flush=True)
@@ -171,6 +189,8 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"{job.name}: {why}", flush=True)
     if flags.list:
         return
+    if any("dataset" in job.settings for job in left) and not Path(MIXED).exists():
+        offline.main(MIXED)
     try:
         work_through(list(left), flags.jobs)
     except KeyboardInterrupt:

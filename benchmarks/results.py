@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import median, median_low
 from typing import NamedTuple
 
-from benchmarks import everyday
 from benchmarks.timing import ROOT
 from parl_algos.run import compare, plot
 from parl_algos.run.store.config import read_json
@@ -73,9 +72,6 @@ def with_fresh_tables(page: str) -> str:
             cells = [cell.strip() for cell in line.split("|")[1:-1]]
             cells[1 : 1 + len(measured)] = measured
             lines[i] = f"| {' | '.join(cells)} |"
-    fresh = everyday.table()
-    start = lines.index(everyday.HEADER)
-    lines[start : start + len(fresh)] = fresh
     return "\n".join(lines) + "\n"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import results
+from benchmarks import everyday, results
 from parl_algos.cli import main
 from parl_algos.cli.parser import build_parser
 from parl_algos.core import kernel_status
@@ -64,6 +64,12 @@ def test_the_results_page_gives_what_the_files_of_its_runs_hold():
     for run in results.RUNS.glob("*/config.json"):
         name = run.parent.name
         assert f"`{name}`" in page or f"| `{name.rpartition('-')[0]}` |" in page
+
+
+def test_the_table_of_everyday_tasks_gives_the_scores_that_were_measured():
+    page = everyday.PAGE.read_text()
+    assert everyday.with_fresh_table(page) == page
+    assert everyday.with_fresh_table(page.replace("| **", "| **1")) == page
 
 
 def test_the_manuals_comparison_is_what_the_command_prints(capsys):

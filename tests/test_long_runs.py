@@ -25,9 +25,15 @@ long_runs.main([])
 
 def test_finished_runs_with_todays_defaults_are_left_alone():
     rows = {row.name: row for row in long_runs.ROWS}
-    for name in ("ppo-hopper", "dqn-cartpole"):
+    for name in ("ppo-hopper", "dqn-cartpole", "iql-mixed"):
         job = long_runs.Job(rows[name], 0)
         assert long_runs.why_not_done(job, results.RUNS / job.name) is None
+
+
+def test_the_command_can_train_every_run_of_the_results_page():
+    planned = {long_runs.Job(row, seed).name for row in long_runs.ROWS for seed in range(row.seeds)}
+    kept = {config.parent.name for config in results.RUNS.glob("*/config.json")}
+    assert kept <= planned
 
 
 @pytest.mark.slow

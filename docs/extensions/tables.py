@@ -17,8 +17,6 @@ from parl_algos.run.recipes.base import Recipe, offered_settings
 from parl_algos.run.recipes.registry import recipes
 
 RESULTS = Path(__file__).parents[1] / "results.md"
-# Their scores are not of runs with committed curves, so they have no rows to copy.
-SCORED_ON_LOGS = ("bc", "iql")
 METHOD = "[Results](../results.md) has the method and the curves."
 
 whole_parser = functools.cache(build_parser)
@@ -54,12 +52,8 @@ def scores(algo: str) -> str:
     """Return an algorithm's rows of the results page."""
     lines = RESULTS.read_text(encoding="utf-8").splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
-    if algo in SCORED_ON_LOGS:
-        wanted = ("policy", "the noisy controller", algo.upper())
-        header, *own = (row for row in rows if row[0] in wanted)
-    else:
-        header = ["runs", "median", "each seed", "steps", "published, or the data"]
-        own = [row[:-1] for row in rows if row[-1].startswith(f"`{algo} ")]
+    header = ["runs", "median", "each seed", "steps", "published"]
+    own = [row[:-1] for row in rows if row[-1].startswith(f"`{algo} ")]
     if not own:
         return "It has [no finished run](../results.md#not-yet-run) yet."
     return f"{table(header, own)}\n\n{METHOD}"
