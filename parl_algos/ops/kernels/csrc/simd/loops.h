@@ -119,6 +119,11 @@ inline void sums(const Block& block) {
     return add_rows(a.data, columns, a.column, out.data, rows);
   }
   for (Size row = 0; row < rows; ++row) {
+    if (middles > 1 && a.middle == 1 && out.middle == 1) {  // Down a row's matrix, as in a sort.
+      __builtin_memset(line_of(out, row, 0), 0, middles * sizeof(float));
+      add_rows(line_of(a, row, 0), columns, a.column, line_of(out, row, 0), middles);
+      continue;
+    }
     for (Size middle = 0; middle < middles; ++middle) {
       const float* line = line_of(a, row, middle);
       if (columns < kLanes) {  // As over a few actions. To add a vector's lanes would take longer.
