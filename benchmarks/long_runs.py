@@ -54,6 +54,8 @@ ROWS = [
     Row("ppo-halfcheetah", CHEETAH, 3, 1_000_000),
     Row("ppo-hopper", "Hopper-v5", 3, 1_000_000),
     Row("ppo-walker2d", "Walker2d-v5", 3, 1_000_000),
+    Row("oac-halfcheetah", CHEETAH, 1, 100_000),
+    *(Row(f"{algo}-halfcheetah", CHEETAH, 1, 1_000_000) for algo in ("a2c", "impala", "reinforce")),
     *(Row(f"{algo}-cartpole", "CartPole-v1", 3) for algo in ("qrdqn", "sac")),
     *(Row(f"{algo}-lunarlander", "LunarLander-v3", 3) for algo in ("qrdqn", "sac", "a2c")),
     Row("dqn-cartpole", "CartPole-v1", 5),
