@@ -25,7 +25,7 @@ from parl_algos.run.store.tables import read_curve
 
 RATES = results.RUNS / "halfcheetah-rates.csv"
 PICTURE = results.RUNS / "halfcheetah-by-time.png"
-ALGORITHMS = [row.name.partition("-")[0] for row in ROWS if row.env == CHEETAH]
+ALGORITHMS = [row.algo for row in ROWS if row.env == CHEETAH]
 
 
 def measure_rate(algo: str) -> float:

@@ -42,6 +42,11 @@ class Row(NamedTuple):
     settings: tuple[tuple[str, object], ...] = ()
     env_kwargs: tuple[tuple[str, object], ...] = ()
 
+    @property
+    def algo(self) -> str:
+        """The name begins with it."""
+        return self.name.partition("-")[0]
+
 
 ROWS = [
     Row("a2c-breakout", "breakout", 1, 10_000_000, needs_all_cores=True),
@@ -93,11 +98,6 @@ class Job(NamedTuple):
         return f"{self.row.name}-{self.seed}"
 
     @property
-    def algo(self) -> str:
-        """A row's name begins with it."""
-        return self.row.name.partition("-")[0]
-
-    @property
     def settings(self) -> dict[str, Any]:
         """All that it does not leave to the recipe."""
         budget = {"steps": self.row.steps} if self.row.steps else {}
@@ -118,7 +118,7 @@ def why_not_done(job: Job, run: Path) -> str | None:
 
 def _changed_settings(job: Job, folder: RunFolder) -> list[str]:
     env_kwargs = dict(job.row.env_kwargs)
-    request = Request.of(job.algo, job.row.env, env_kwargs, None, None, None, job.settings)
+    request = Request.of(job.row.algo, job.row.env, env_kwargs, None, None, None, job.settings)
     today, then = (
         {**config.fixed_settings(), "steps": config.recipe.steps}
         for config in (plan_new_run(request).config, Config.read(folder.config))
@@ -140,7 +140,7 @@ def train(job: Job, threads: int, stopped: Event) -> None:
     flags += [f"--threads={threads}", f"--run-dir={run}", "--resume-if-exists"]
     UNFINISHED.mkdir(parents=True, exist_ok=True)
     with (UNFINISHED / f"{job.name}.log").open("a") as log:
-        command = [*TRAIN, job.algo, job.row.env, *flags]
+        command = [*TRAIN, job.row.algo, job.row.env, *flags]
         code = subprocess.run(command, stdout=log, stderr=log, check=False).returncode
     if code:
         print(f"{job.name} stopped with the exit code {code}; see {log.name}", flush=True)
