@@ -110,7 +110,7 @@ def why_not_done(job: Job, run: Path) -> str | None:
     if not folder.config.is_file():
         return "not run"
     if changed := _changed_settings(job, folder):
-        return f"run with another {', '.join(changed)}"
+        return f"was run with another {', '.join(changed)}"
     budget = Config.read(folder.config).recipe.steps
     steps = results.last_evaluation(run)
     return None if steps >= budget else f"stopped at {steps:,} of {budget:,} steps"

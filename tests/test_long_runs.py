@@ -60,4 +60,4 @@ def test_a_run_goes_on_after_ctrl_c_and_is_kept_only_once_it_has_ended(tmp_path)
     config = json.loads((kept / "config.json").read_text())
     assert config["run_id"] == run_id
     (kept / "config.json").write_text(json.dumps({**config, "gamma": 0.5}))
-    assert long_runs.why_not_done(job, kept) == "run with another gamma"
+    assert long_runs.why_not_done(job, kept) == "was run with another gamma"

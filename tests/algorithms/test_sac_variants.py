@@ -146,7 +146,7 @@ def test_sac_refuses_a_number_without_bounds_beside_a_choice(tmp_path):
     class Unbounded(Gearbox):
         action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, np.inf, (1,))])
 
-    with pytest.raises(InputError, match="finite bounds"):
+    with pytest.raises(InputError, match="finite bounds on every Box"):
         train("sac", Unbounded, tmp_path, steps=10)
 
 

@@ -67,6 +67,7 @@ def config_of(run_dir):
         ("impala", CART, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("mappo", RelayWithState, {"entropy_coeff": 0.01}, "give entropy_coeff=-0.01"),
         ("td7", PENDULUM, {"tau": 0.005}, "tau=0.005 would do nothing. TD7 .* target_every"),
+        ("td7", PENDULUM, {"dataset": "a.npz", "policy_checkpoints": True}, "dataset plays none"),
         ("qmix", RelayWithState, {"n_step": 3}, "n_step=3 would do nothing. QMIX"),
         ("ppo", CART, {"weight_decay": 0.1, "seeds": [0, 1]}, "needs optimizer='adamw'"),
     ],

@@ -311,8 +311,8 @@ class Turns(Relay):
         ("mappo", NoFinalObservation, {}, "'late' left without terminating.*step gave none"),
         ("mappo", SpacesByAgent, {}, "observation_space must be a method"),
         ("mappo", UndeclaredState, {}, "declare its space as env.state_space"),
-        ("qmix", Relay, {"n_step": 3}, "no use for n_step=3.*It is for dqn, .*, maddpg"),
-        ("maddpg", Relay, {"recurrent": True}, "no use for recurrent=True.*It is for ppo, .*mappo"),
+        ("qmix", Relay, {"n_step": 3}, "n_step=3 would do nothing.*It is for dqn, .*, maddpg"),
+        ("maddpg", Relay, {"recurrent": True}, "recurrent=True would do .*It is for ppo, .*mappo"),
         ("mappo", Relay, {"n_step": 3}, "no setting 'n_step'. It is for dqn, "),
     ],
 )

@@ -162,11 +162,7 @@ def unused(value: object, why: str, *, acts_as_value: bool = True) -> Any:
         if acts_as_value and setup.asked[name] == value:
             return None
         algorithm = type(setup.recipe).__name__.removesuffix("Recipe")
-        asked = option(name, setup.asked[name])
-        return (
-            f"would do nothing. {algorithm} {why}, and has no use for {asked}; leave it out."
-            f"{algorithms_with(name)}"
-        )
+        return f"would do nothing. {algorithm} {why}. Leave it out.{algorithms_with(name)}"
 
     return setting(value, _UNUSED, lambda name, given: given, needs=nothing_else)
 

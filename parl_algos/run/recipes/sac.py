@@ -75,7 +75,7 @@ class SACRecipe(ReplayDemoSettings, CloningTerm, OffPolicyRecipe):
         action_head(action_space)
         parts = leaves(nest_of_space(action_space))
         if not all(choice_sizes(part) or is_bounded_box(part) for part in parts):
-            raise refusal(action_space, "SAC", "continuous actions with finite bounds")
+            raise refusal(action_space, "SAC", "finite bounds on every Box of actions")
 
     def build_algorithm(self, model: Layer, rng: Generator) -> OffPolicyAlgorithm:
         """Return :class:`~parl_algos.algorithms.SAC` on ``model``, for a ``Box`` of actions."""

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from parl_algos._base.messages import option
 from parl_algos.run.recipes.base import input_options, setting, unused
 from parl_algos.run.recipes.data import CloningTerm, ReplayDemoSettings
-from parl_algos.run.recipes.needs import SHAPES_NETWORK, stepped_environment
+from parl_algos.run.recipes.needs import SHAPES_NETWORK, Setup
 from parl_algos.run.recipes.registry import register_recipe
 from parl_algos.run.recipes.replay import DeterministicRecipe, TanhActorRecipe, WithoutLSTM
 from parl_algos.run.recipes.values import LEARNING_RATES, NOT_NEGATIVE, POSITIVE, count
@@ -71,6 +72,15 @@ class TD3Recipe(ReplayDemoSettings, CloningTerm, TanhActorRecipe):
         )
 
 
+def _played_episodes(name: str, setup: Setup) -> str | None:
+    if not setup.asked[name] or vars(setup.recipe)["dataset"] is None:
+        return None
+    return (
+        f"judges a policy by its training episodes, and a run on {option('dataset')} plays none. "
+        "Leave it out."
+    )
+
+
 @register_recipe("td7")
 @dataclass(frozen=True, kw_only=True)
 class TD7Recipe(WithoutLSTM, CloningTerm, DeterministicRecipe):
@@ -101,7 +111,7 @@ class TD7Recipe(WithoutLSTM, CloningTerm, DeterministicRecipe):
     policy_checkpoints: bool = setting(
         False,
         "Evaluate and serve the policy whose training episodes went best, and not the latest.",
-        needs=(*SHAPES_NETWORK, stepped_environment),
+        needs=(*SHAPES_NETWORK, _played_episodes),
     )
     embedding_lr: float = setting(
         3e-4, "The embeddings' learning rate.", POSITIVE, search=LEARNING_RATES
