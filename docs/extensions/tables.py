@@ -55,7 +55,7 @@ def scores(algo: str) -> str:
     header = ["runs", "median", "each seed", "steps", "published"]
     own = [row[:-1] for row in rows if row[-1].startswith(f"`{algo} ")]
     if not own:
-        return "It has [no finished run](../results.md#not-yet-run) yet."
+        return "It has no finished run yet."
     return f"{table(header, own)}\n\n{METHOD}"
 
 

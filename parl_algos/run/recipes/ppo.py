@@ -74,7 +74,7 @@ class PPORecipe(RolloutDemoSettings, SelfPlaySettings, RolloutRecipe):
             "rollout_steps": 256,
             "batch_size": 64,
             "lr": 3e-4,
-            "initial_log_std": -0.5,
+            "initial_log_std": -1.0,  # With more noise, HalfCheetah often settles on a slow gait.
             "normalize_advantages": False,
             "recompute_advantages": True,
             "checkpoint_every": 100_000,
